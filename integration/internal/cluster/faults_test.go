@@ -1,0 +1,128 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// localRead needs neither a leader nor peers, and reports whether m has key.
+func localRead(t *testing.T, m *Member, key string, timeout time.Duration) (bool, error) {
+	resp, err := m.Client().Get(within(t, timeout), key, clientv3.WithSerializable())
+	return err == nil && resp.Count == 1, err
+}
+
+func wantKey(t *testing.T, m *Member, key string, want bool) {
+	t.Helper()
+	if got, err := localRead(t, m, key, patience); err != nil || got != want {
+		t.Fatalf("%v has %q: %v, %v; want %v", m, key, got, err, want)
+	}
+}
+
+func TestKilledMembersRefuseAndRestartWithTheirData(t *testing.T) {
+	t.Parallel()
+	c := Start(t, Config{Size: 3})
+	old := c.Leader()
+	old.Kill()
+	if _, err := net.Dial("tcp", old.Proxy.Addr()); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("dialling a killed member: %v; want connection refused", err)
+	}
+	if c.Leader() == old {
+		t.Fatal("the killed member still leads")
+	}
+	put(t, c.Admin(), "key")
+
+	for _, m := range c.Members {
+		m.Kill()
+	}
+	c.Restart(c.Members...)
+	if got := c.Followers(); len(got) != 2 {
+		t.Errorf("followers after the restart: %v", got)
+	}
+	wantKey(t, old, "key", true)
+	put(t, connect(t, c.ClientConfig()), "key")
+}
+
+func TestFrozenMemberIsSilentUntilThawed(t *testing.T) {
+	t.Parallel()
+	c := Start(t, Config{Size: 3, TLS: true, Auth: true})
+	m := c.Followers()[0]
+
+	m.Freeze()
+	if _, err := localRead(t, m, "key", 300*time.Millisecond); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("reading from a frozen member: %v; want silence", err)
+	}
+	for range 6 {
+		if put(t, c.Admin(), "key").MemberId == m.ID {
+			t.Fatal("the frozen member answered")
+		}
+	}
+
+	m.Thaw()
+	c.Leader()
+	wantKey(t, m, "key", true)
+}
+
+func TestIsolatedLeaderServesClientsButNotPeers(t *testing.T) {
+	t.Parallel()
+	c := Start(t, Config{Size: 3})
+	old := c.Leader()
+
+	old.Isolate()
+	if c.Leader() == old {
+		t.Fatal("the isolated member still leads")
+	}
+	put(t, c.Admin(), "key")
+	Eventually(t, patience, func() error {
+		if c.Metric(old, "etcd_server_has_leader") != 0 {
+			return fmt.Errorf("%v has a leader", old)
+		}
+		return nil
+	})
+	wantKey(t, old, "key", false)
+
+	old.Rejoin()
+	c.Leader()
+	wantKey(t, old, "key", true)
+}
+
+func TestIsolatedFollowerCannotForwardRenewals(t *testing.T) {
+	t.Parallel()
+	c := Start(t, Config{Size: 3})
+	lease, err := c.Admin().Grant(within(t, patience), 60)
+	if err != nil {
+		t.Fatal(err)
+	}
+	renew := func(m *Member, timeout time.Duration) error {
+		stream, err := pb.NewLeaseClient(m.Client().ActiveConnection()).LeaseKeepAlive(within(t, timeout))
+		if err != nil {
+			return err
+		}
+		if err := stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease.ID)}); err != nil {
+			return err
+		}
+		_, err = stream.Recv()
+		return err
+	}
+	followers := c.Followers()
+	cut, other := followers[0], followers[1]
+	if err := renew(cut, patience); err != nil {
+		t.Fatal(err)
+	}
+
+	// For the next second the follower still knows where to forward.
+	cut.Isolate()
+	if renew(cut, 500*time.Millisecond) == nil {
+		t.Error("a renewal got through the isolated follower")
+	}
+	if err := renew(other, patience); err != nil {
+		t.Errorf("renewing through the other follower: %v", err)
+	}
+}

@@ -1,0 +1,47 @@
+package cluster
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// How much of each log LogTails shows.
+const (
+	tailLines = 20
+	tailWidth = 300
+)
+
+func (c *Cluster) openLog(name string) (*os.File, error) {
+	path := c.path(name + ".log")
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !slices.Contains(c.logs, path) {
+		c.logs = append(c.logs, path)
+	}
+	return os.OpenFile(path, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
+}
+
+// LogTails returns the last lines that each of the cluster's processes logged.
+func (c *Cluster) LogTails() string {
+	c.mu.Lock()
+	paths := slices.Clone(c.logs)
+	c.mu.Unlock()
+
+	var b strings.Builder
+	for _, path := range paths {
+		fmt.Fprintf(&b, "--- end of %s\n", filepath.Base(path))
+		log, err := os.ReadFile(path)
+		if err != nil {
+			fmt.Fprintln(&b, err)
+			continue
+		}
+		lines := strings.Split(strings.TrimSpace(string(log)), "\n")
+		for _, line := range lines[max(len(lines)-tailLines, 0):] {
+			fmt.Fprintf(&b, "%.*s\n", tailWidth, line)
+		}
+	}
+	return b.String()
+}

@@ -1,0 +1,124 @@
+package cluster
+
+import (
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A Fixture is a Cluster whose methods fail the test instead of returning an
+// error. Call those from the test's own goroutine; other goroutines, subtests
+// included, use the embedded Cluster or For.
+type Fixture struct {
+	*Cluster
+	t testing.TB
+}
+
+// Start starts a cluster that closes when the test ends. If the test has failed,
+// it first shows the end of each log.
+func Start(t testing.TB, cfg Config) *Fixture {
+	t.Helper()
+	c, err := New(cfg)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("etcd %v\n%s", c.Version, c.LogTails())
+		}
+		c.Close()
+	})
+	return &Fixture{c, t}
+}
+
+// For returns the same cluster, for a subtest to use.
+func (f *Fixture) For(t testing.TB) *Fixture { return &Fixture{f.Cluster, t} }
+
+// Eventually polls condition until it returns nil, and fails the test with the
+// last error if that takes longer than timeout.
+func Eventually(t testing.TB, timeout time.Duration, condition func() error) {
+	t.Helper()
+	if err := Wait(timeout, condition); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (f *Fixture) check(err error) {
+	f.t.Helper()
+	if err != nil {
+		f.t.Fatal(err)
+	}
+}
+
+// Leader is [Cluster.Leader].
+func (f *Fixture) Leader() *Member {
+	f.t.Helper()
+	m, err := f.Cluster.Leader()
+	f.check(err)
+	return m
+}
+
+// Followers is [Cluster.Followers].
+func (f *Fixture) Followers() []*Member {
+	f.t.Helper()
+	members, err := f.Cluster.Followers()
+	f.check(err)
+	return members
+}
+
+// EnableAuth is [Cluster.EnableAuth].
+func (f *Fixture) EnableAuth() {
+	f.t.Helper()
+	f.check(f.Cluster.EnableAuth())
+}
+
+// AddUser is [Cluster.AddUser]. It returns ClientConfig with the new user's login.
+func (f *Fixture) AddUser(name, password, prefix string, perm clientv3.PermissionType) clientv3.Config {
+	f.t.Helper()
+	f.check(f.Cluster.AddUser(name, password, prefix, perm))
+	cfg := f.ClientConfig()
+	cfg.Username, cfg.Password = name, password
+	return cfg
+}
+
+// AddLearner is [Cluster.AddLearner].
+func (f *Fixture) AddLearner() *Member {
+	f.t.Helper()
+	m, err := f.Cluster.AddLearner()
+	f.check(err)
+	return m
+}
+
+// StartGRPCProxy is [Cluster.StartGRPCProxy].
+func (f *Fixture) StartGRPCProxy() *GRPCProxy {
+	f.t.Helper()
+	g, err := f.Cluster.StartGRPCProxy()
+	f.check(err)
+	return g
+}
+
+// Restart is [Member.Restart] for each of members.
+func (f *Fixture) Restart(members ...*Member) {
+	f.t.Helper()
+	for _, m := range members {
+		f.check(m.Restart())
+	}
+}
+
+// Metric is [Member.Metric].
+func (f *Fixture) Metric(m *Member, name string, labels ...string) float64 {
+	f.t.Helper()
+	value, err := m.Metric(name, labels...)
+	f.check(err)
+	return value
+}
+
+// MetricSum adds up [Member.Metric] over Members, which must all be running.
+func (f *Fixture) MetricSum(name string, labels ...string) (sum float64) {
+	f.t.Helper()
+	for _, m := range f.Members {
+		sum += f.Metric(m, name, labels...)
+	}
+	return sum
+}

@@ -1,0 +1,37 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"time"
+)
+
+// patience bounds each of the harness's own waits. It is only ever used up by a
+// failure, so it allows for a very crowded machine.
+const patience = 30 * time.Second
+
+// The pause between polls doubles from the first of these to the second.
+const (
+	minPoll = 5 * time.Millisecond
+	maxPoll = 40 * time.Millisecond
+)
+
+// Wait polls condition until it returns nil. After timeout it gives up, and
+// wraps the last error. It cannot interrupt a condition that blocks.
+func Wait(timeout time.Duration, condition func() error) error {
+	deadline := time.Now().Add(timeout)
+	for pause := minPoll; ; pause = min(2*pause, maxPoll) {
+		err := condition()
+		if err == nil {
+			return nil
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("after %v: %w", timeout, err)
+		}
+		time.Sleep(pause)
+	}
+}
+
+func patiently() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.Background(), patience)
+}
