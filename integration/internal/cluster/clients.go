@@ -77,23 +77,20 @@ func (c *Cluster) steerAdmin() {
 	}
 }
 
-// dial returns a client for the harness's own use. With login it knows root's
-// password even while auth is off, so that it outlives EnableAuth.
-func (c *Cluster) dial(urls []string, login bool) (*clientv3.Client, error) {
+// dial returns a client for the harness's own use, which logs in as root when
+// it has to.
+func (c *Cluster) dial(urls []string) (*clientv3.Client, error) {
 	cfg := c.ClientConfig()
 	cfg.Endpoints = urls
-	cfg.DialTimeout = patience
 	cfg.Username, cfg.Password = "", ""
-	if login {
-		cfg.Username, cfg.Password = RootUser, RootPassword
-	}
 	if cfg.TLS != nil {
 		cfg.TLS.InsecureSkipVerify = true // Config.ServerCert may be flawed on purpose
 	}
-	cfg.DialOptions = []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
+	login := &rootLogin{cluster: c}
+	cfg.DialOptions = append(login.dialOptions(), grpc.WithConnectParams(grpc.ConnectParams{
 		Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},
 		MinConnectTimeout: patience,
-	})}
+	}))
 
 	client, err := clientv3.New(cfg)
 	if err != nil {
@@ -106,7 +103,7 @@ func (c *Cluster) dial(urls []string, login bool) (*clientv3.Client, error) {
 // awaitServing waits until p answers gRPC at url. A member listens long before
 // that, but answers only once it has joined its cluster.
 func (c *Cluster) awaitServing(p *process, url string) (*clientv3.Client, error) {
-	client, err := c.dial([]string{url}, false)
+	client, err := c.dial([]string{url})
 	if err != nil {
 		return nil, err
 	}

@@ -105,7 +105,7 @@ func (c *Cluster) start() error {
 	}
 
 	var err error
-	if c.admin, err = c.dial(directEndpoints(c.Members), true); err != nil {
+	if c.admin, err = c.dial(directEndpoints(c.Members)); err != nil {
 		return err
 	}
 	if _, err := c.Leader(); err != nil {

@@ -105,6 +105,7 @@ func TestSimpleTokensExpire(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	put(t, c.Admin(), "key")
 	cfg := c.ClientConfig()
 	cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
 

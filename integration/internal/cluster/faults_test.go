@@ -28,7 +28,7 @@ func wantKey(t *testing.T, m *Member, key string, want bool) {
 
 func TestKilledMembersRefuseAndRestartWithTheirData(t *testing.T) {
 	t.Parallel()
-	c := Start(t, Config{Size: 3})
+	c := Start(t, Config{Size: 3, Auth: true})
 	old := c.Leader()
 	old.Kill()
 	if _, err := net.Dial("tcp", old.Proxy.Addr()); !errors.Is(err, syscall.ECONNREFUSED) {

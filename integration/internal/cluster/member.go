@@ -120,14 +120,8 @@ func (m *Member) open() error {
 
 // connect waits until the member serves, and creates its client.
 func (m *Member) connect() (err error) {
-	if m.client, err = m.cluster.awaitServing(m.process(), m.DirectEndpoint()); err != nil || m.learner {
-		return err
-	}
-	_ = m.client.Close()
-	return m.process().await(func() (err error) {
-		m.client, err = m.cluster.dial([]string{m.DirectEndpoint()}, true)
-		return err
-	})
+	m.client, err = m.cluster.awaitServing(m.process(), m.DirectEndpoint())
+	return err
 }
 
 // identify learns the member's ID and the cluster's version.
