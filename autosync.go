@@ -1,0 +1,157 @@
+package etcdx
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+const (
+	// syncTimeout is clientv3's limit for listing the members.
+	syncTimeout = 5 * time.Second
+	// trialTimeout is the least time that advertised addresses get to answer.
+	trialTimeout = 2 * time.Second
+)
+
+var errOtherCluster = errors.New("they lead to another cluster")
+
+// autoSync does the work of Config.AutoSyncInterval. Members often advertise
+// addresses that only their peers can reach, so unlike clientv3 it tries a new
+// list before it gives up the old one.
+type autoSync struct {
+	c       *client
+	cli     *clientv3.Client
+	cluster clientv3.Cluster // not cli.Cluster, which the program may replace
+
+	// seeds are the endpoints that the program last chose, and synced those
+	// that replaced them.
+	seeds, synced []string
+	failing       bool
+}
+
+func newAutoSync(c *client) *autoSync {
+	cli := c.cli.Load()
+	return &autoSync{c: c, cli: cli, cluster: cli.Cluster}
+}
+
+func (a *autoSync) run() {
+	ctx := a.cli.Ctx()
+	for sleep(ctx, a.c.cfg.AutoSyncInterval) {
+		err := a.sync(ctx)
+		switch {
+		case ctx.Err() != nil:
+			return
+		case err != nil && !a.failing:
+			a.c.logger().Warn("etcdx: auto-sync keeps the current endpoints", zap.Error(err))
+		case err == nil && a.failing:
+			a.c.logger().Info("etcdx: auto-sync works again")
+		}
+		a.failing = err != nil
+	}
+}
+
+func (a *autoSync) sync(ctx context.Context) error {
+	current := a.cli.Endpoints()
+	if !slices.Equal(current, a.synced) {
+		a.seeds = current
+	}
+
+	listCtx, cancel := context.WithTimeout(ctx, syncTimeout)
+	defer cancel()
+	members, err := a.cluster.MemberList(listCtx)
+	if err != nil {
+		// The one advertised address that could be reached may have gone.
+		missing := slices.DeleteFunc(slices.Clone(a.seeds), func(ep string) bool { return slices.Contains(current, ep) })
+		if len(missing) > 0 && ctx.Err() == nil {
+			a.replace(current, slices.Concat(current, missing))
+		}
+		return err
+	}
+
+	var advertised []string
+	for _, m := range members.Members {
+		if m.Name != "" && !m.IsLearner { // a member has no name until it has started
+			advertised = append(advertised, m.ClientURLs...)
+		}
+	}
+	if slices.Equal(advertised, current) {
+		return nil
+	}
+	if !a.connectedToAny(current, advertised) {
+		if err := a.try(ctx, advertised, members.Header.GetClusterId()); err != nil {
+			return errors.Join(errors.New("the members' advertised addresses are of no use"), err)
+		}
+	}
+	a.replace(current, advertised)
+	return nil
+}
+
+func (a *autoSync) connectedToAny(current, wanted []string) bool {
+	eps, _ := a.c.pool.Endpoints()
+	for i, ep := range eps {
+		if ep.Connected && len(eps) == len(current) && slices.Contains(wanted, current[i]) {
+			return true
+		}
+	}
+	return false
+}
+
+// replace sets the endpoints, unless the program has set its own meanwhile.
+func (a *autoSync) replace(current, next []string) {
+	if slices.Equal(a.cli.Endpoints(), current) {
+		a.synced = next
+		a.cli.SetEndpoints(slices.Clone(next)...)
+		list := strings.Join(next, ",")
+		a.c.logger().Debug("etcdx: auto-sync set the endpoints", zap.String("endpoints", cause.Redact(list, list)))
+	}
+}
+
+// try reports why the client could not work with only these endpoints.
+func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64) error {
+	if len(endpoints) == 0 {
+		return clientv3.ErrNoAvailableEndpoints
+	}
+	cfg := a.c.cfg
+	cfg.Endpoints = slices.Clone(endpoints)
+	cfg.Endpoints[0] = withSchemeOf(a.c.cfg.Endpoints[0], endpoints[0])
+	cfg.Context, cfg.Logger = ctx, zap.NewNop()
+	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
+	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
+	trial, err := New(cfg, WithHealthInterval(0))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = trial.Close() }()
+
+	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
+	defer cancel()
+	members, err := trial.MemberList(ctx, clientv3.WithSerializable())
+	if err == nil && members.Header.GetClusterId() != clusterID {
+		return errOtherCluster
+	}
+	return err
+}
+
+// withSchemeOf gives a URL the scheme of model. The first endpoint that a
+// client was created with decides for good whether it speaks TLS.
+func withSchemeOf(model, endpoint string) string {
+	if !hasScheme(endpoint, "http") && !hasScheme(endpoint, "https") {
+		return endpoint
+	}
+	_, rest, _ := strings.Cut(endpoint, "://")
+	switch {
+	case hasScheme(model, "http"):
+		return "http://" + rest
+	case hasScheme(model, "https"), strings.HasPrefix(model, "unixs:"):
+		return "https://" + rest
+	default:
+		return strings.TrimSuffix(rest, "/")
+	}
+}

@@ -1,0 +1,38 @@
+// Package etcdx is a drop-in replacement for clientv3.New. It returns a real
+// *clientv3.Client whose errors say what happened, and whose calls, watches and
+// leases keep working for as long as a quorum is reachable.
+//
+// # Differences from clientv3
+//
+//  1. Server errors carry a gRPC status, so err == rpctypes.ErrCompacted is
+//     false. Use errors.Is and errors.As.
+//  2. A deadline that passed with no connection is a [*DialError], so
+//     err == context.DeadlineExceeded needs errors.Is there too.
+//     [WithPlainErrors] undoes these two.
+//  3. With Config.DialTimeout set, [New] waits for a connection.
+//     [WithLazyDial] undoes this.
+//  4. A watch or keep-alive under clientv3.WithRequireLeader rides out an
+//     election, and moves to a member that has a leader.
+//
+// # Handling an error
+//
+// [Classify] sorts any error from any etcd client into a [Class], and
+// [StatusOf] gives its gRPC status. Before repeating a write, ask
+// [MaybeApplied]; in an interceptor, ask [SafeToRetry].
+//
+// # Finding out why there is no connection
+//
+// A [DialError] has each endpoint's own cause. [Diagnose] checks each endpoint
+// further, as far as its leader and a login.
+//
+// # Watching
+//
+// A watch delivers every event once and in order, until its context ends, the
+// client closes, or it reports why it cannot go on. [OpenWatch] returns an
+// error if a watch cannot start.
+//
+// # Holding a lease
+//
+// A KeepAlive channel closes before its lease can expire. [LeaseContext] turns
+// that into a context, with a cause.
+package etcdx

@@ -1,0 +1,113 @@
+package etcdx
+
+// This file holds all searching of error text for a verdict. That is fragile
+// by nature, so it comes last, after types and exact messages, and what it
+// does not recognize gets the cautious answer.
+
+import (
+	"context"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+// inspectLine judges one line of an error that travelled under code.
+func inspectLine(code codes.Code, line string) verdict {
+	if flattened, ok := statusCodeIn(line); ok {
+		code = flattened
+	}
+	known := knownIn(line)
+	if known.class.weight() > ClassDeadlineExceeded.weight() {
+		return known
+	}
+	byCode := inspectCode(code)
+	if v, ok := inspectNetworkText(line); ok {
+		v.expired = byCode.expired || known.expired
+		return v
+	}
+	if known.class == ClassOK || byCode.class == ClassUnavailable {
+		return byCode
+	}
+	return known
+}
+
+// knownIn joins the verdicts of the known errors in line, from left to right.
+// Where two start together, the longer counts: one may be the other's prefix.
+func knownIn(line string) verdict {
+	v := verdictOK
+	for {
+		var first *knownError
+		at := len(line)
+		for i := range knownErrors {
+			k := &knownErrors[i]
+			j := strings.Index(line, k.text)
+			if j >= 0 && (j < at || j == at && len(k.text) > len(first.text)) {
+				first, at = k, j
+			}
+		}
+		if first == nil {
+			return v
+		}
+		v = v.join(first.verdict())
+		line = line[at+len(first.text):]
+	}
+}
+
+// statusCodeIn finds the code of a flattened gRPC status.
+func statusCodeIn(line string) (codes.Code, bool) {
+	_, rest, found := strings.Cut(line, "rpc error: code = ")
+	if !found {
+		return 0, false
+	}
+	name, _, _ := strings.Cut(rest, " ")
+	for code := codes.Canceled; code <= codes.Unauthenticated; code++ {
+		if code.String() == name {
+			return code, true
+		}
+	}
+	return 0, false
+}
+
+// inspectNetworkText recognizes failures to connect, as net, crypto/tls and
+// gRPC word them.
+func inspectNetworkText(line string) (verdict, bool) {
+	// gRPC uses these words only for a connection that carried no request.
+	neverSent := containsAny(line, "transport: Error while dialing", "transport: authentication handshake failed",
+		"error reading server preface", "transport: failed to write client preface")
+
+	v := verdict{class: ClassUnavailable, fate: fate(!neverSent), code: codes.Unavailable}
+	switch {
+	case containsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"),
+		strings.Contains(line, cause.AlertText) && (neverSent || strings.Contains(line, "certificate")):
+		v.class = ClassTLS
+	case neverSent, containsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"):
+	default:
+		return verdict{}, false
+	}
+	return v, true
+}
+
+// inspectDialHeading recognizes the first line of a flattened DialError.
+func inspectDialHeading(line string) (verdict, bool) {
+	_, rest, found := strings.Cut(line, dialHeading)
+	if !found {
+		return verdict{}, false
+	}
+	return dialVerdict(
+		strings.Contains(rest, dialHeadingTLS),
+		strings.Contains(rest, dialHeadingSent),
+		containsAny(rest, context.DeadlineExceeded.Error(), context.Canceled.Error()),
+		strings.Contains(rest, errClientClosed.Error()),
+	), true
+}
+
+func containsAny(s string, parts ...string) bool {
+	for _, part := range parts {
+		if strings.Contains(s, part) {
+			return true
+		}
+	}
+	return false
+}

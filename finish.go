@@ -1,0 +1,59 @@
+package etcdx
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/etcdx/etcdx/internal/pool"
+)
+
+// finish gives the error of a call the form in which its caller gets it.
+func (c *client) finish(call *pool.Call, err error) error {
+	if hidden, ok := errors.AsType[*unansweredError](err); ok {
+		err = hidden.err
+	}
+	if c.plainErrors {
+		return err
+	}
+	if call.Blocked() && errors.Is(err, context.DeadlineExceeded) {
+		names := []string{call.Endpoint}
+		if call.Endpoint == "" {
+			names = c.endpoints()
+		}
+		if dialErr := c.dialErrorIfKnown(names, call.BlockedBy(), context.DeadlineExceeded); dialErr != nil {
+			dialErr.sent = call.Picks() > 0
+			return dialErr
+		}
+	}
+	return Wrap(err)
+}
+
+// present is finish for an error that may be in any spelling.
+func (c *client) present(err error) error {
+	if c.plainErrors {
+		return sentinelOf(err)
+	}
+	return Wrap(err)
+}
+
+// withDialCauses explains a context's error if it is a deadline that passed with
+// no connection. It is for calls that have no single record.
+func (c *client) withDialCauses(ctxErr error) error {
+	if !c.plainErrors && errors.Is(ctxErr, context.DeadlineExceeded) {
+		if dialErr := c.dialCauses(ctxErr); dialErr != nil {
+			return dialErr
+		}
+	}
+	return ctxErr
+}
+
+// timedOut returns the error for something that was retried until its context
+// ended with ctxErr. last is the latest failure, or nil.
+func (c *client) timedOut(ctxErr error, doing string, last error) error {
+	err := c.withDialCauses(ctxErr)
+	if last == nil || c.plainErrors || err != context.DeadlineExceeded { //nolint:errorlint // A DialError says enough.
+		return err
+	}
+	return fmt.Errorf("etcdx: %s: %w, after: %w", doing, ctxErr, sentinelOf(last))
+}

@@ -1,0 +1,113 @@
+package cause
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+)
+
+// An Attempt is a failure to connect, with what helps to interpret it.
+type Attempt struct {
+	Err error
+	// TLS is set if this side speaks TLS.
+	TLS bool
+	// HasWorked is set if the same settings have connected there before.
+	HasWorked bool
+}
+
+// FailedTLS reports whether TLS is what failed, certainly or likely. If only
+// one side speaks TLS, all that the client sees is a closed connection. A
+// proxy whose backend is down looks the same, so the guess is made only for an
+// endpoint that has never worked.
+func (a Attempt) FailedTLS() bool {
+	k := KindOf(a.Err)
+	return k.TLS() || k == HungUp && !a.HasWorked
+}
+
+// Hint says what to check, or nothing. The endpoint is as the caller wrote it.
+// droppedTLS is set if clientv3 ignored a wish for TLS because the first
+// endpoint is an http:// URL.
+func (a Attempt) Hint(endpoint string, droppedTLS bool) string {
+	k := KindOf(a.Err)
+	if !k.TLS() && !a.HasWorked {
+		if hint := addressHint(endpoint); hint != "" {
+			return hint
+		}
+	}
+	switch k {
+	case BadAddress:
+		return "write the endpoint as host:port, with an IPv6 address in brackets"
+	case UnknownHost:
+		return "check the host name and DNS"
+	case Refused:
+		return "check that etcd is running and listens for clients there"
+	case NoAnswer:
+		return "check the address, firewalls on the way, and that the member is not hung or still starting"
+	case NotGRPC:
+		return "check that this is etcd's client port, not its metrics or peer port"
+	case NotTLS:
+		return "the port likely serves plain text: use http://, or turn TLS on in etcd"
+	case ServerCert:
+		return certificateHint(a.Err)
+	case ClientCert:
+		return "check that a client certificate is configured, has not expired, and is signed by a CA that etcd trusts"
+	case Handshake:
+		return "check that both sides allow the same TLS versions and ciphers"
+	case HungUp:
+		return a.hungUpHint(droppedTLS)
+	default:
+		return ""
+	}
+}
+
+func (a Attempt) hungUpHint(droppedTLS bool) string {
+	switch {
+	case a.HasWorked:
+		return "check that etcd is running behind any proxy on the way"
+	case a.TLS:
+		return "the port likely serves plain text, not TLS: check the scheme, then the client certificate and any proxy on the way"
+	case droppedTLS:
+		return "the port likely expects TLS, and an http:// first endpoint turns TLS off for all endpoints: use https://"
+	default:
+		return "the port likely expects TLS: use https:// and a TLS config, or check any proxy on the way"
+	}
+}
+
+func certificateHint(err error) string {
+	invalid, _ := errors.AsType[x509.CertificateInvalidError](err)
+	switch {
+	case is[x509.HostnameError](err):
+		return "dial a name that it holds, or reissue it with this one"
+	case is[x509.UnknownAuthorityError](err):
+		return "check that the client trusts the CA that signed it, which may have been regenerated"
+	case invalid.Reason == x509.Expired:
+		return "renew it, or check this machine's clock"
+	default:
+		return "check the server certificate and the client's CA"
+	}
+}
+
+// addressHint points out a slip in how an endpoint is written. A custom dialer
+// may give any of these a meaning, so they count only after a dial has failed.
+func addressHint(endpoint string) string {
+	if strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:") {
+		return ""
+	}
+	if strings.Contains(endpoint, ",") {
+		return "this looks like a comma-joined list: give each endpoint as an entry of its own"
+	}
+	host := endpoint
+	if scheme, rest, found := strings.Cut(endpoint, "://"); found {
+		if s := strings.ToLower(scheme); s != "http" && s != "https" {
+			return fmt.Sprintf("unknown scheme %q: use http, https, unix or unixs", scheme)
+		}
+		host, _, _ = strings.Cut(rest, "/")
+	}
+	_, port, err := net.SplitHostPort(host)
+	if err == nil && port == "" || err != nil && strings.Contains(err.Error(), "missing port") {
+		return "the endpoint has no port: etcd's client port is usually 2379"
+	}
+	return ""
+}

@@ -1,0 +1,42 @@
+package cause
+
+import (
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// Escape makes text from a server or certificate safe for a terminal or a log,
+// and keeps it on one line.
+func Escape(s string) string {
+	var b strings.Builder
+	for len(s) > 0 {
+		r, n := utf8.DecodeRuneInString(s)
+		if unicode.IsPrint(r) && r != utf8.RuneError {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteToASCII(s[:n]), `"`))
+		}
+		s = s[n:]
+	}
+	return b.String()
+}
+
+// Redact hides in text the password that endpoint holds, if it is written as
+// user:password@host. etcd ignores such a password, but it is a secret still.
+func Redact(text, endpoint string) string {
+	for part := range strings.SplitSeq(endpoint, ",") {
+		if _, rest, found := strings.Cut(part, "://"); found {
+			part = rest
+		}
+		at := strings.LastIndex(part, "@")
+		if at < 0 || strings.HasPrefix(part, "unix:") || strings.HasPrefix(part, "unixs:") {
+			continue
+		}
+		if _, password, _ := strings.Cut(part[:at], ":"); password != "" {
+			text = strings.ReplaceAll(text, password+"@", "xxxxx@")
+		}
+	}
+	return text
+}

@@ -1,0 +1,27 @@
+// Package forward wraps clientv3's service interfaces, to give each call a
+// record and each error a last look. That cannot be done in an interceptor,
+// because clientv3 strips the status from errors after all of those have run.
+//
+// The wrappers embed the interfaces, so that programs still build with a
+// clientv3 that has gained a method. A test finds such methods.
+package forward
+
+import (
+	"context"
+
+	"github.com/etcdx/etcdx/internal/pool"
+)
+
+// Finish turns the error of a failed call into the one that its caller gets.
+type Finish func(call *pool.Call, err error) error
+
+func begin(ctx context.Context) *pool.Call {
+	return pool.NewCall(ctx, pool.Route{})
+}
+
+func (f Finish) end(call *pool.Call, err error) error {
+	if err == nil {
+		return nil
+	}
+	return f(call, err)
+}

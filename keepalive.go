@@ -1,0 +1,332 @@
+package etcdx
+
+import (
+	"container/heap"
+	"context"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/etcdx/etcdx/internal/later"
+)
+
+const (
+	// expiryMargin is how early a channel closes, to allow for a late timer and
+	// for the holder's own scheduling.
+	expiryMargin = 100 * time.Millisecond
+	// renewalGrid rounds renewal times, so that many leases go out in one write.
+	renewalGrid = 100 * time.Millisecond
+	// maxTTL keeps sums of times from overflowing. etcd allows 285 years.
+	maxTTL = 100 * 365 * 24 * 60 * 60
+)
+
+// expiry returns until when a lease can be relied on, if it was granted or
+// renewed by a request sent at sent. The server cannot have started its count
+// any earlier.
+func expiry(sent time.Time, ttl int64) time.Time {
+	return sent.Add(seconds(ttl) - expiryMargin)
+}
+
+func seconds(ttl int64) time.Duration { return time.Duration(min(ttl, maxTTL)) * time.Second }
+
+// keeperEnv is all that a keeper needs from its client.
+type keeperEnv struct {
+	open        func(context.Context) (pb.Lease_LeaseKeepAliveClient, error)
+	needsLogin  func(error) bool
+	forgetToken func(opened time.Time)
+	logger      func() *zap.Logger
+	book        *leaseBook
+	// firstWait is the longest that a lease waits for its first renewal.
+	firstWait time.Duration
+}
+
+// A keeper renews leases, and tells their listeners when one can no longer be
+// relied on. This file has the schedule; renewal.go has the streams.
+//
+// It has no goroutine. Its timer, its streams and its callers each take the
+// lock, make their change and call advance, none of which blocks.
+type keeper struct {
+	*keeperEnv
+	ctx context.Context // gives the streams their metadata
+	// once is set for KeepAliveOnce, which has no deadline but its context's,
+	// and hears of each failure that retrying cannot mend.
+	once bool
+
+	mu       later.Mutex
+	halted   bool
+	leases   map[clientv3.LeaseID]*lease
+	schedule leaseHeap
+	timer    *time.Timer
+	timerAt  time.Time
+	renewals
+}
+
+// A lease is one that has listeners.
+type lease struct {
+	id        clientv3.LeaseID
+	listeners []*listener
+	deadline  time.Time // when its listeners are told that it may be gone
+	// proven is set if the server is known to keep the lease until deadline.
+	proven  bool
+	due     bool // a renewal is wanted, and has not been acknowledged
+	renewAt time.Time
+	index   int // in the schedule
+}
+
+// A listener is one KeepAlive call.
+type listener struct {
+	ch          chan *clientv3.LeaseKeepAliveResponse
+	slot        *causeSlot
+	needsLeader bool
+	unhook      func() bool
+}
+
+func newKeeper(ctx context.Context, env *keeperEnv, once bool) *keeper {
+	// On a member with no leader, a stream then fails instead of waiting.
+	ctx = clientv3.WithRequireLeader(ctx)
+	return &keeper{keeperEnv: env, ctx: ctx, once: once, leases: make(map[clientv3.LeaseID]*lease)}
+}
+
+// listen renews the lease now, and from then on until ctx ends.
+func (k *keeper) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	ln := &listener{
+		ch:          make(chan *clientv3.LeaseKeepAliveResponse, buffer),
+		slot:        causeSlotOf(ctx),
+		needsLeader: requiresLeader(ctx),
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.halted {
+		close(ln.ch)
+		return ln.ch, errHalted
+	}
+	if ctx.Err() != nil {
+		close(ln.ch)
+		return ln.ch, nil
+	}
+
+	now := time.Now()
+	l := k.leases[id]
+	if l == nil {
+		l = k.admit(id, now)
+	}
+	l.listeners = append(l.listeners, ln)
+	ln.unhook = context.AfterFunc(ctx, func() {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.dismiss(l, nil, func(other *listener) bool { return other == ln })
+		k.advance(time.Now())
+	})
+	k.renew(l, now)
+	k.advance(now)
+	return ln.ch, nil
+}
+
+func (k *keeper) admit(id clientv3.LeaseID, now time.Time) *lease {
+	l := &lease{id: id, deadline: now.Add(k.firstWait)}
+	if k.once {
+		l.deadline = now.Add(seconds(maxTTL))
+	} else if known := k.book.take(id); known.After(now) {
+		// A time that has passed proves nothing: another may have renewed it.
+		l.deadline, l.proven = earliest(l.deadline, known), true
+	}
+	k.leases[id] = l
+	heap.Push(&k.schedule, l)
+	return l
+}
+
+// dismiss closes the listeners that match, for the reason why, which is nil if
+// they left. A lease with no listener is no longer renewed.
+func (k *keeper) dismiss(l *lease, why error, match func(*listener) bool) {
+	l.listeners = slices.DeleteFunc(l.listeners, func(ln *listener) bool {
+		if !match(ln) {
+			return false
+		}
+		ln.unhook()
+		ln.slot.set(why)
+		close(ln.ch)
+		return true
+	})
+	if len(l.listeners) > 0 || k.leases[l.id] != l {
+		return
+	}
+	if why == nil && l.proven {
+		k.book.note(l.id, l.deadline)
+	}
+	k.settle(l)
+	delete(k.leases, l.id)
+	heap.Remove(&k.schedule, l.index)
+}
+
+func (k *keeper) drop(l *lease, why error) {
+	k.dismiss(l, why, func(*listener) bool { return true })
+}
+
+func (k *keeper) dropAll(why error) {
+	for _, l := range k.leases {
+		k.drop(l, why)
+	}
+}
+
+// revoked ends a lease that this client has revoked.
+func (k *keeper) revoked(id clientv3.LeaseID) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if l := k.leases[id]; l != nil {
+		k.drop(l, rpctypes.ErrLeaseNotFound)
+		k.advance(time.Now())
+	}
+}
+
+// halt ends all leases and streams for good.
+func (k *keeper) halt() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.halted = true
+	k.dropAll(errHalted)
+	k.retireAll()
+	if k.timer != nil {
+		k.timer.Stop()
+	}
+}
+
+// acknowledged takes the server's answer to a renewal that was sent at sent.
+func (k *keeper) acknowledged(l *lease, resp *pb.LeaseKeepAliveResponse, sent, now time.Time) {
+	deadline := expiry(sent, resp.TTL)
+	switch {
+	case k.once:
+		l.tell(resp)
+		l.deadline, l.proven = deadline, resp.TTL > 0
+		k.drop(l, nil)
+	case resp.TTL <= 0:
+		k.drop(l, rpctypes.ErrLeaseNotFound)
+	case !deadline.After(now):
+		// It is too old to prove anything.
+		k.settle(l)
+		k.renew(l, now)
+	default:
+		if l.proven {
+			deadline = latest(deadline, l.deadline)
+		}
+		l.deadline, l.proven = deadline, true
+		// A third of the TTL after the reply is in step with grpc-proxy, which
+		// answers only when its own renewals are. A slow reply must not use up
+		// the time for the next one, though.
+		ttl := seconds(resp.TTL)
+		l.renewAt = earliest(onGrid(now.Add(ttl/3)), sent.Add(ttl/2))
+		k.settle(l)
+		heap.Fix(&k.schedule, l.index)
+		l.tell(resp)
+	}
+}
+
+func onGrid(t time.Time) time.Time {
+	return t.Add(renewalGrid - time.Duration(t.UnixNano())%renewalGrid)
+}
+
+// tell passes a renewal to the listeners that have room for it.
+func (l *lease) tell(resp *pb.LeaseKeepAliveResponse) {
+	out := &clientv3.LeaseKeepAliveResponse{ResponseHeader: resp.Header, ID: l.id, TTL: resp.TTL}
+	for _, ln := range l.listeners {
+		select {
+		case ln.ch <- out:
+		default:
+		}
+	}
+}
+
+// advance does all that is due, and sets the timer for what is next.
+func (k *keeper) advance(now time.Time) {
+	if k.halted {
+		return
+	}
+	lost := 0
+	for len(k.schedule) > 0 && !k.schedule[0].nextEvent().After(now) {
+		if l := k.schedule[0]; l.deadline.After(now) {
+			k.renew(l, now)
+		} else {
+			k.drop(l, &uncertainError{k.lastFailure()})
+			lost++
+		}
+	}
+	if lost > 0 {
+		last := k.lastFailure()
+		k.mu.Defer(func() {
+			k.logger().Warn("etcdx: leases were not renewed in time", zap.Int("leases", lost), zap.Error(last))
+		})
+	}
+	if k.leader.over(now) {
+		k.leader.reset()
+		k.noLeader()
+	}
+
+	next := earliest(k.manageStreams(now), k.leader.deadline)
+	if len(k.schedule) > 0 {
+		next = earliest(next, k.schedule[0].nextEvent())
+	}
+	k.wakeAt(next, now)
+}
+
+func (k *keeper) noLeader() {
+	var why error = &uncertainError{rpctypes.ErrNoLeader}
+	if k.once {
+		why = rpctypes.ErrNoLeader
+	}
+	for _, l := range k.leases {
+		k.dismiss(l, why, func(ln *listener) bool { return ln.needsLeader })
+	}
+}
+
+// wakeAt has advance run at t or before. It leaves an earlier timer alone,
+// since that is cheaper than moving it for each acknowledgement.
+func (k *keeper) wakeAt(t, now time.Time) {
+	if t.IsZero() || !k.timerAt.IsZero() && !k.timerAt.After(t) {
+		return
+	}
+	k.timerAt = t
+	if k.timer != nil {
+		k.timer.Reset(t.Sub(now))
+		return
+	}
+	k.timer = time.AfterFunc(t.Sub(now), func() {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.timerAt = time.Time{}
+		k.advance(time.Now())
+	})
+}
+
+func (l *lease) nextEvent() time.Time {
+	if l.due {
+		return l.deadline
+	}
+	return earliest(l.renewAt, l.deadline)
+}
+
+// leaseHeap orders leases by their next event.
+type leaseHeap []*lease
+
+func (h leaseHeap) Len() int           { return len(h) }
+func (h leaseHeap) Less(i, j int) bool { return h[i].nextEvent().Before(h[j].nextEvent()) }
+
+func (h leaseHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].index, h[j].index = i, j
+}
+
+func (h *leaseHeap) Push(x any) {
+	l := x.(*lease)
+	l.index = len(*h)
+	*h = append(*h, l)
+}
+
+func (h *leaseHeap) Pop() any {
+	last := len(*h) - 1
+	l := (*h)[last]
+	(*h)[last], *h = nil, (*h)[:last]
+	return l
+}

@@ -1,0 +1,100 @@
+package etcdx
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// A leaseBook is what all the lease clients of one client share. The zero
+// value is ready to use.
+type leaseBook struct {
+	mu sync.Mutex
+	// deadlines has the leases that were granted or renewed here, and that are
+	// not being kept alive.
+	deadlines map[clientv3.LeaseID]time.Time
+	sweepAt   int // the size at which to drop those that have passed
+	keepers   []*keeper
+	// leaving has the streams that have been told to end, and have not yet.
+	leaving map[*renewalStream]struct{}
+}
+
+// note records until when the lease is known to live.
+func (b *leaseBook) note(id clientv3.LeaseID, deadline time.Time) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.deadlines) >= b.sweepAt {
+		now, kept := time.Now(), make(map[clientv3.LeaseID]time.Time)
+		for id, t := range b.deadlines {
+			if t.After(now) {
+				kept[id] = t
+			}
+		}
+		b.deadlines, b.sweepAt = kept, 2*len(kept)+64
+	}
+	b.deadlines[id] = latest(b.deadlines[id], deadline)
+}
+
+// take removes and returns what was noted of the lease, or zero.
+func (b *leaseBook) take(id clientv3.LeaseID) time.Time {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	deadline := b.deadlines[id]
+	delete(b.deadlines, id)
+	return deadline
+}
+
+func (b *leaseBook) enroll(k *keeper) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.keepers = append(slices.Clip(b.keepers), k)
+}
+
+func (b *leaseBook) dismiss(k *keeper) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.keepers = slices.DeleteFunc(slices.Clone(b.keepers), func(other *keeper) bool { return other == k })
+}
+
+// enrolled returns the keepers behind KeepAlive. The slice never changes.
+func (b *leaseBook) enrolled() []*keeper {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.keepers
+}
+
+// seeOff waits for s on behalf of Close.
+func (b *leaseBook) seeOff(s *renewalStream) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.leaving == nil {
+		b.leaving = make(map[*renewalStream]struct{})
+	}
+	b.leaving[s] = struct{}{}
+}
+
+func (b *leaseBook) left(s *renewalStream) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	delete(b.leaving, s)
+}
+
+// awaitStreams waits for the streams that are ending, and cuts those that take
+// longer than limit.
+func (b *leaseBook) awaitStreams(limit time.Duration) {
+	b.mu.Lock()
+	streams := slices.Collect(maps.Keys(b.leaving))
+	b.mu.Unlock()
+	timer := time.AfterFunc(limit, func() {
+		for _, s := range streams {
+			s.cancel()
+		}
+	})
+	defer timer.Stop()
+	for _, s := range streams {
+		<-s.ctx.Done()
+	}
+}

@@ -1,0 +1,131 @@
+package etcdx
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+)
+
+// A mailbox hands responses to one watch's reader, in order, however long the
+// reader takes. It has a goroutine only while the reader is behind.
+type mailbox struct {
+	ch      chan clientv3.WatchResponse
+	ready   chan struct{}   // closed once the watch has started or ended
+	gone    <-chan struct{} // the watch's context has ended
+	closed  <-chan struct{} // the watcher is closed
+	unhook  func() bool     // stops listening to the watch's context
+	blocked func(backlog int, waited time.Duration)
+
+	isReady bool // guarded by the stream's lock, like all calls but drain
+
+	mu      sync.Mutex
+	backlog []clientv3.WatchResponse
+	// While draining is set, only drain may send on ch or close it.
+	draining bool
+	ended    bool
+}
+
+func (m *mailbox) started() {
+	if !m.isReady {
+		m.isReady = true
+		close(m.ready)
+	}
+}
+
+func (m *mailbox) deliver(resp clientv3.WatchResponse) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.ended {
+		return
+	}
+	if !m.draining {
+		select {
+		case m.ch <- resp:
+			return
+		default:
+		}
+		m.draining = true
+		go m.drain()
+	}
+	m.backlog = append(m.backlog, resp)
+}
+
+func (m *mailbox) end(err error) {
+	if err != nil {
+		m.deliver(failedResponse(err))
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.ended && !m.draining {
+		close(m.ch)
+	}
+	m.ended = true
+	m.unhook()
+	m.started()
+}
+
+func (m *mailbox) drain() {
+	for {
+		m.mu.Lock()
+		batch := m.backlog
+		m.backlog = nil
+		if len(batch) == 0 {
+			if m.draining = false; m.ended {
+				close(m.ch)
+			}
+			m.mu.Unlock()
+			return
+		}
+		m.mu.Unlock()
+
+		for i := range batch {
+			if !m.send(batch[i], len(batch)-i) {
+				m.mu.Lock()
+				m.ended, m.backlog = true, nil
+				m.mu.Unlock()
+				break
+			}
+			batch[i] = clientv3.WatchResponse{}
+		}
+	}
+}
+
+func (m *mailbox) send(resp clientv3.WatchResponse, backlog int) bool {
+	if m.blocked != nil {
+		defer func(since time.Time) { m.blocked(backlog, time.Since(since)) }(time.Now())
+	}
+	select {
+	case m.ch <- resp:
+		return true
+	case <-m.gone:
+	case <-m.closed:
+	}
+	return false
+}
+
+// failedResponse returns a watch's last response, whose Err is err, or the
+// sentinel that err spells.
+func failedResponse(err error) clientv3.WatchResponse {
+	if sentinel, ok := errors.AsType[rpctypes.EtcdError](sentinelOf(err)); ok {
+		return clientv3.WatchResponse{Header: &pb.ResponseHeader{}, Canceled: true, CancelReason: sentinel.Error()}
+	}
+	// Any other error lives in a private field, which only clientv3's watcher
+	// can fill. One whose stream does not open does so at once.
+	w := clientv3.NewWatchFromWatchClient(&failingWatchClient{err}, nil)
+	defer func() { _ = w.Close() }()
+	return <-w.Watch(context.Background(), "")
+}
+
+type failingWatchClient struct{ err error }
+
+func (f *failingWatchClient) Watch(context.Context, ...grpc.CallOption) (pb.Watch_WatchClient, error) {
+	err := f.err
+	f.err = errors.New(err.Error()) // should clientv3 try again, it will not on this
+	return nil, err
+}

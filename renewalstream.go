@@ -1,0 +1,168 @@
+package etcdx
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/pool"
+)
+
+const (
+	// lingerLimit is how long a stream that is no longer needed has to end
+	// cleanly. Servers before 3.7 count one that is canceled as Unavailable,
+	// which trips the usual alert on failed requests.
+	lingerLimit = 5 * time.Second
+	// closeWait is the same within Close, which a silent member must not hold up.
+	closeWait = 500 * time.Millisecond
+)
+
+// A renewalStream is one LeaseKeepAlive call. It has a goroutine for each
+// direction, so that a member that is stuck holds up nothing else.
+type renewalStream struct {
+	k      *keeper
+	ctx    context.Context
+	cancel context.CancelFunc
+	call   *pool.Call
+	began  time.Time
+	wake   chan struct{}
+
+	// The rest is guarded by k.mu.
+	queue []*lease
+	sent  map[clientv3.LeaseID]sentRenewal // and not answered
+	count int
+
+	opened, worked  time.Time
+	isOpen, retired bool
+}
+
+type sentRenewal struct {
+	at     time.Time
+	number int
+}
+
+// openStream starts a stream that renews leases as soon as it is open.
+func (k *keeper) openStream(now time.Time, leases []*lease) *renewalStream {
+	s := &renewalStream{k: k, began: now, wake: make(chan struct{}, 1), queue: leases, sent: make(map[clientv3.LeaseID]sentRenewal)}
+	s.ctx, s.cancel = context.WithCancel(k.ctx)
+	plan := &loginPlan{reuse: true, observe: s.loginResult}
+	s.call = pool.NewCall(withLoginPlan(s.ctx, plan), pool.Route{Avoid: k.avoid, NeedsLeader: true})
+	go func() {
+		defer s.cancel()
+		k.ended(s, s.run())
+	}()
+	return s
+}
+
+func (s *renewalStream) loginResult(err error) {
+	k := s.k
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if err != nil && !s.retired {
+		now := time.Now()
+		k.failed(err, time.Time{}, now)
+		k.advance(now)
+	}
+}
+
+func (s *renewalStream) run() error {
+	stream, err := s.k.open(s.call)
+	if err != nil {
+		return err
+	}
+	s.k.mu.Lock()
+	s.isOpen, s.opened = true, time.Now()
+	s.k.mu.Unlock()
+
+	go s.send(stream)
+	for {
+		resp, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		s.k.answered(s, resp)
+	}
+}
+
+func (s *renewalStream) send(stream pb.Lease_LeaseKeepAliveClient) {
+	for {
+		ids, retired := s.takeQueue()
+		if retired {
+			_ = stream.CloseSend()
+			return
+		}
+		for _, id := range ids {
+			if err := stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}); err != nil {
+				// On io.EOF the reason is on its way to Recv.
+				if !errors.Is(err, io.EOF) {
+					s.cancel()
+				}
+				return
+			}
+		}
+		select {
+		case <-s.wake:
+		case <-s.ctx.Done():
+			return
+		}
+	}
+}
+
+// takeQueue returns the renewals to send, and stamps them as sent now.
+func (s *renewalStream) takeQueue() (ids []clientv3.LeaseID, retired bool) {
+	s.k.mu.Lock()
+	defer s.k.mu.Unlock()
+	if s.retired {
+		return nil, true
+	}
+	now := time.Now()
+	ids = make([]clientv3.LeaseID, 0, len(s.queue))
+	for _, l := range s.queue {
+		if _, unanswered := s.sent[l.id]; l.due && !unanswered {
+			s.count++
+			s.sent[l.id] = sentRenewal{at: now, number: s.count}
+			ids = append(ids, l.id)
+		}
+	}
+	s.queue = nil
+	return ids, false
+}
+
+func (s *renewalStream) enqueue(l *lease) {
+	s.queue = append(s.queue, l)
+	s.poke()
+}
+
+func (s *renewalStream) poke() {
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
+
+// oldestSent returns the renewal that the server was to answer next.
+func (s *renewalStream) oldestSent() (oldest clientv3.LeaseID, ok bool) {
+	for id, r := range s.sent {
+		if !ok || r.number < s.sent[oldest].number {
+			oldest, ok = id, true
+		}
+	}
+	return oldest, ok
+}
+
+// retire ends s cleanly: it closes the sending side, and reads to the end.
+func (s *renewalStream) retire() {
+	s.retired = true
+	if !s.isOpen && s.call.Member() == nil {
+		s.cancel() // no server has seen it
+		return
+	}
+	s.k.book.seeOff(s)
+	s.poke()
+	timer := time.AfterFunc(lingerLimit, s.cancel)
+	context.AfterFunc(s.ctx, func() { timer.Stop() })
+}

@@ -1,0 +1,88 @@
+package etcdx
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/coreos/go-semver/semver"
+	"go.etcd.io/etcd/api/v3/version"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/pool"
+)
+
+// checkVersions does the work of Config.RejectOldCluster. Like clientv3 it
+// needs an answer from every endpoint; unlike it, it names those that gave none.
+func (c *client) checkVersions(cli *clientv3.Client) error {
+	ctx, stop := context.WithCancelCause(cli.Ctx())
+	defer stop(nil)
+	if c.cfg.DialTimeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, c.cfg.DialTimeout)
+		defer cancel()
+	}
+
+	maintenance := clientv3.NewMaintenance(cli)
+	down := make([][]pool.Endpoint, len(c.cfg.Endpoints))
+	errs := make([]error, len(c.cfg.Endpoints))
+	var wg sync.WaitGroup
+	for i, endpoint := range c.cfg.Endpoints {
+		wg.Go(func() {
+			call := pool.NewCall(ctx, pool.Route{})
+			resp, err := maintenance.Status(call, endpoint)
+			if err == nil {
+				err = checkVersion(resp.Version)
+			}
+			if errs[i] = err; errors.Is(err, context.DeadlineExceeded) {
+				down[i] = call.BlockedBy()
+			} else if err != nil {
+				stop(err)
+			}
+		})
+	}
+	wg.Wait()
+
+	var names []string
+	for i, eps := range down {
+		if len(eps) > 0 {
+			names = append(names, c.cfg.Endpoints[i])
+		}
+	}
+	if len(names) > 0 {
+		return c.dialError(names, slices.Concat(down...), context.DeadlineExceeded)
+	}
+	if errors.Join(errs...) != nil {
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+// checkVersion applies clientv3's rule: a server may be one minor release
+// behind the client.
+func checkVersion(server string) error {
+	v, err := semver.NewVersion(server)
+	if err != nil {
+		return err
+	}
+	own := semver.New(version.Version)
+	if v.LessThan(semver.Version{Major: own.Major, Minor: own.Minor - 1}) {
+		return clientv3.ErrOldCluster
+	}
+	return nil
+}
+
+// ordersProgress reports whether a server of this version sends a progress
+// reply only after the events that it covers.
+func ordersProgress(server string) bool {
+	v, err := semver.NewVersion(server)
+	if err != nil {
+		return false
+	}
+	fixed := semver.Version{Major: 3, Minor: 5, Patch: 8}
+	if v.Major == 3 && v.Minor == 4 {
+		fixed = semver.Version{Major: 3, Minor: 4, Patch: 25}
+	}
+	return !v.LessThan(fixed)
+}
