@@ -1,0 +1,406 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// servers makes n reads in a row, and returns the members that answered.
+func servers(ctx context.Context, cli *clientv3.Client, n int, timeout time.Duration) (map[uint64]bool, error) {
+	seen := make(map[uint64]bool)
+	for range n {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		resp, err := cli.Get(ctx, "key")
+		cancel()
+		if err != nil {
+			return nil, err
+		}
+		seen[resp.Header.MemberId] = true
+	}
+	return seen, nil
+}
+
+func awaitServers(t *testing.T, cli *clientv3.Client, want int) {
+	t.Helper()
+	cluster.Eventually(t, patience, func() error {
+		seen, err := servers(t.Context(), cli, 12, time.Second)
+		if err == nil && len(seen) != want {
+			err = fmt.Errorf("%d members answered, want %d", len(seen), want)
+		}
+		return err
+	})
+}
+
+func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	for _, f := range []fault{freeze, isolate} {
+		t.Run(f.name, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Size: 3})
+			busy, idle := subject.Start(t, c.ClientConfig()), subject.Start(t, c.ClientConfig())
+			awaitServers(t, idle, 3)
+			awaitServers(t, busy, 3)
+
+			bad := c.Followers()[0]
+			f.inflict(bad)
+			struck := time.Now()
+			cluster.Eventually(t, patience, func() error {
+				_, err := servers(t.Context(), busy, 12, time.Second)
+				if err == nil && time.Since(struck) < 3*time.Second {
+					err = errors.New("the idle client has not been idle for long")
+				}
+				return err
+			})
+			// The idle client has sent nothing since, so it has to find out first.
+			for _, cli := range []*clientv3.Client{busy, idle} {
+				_, err := servers(t.Context(), cli, 30, 5*time.Second)
+				check(t, err)
+			}
+
+			check(t, f.undo(bad))
+			awaitServers(t, busy, 3)
+		})
+	}
+}
+
+func TestStreamsLeaveABadMember(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	for _, f := range []fault{freeze, isolate} {
+		t.Run(f.name, func(t *testing.T) {
+			withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+				bad := c.Followers()[0]
+				cli, spread := startOn(t, c, bad, c.ClientConfig())
+				theirWatcher, theirLease := clientv3.NewWatcher(cli), clientv3.NewLease(cli)
+				t.Cleanup(func() { _, _ = theirWatcher.Close(), theirLease.Close() })
+				watches := map[string]clientv3.WatchChan{
+					"watch":               cli.Watch(t.Context(), "key"),
+					"leader required":     cli.Watch(clientv3.WithRequireLeader(t.Context()), "key"),
+					"clientv3.NewWatcher": theirWatcher.Watch(t.Context(), "key"),
+				}
+				_, lease := hold(t.Context(), t, theirLease, 12)
+				spread()
+
+				f.inflict(bad)
+				put(t, c, "key", "value")
+				for name, watch := range watches {
+					t.Run(name, func(t *testing.T) { expectEvent(t, watch, "value") })
+				}
+				for resp, ok := receive(t, lease); !ok || resp.MemberId == bad.ID; resp, ok = receive(t, lease) {
+					if !ok {
+						t.Fatal("the lease of clientv3.NewLease was lost")
+					}
+				}
+			})
+		})
+	}
+}
+
+func TestALearnerAmongTheEndpointsBreaksNothing(t *testing.T) {
+	needsMembers(t)
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		learner := c.AddLearner()
+		cfg := c.ClientConfig()
+		cfg.Endpoints = append(cfg.Endpoints, learner.Endpoint())
+		var watches []clientv3.WatchChan
+		for i := range 12 {
+			cli := subject.Start(t, cfg, etcdx.WithHealthInterval(time.Duration(i%2)*time.Second))
+			watches = append(watches, cli.Watch(t.Context(), "key"))
+			hold(t.Context(), t, cli, 60)
+		}
+		put(t, c, "key", "value")
+		for _, watch := range watches {
+			expectEvent(t, watch, "value")
+		}
+	})
+}
+
+func TestClientsStartAndWriteWhileAMemberIsIsolated(t *testing.T) {
+	needsMembers(t)
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		bad := c.Followers()[0]
+		bad.Isolate()
+		awaitNoLeader(t, c, bad)
+		cfg := c.ClientConfig()
+		cfg.DialTimeout = 6 * time.Second // less than the isolated member takes to refuse
+
+		var wg sync.WaitGroup
+		for range 4 {
+			wg.Go(func() {
+				for range 6 {
+					cli, err := subject.New(cfg)
+					if err == nil {
+						_, err = cli.Put(bounded(t), "key", "value")
+						_ = cli.Close()
+					}
+					if err != nil {
+						t.Error(err)
+						return
+					}
+				}
+			})
+		}
+		wg.Wait()
+	})
+}
+
+func TestADarkConnectionToTheOnlyEndpointIsReplaced(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cli := subject.Start(t, c.ClientConfig())
+		watch := cli.Watch(t.Context(), "key")
+		eachFront(c, (*proxy.Proxy).Darken)
+		stranded := make(chan error)
+		go func() {
+			_, err := cli.Put(context.Background(), "stranded", "")
+			stranded <- err
+		}()
+		put(t, c, "key", "value")
+		expectEvent(t, watch, "value")
+		_, err := cli.Get(bounded(t), "key")
+		check(t, err)
+
+		// The write on the old connection is never sent again, and Close ends it.
+		check(t, cli.Close())
+		if err, _ := receive(t, stranded); !etcdx.MaybeApplied(err) {
+			t.Errorf("the stranded write returned %v, want an error that leaves its fate open", err)
+		}
+		if resp, err := c.Admin().Get(bounded(t), "stranded"); err != nil || resp.Count != 0 {
+			t.Errorf("the stranded write was resent: %v, %v", resp, err)
+		}
+	})
+}
+
+func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	cfg := c.ClientConfig()
+	calls := countCalls(&cfg)
+	cli := subject.Start(t, cfg)
+	watch := cli.Watch(t.Context(), "key")
+
+	m := c.Members[0]
+	accepted := m.Proxy.Stats().Accepted
+	m.Freeze()
+	done := make(chan error)
+	go func() {
+		_, err := cli.Put(t.Context(), "key", "value")
+		done <- err
+	}()
+	cluster.Eventually(t, patience, func() error {
+		if m.Proxy.Stats().Accepted == accepted {
+			return errors.New("no second connection has been tried")
+		}
+		return nil
+	})
+	m.Thaw()
+
+	err, _ := receive(t, done)
+	check(t, err)
+	expectEvent(t, watch, "value")
+	if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+		t.Errorf("the watch took %d streams, want 1", n)
+	}
+}
+
+func TestClientIsBackSoonAfterALongOutage(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	cli := subject.Start(t, c.ClientConfig())
+	watch := cli.Watch(t.Context(), "key")
+	front := fronts(c)[0]
+	front.Refuse()
+	front.Reset()
+
+	// By then gRPC's own backoff would have grown past 10 s.
+	away, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	if _, err := cli.Get(away, "key"); !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("during the outage, got %v", err)
+	}
+	check(t, front.Accept())
+	back := time.Now()
+	soon, cancel := context.WithTimeout(t.Context(), 6*time.Second)
+	defer cancel()
+	_, err := cli.Put(soon, "key", "value")
+	check(t, err)
+	t.Logf("the first call worked after %v", time.Since(back))
+	expectEvent(t, watch, "value")
+}
+
+func TestAutoSyncKeepsEndpointsThatWork(t *testing.T) {
+	skipBehindProxy(t, "advertises itself in place of the members")
+	t.Parallel()
+	other := cluster.Start(t, cluster.Config{})
+	for name, advertised := range map[string]string{
+		"unreachable":     "http://" + proxy.ClosedPort(t),
+		"another cluster": other.Endpoints()[0],
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{AdvertiseClientURL: advertised})
+			cfg := c.ClientConfig()
+			cfg.AutoSyncInterval, cfg.DialTimeout = 50*time.Millisecond, time.Second
+			cli := subject.Start(t, cfg)
+			cluster.Eventually(t, patience, func() error {
+				if c.MetricSum("grpc_server_handled_total", "grpc_method", "MemberList") < 3 {
+					return fmt.Errorf("the client has stopped syncing, with the endpoints %v", cli.Endpoints())
+				}
+				return nil
+			})
+			if got := cli.Endpoints(); !slices.Equal(got, cfg.Endpoints) {
+				t.Errorf("the endpoints became %v", got)
+			}
+
+			check(t, cli.Sync(bounded(t)))
+			if got := cli.Endpoints(); !slices.Equal(got, []string{advertised}) {
+				t.Errorf("after an explicit Sync the endpoints are %v, want %v", got, advertised)
+			}
+		})
+	}
+}
+
+func TestAutoSyncFallsBackOnTheEndpointsGiven(t *testing.T) {
+	skipBehindProxy(t, "advertises itself in place of the members")
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	m := c.Members[0]
+	cfg := c.ClientConfig()
+	cfg.Endpoints, cfg.AutoSyncInterval = []string{m.DirectEndpoint()}, 50*time.Millisecond
+	cli := subject.Start(t, cfg)
+	cluster.Eventually(t, patience, func() error {
+		if got := cli.Endpoints(); !slices.Equal(got, []string{m.Endpoint()}) {
+			return fmt.Errorf("the endpoints are %v, not the advertised one", got)
+		}
+		return nil
+	})
+
+	m.Proxy.Refuse()
+	m.Proxy.Reset()
+	_, err := cli.Get(bounded(t), "key")
+	check(t, err)
+}
+
+func TestASlowLinkIsNoFault(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		eachFront(c, func(p *proxy.Proxy) { p.Delay(400 * time.Millisecond) })
+		cfg := c.ClientConfig()
+		calls := countCalls(&cfg)
+		cli := subject.Start(t, cfg)
+		watch := cli.Watch(t.Context(), "key")
+		first, lease := hold(t.Context(), t, cli, 5)
+
+		last := expectKept(t, time.Now(), lease)
+		_, err := cli.Put(bounded(t), "key", "value")
+		check(t, err)
+		expectEvent(t, watch, "value")
+		if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+			t.Errorf("the watch took %d streams, want 1", n)
+		}
+		if c.GRPCProxy == nil && last.MemberId != first.MemberId {
+			t.Error("the lease moved to another member")
+		}
+	})
+}
+
+func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	put(t, c, "key", "old")
+	c.Leader()
+	cfg := c.ClientConfig()
+	calls := countCalls(&cfg)
+	cli := subject.Start(t, cfg)
+	cli.Watch(t.Context(), "key")
+
+	// No other member may be seen with a leader after the first has lost it.
+	eachFront(c, (*proxy.Proxy).Pause)
+	for _, m := range c.Members {
+		m.Isolate()
+	}
+	awaitNoLeader(t, c, c.Members...)
+	eachFront(c, (*proxy.Proxy).Resume)
+	// The probe that the pause held up has a stale answer, so wait for more.
+	probes := calls.of(healthpb.Health_Check_FullMethodName)
+	cluster.Eventually(t, patience, func() error {
+		if calls.of(healthpb.Health_Check_FullMethodName) < probes+6 {
+			return errors.New("the members have not been probed again")
+		}
+		return nil
+	})
+
+	seen := make(map[uint64]bool)
+	for range 6 {
+		resp, err := cli.Get(bounded(t), "key", clientv3.WithSerializable())
+		check(t, err)
+		seen[resp.Header.MemberId] = true
+	}
+	if len(seen) != 3 {
+		t.Errorf("%d members took calls, want all 3", len(seen))
+	}
+	if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+		t.Errorf("the watch took %d streams, want 1", n)
+	}
+}
+
+func TestProbesNeedNoPermissionAndCountAsOK(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	cfg := c.AddUser("reader", "password", "key", cluster.Read)
+	calls := countCalls(&cfg)
+	subject.Start(t, cfg, etcdx.WithHealthInterval(50*time.Millisecond)).Watch(t.Context(), "key")
+
+	probes := func(labels ...string) float64 {
+		return c.MetricSum("grpc_server_handled_total", append(labels, "grpc_service", "grpc.health.v1.Health")...)
+	}
+	cluster.Eventually(t, patience, func() error {
+		if all := probes(); all < 5 || probes("grpc_code", "OK") < all {
+			return fmt.Errorf("%v of %v probes were OK", probes("grpc_code", "OK"), all)
+		}
+		return nil
+	})
+	if calls.of(healthpb.Health_Check_FullMethodName) < 5 {
+		t.Error("the caller's interceptor did not see the probes")
+	}
+}
+
+func TestClientWorksThroughGRPCProxy(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cfg := c.ClientConfig()
+		cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
+		calls := countCalls(&cfg)
+		cli := subject.Start(t, cfg)
+		watch, err := etcdx.OpenWatch(t.Context(), cli, "key")
+		check(t, err)
+		if cfg.Username == "" { // the proxy renews with no token, which etcd refuses
+			first, lease := hold(t.Context(), t, cli, 4)
+			_, err = cli.KeepAliveOnce(bounded(t), first.ID)
+			check(t, err)
+			expectKept(t, time.Now(), lease)
+		}
+
+		_, err = cli.Put(bounded(t), "key", "value")
+		check(t, err)
+		expectEvent(t, watch, "value")
+		if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+			t.Errorf("the watch took %d streams, want 1", n)
+		}
+	})
+}

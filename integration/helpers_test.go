@@ -1,0 +1,246 @@
+package integration
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// patience bounds every wait. Speed is measured elsewhere.
+const patience = 25 * time.Second
+
+// withAndWithoutAuth runs test twice, each time on a cluster of its own.
+func withAndWithoutAuth(t *testing.T, cfg cluster.Config, test func(*testing.T, *cluster.Fixture)) {
+	t.Parallel()
+	for _, cfg.Auth = range []bool{false, true} {
+		cfg := cfg
+		t.Run(fmt.Sprintf("auth=%t", cfg.Auth), func(t *testing.T) {
+			t.Parallel()
+			test(t, cluster.Start(t, cfg))
+		})
+	}
+}
+
+func skipBehindProxy(t *testing.T, why string) {
+	t.Helper()
+	if cluster.ThroughGRPCProxy() {
+		t.Skip("grpc-proxy " + why)
+	}
+}
+
+// needsMembers skips a test in which the client has to choose among members.
+func needsMembers(t *testing.T) {
+	t.Helper()
+	skipBehindProxy(t, "hides the members from the client")
+}
+
+// startOn returns a client whose first streams go to m. Call spread once they
+// are open, to give it the other members too.
+func startOn(t *testing.T, c *cluster.Fixture, m *cluster.Member, cfg clientv3.Config, opts ...etcdx.Option) (cli *clientv3.Client, spread func()) {
+	t.Helper()
+	cfg.Endpoints = []string{m.Endpoint()}
+	cli = subject.Start(t, cfg, opts...)
+	return cli, func() { cli.SetEndpoints(c.Endpoints()...) }
+}
+
+// fronts returns the proxies that the client under test connects to.
+func fronts(c *cluster.Fixture) []*proxy.Proxy {
+	if c.GRPCProxy != nil {
+		return []*proxy.Proxy{c.GRPCProxy.Proxy}
+	}
+	var all []*proxy.Proxy
+	for _, m := range c.Members {
+		all = append(all, m.Proxy)
+	}
+	return all
+}
+
+func eachFront(c *cluster.Fixture, fault func(*proxy.Proxy)) {
+	for _, p := range fronts(c) {
+		fault(p)
+	}
+}
+
+func bounded(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// put writes past the client under test, and returns the revision.
+func put(t *testing.T, c *cluster.Fixture, key, value string) int64 {
+	t.Helper()
+	resp, err := c.Admin().Put(bounded(t), key, value)
+	check(t, err)
+	return resp.Header.Revision
+}
+
+func receive[T any](t *testing.T, ch <-chan T) (T, bool) {
+	t.Helper()
+	select {
+	case v, ok := <-ch:
+		return v, ok
+	case <-time.After(patience):
+		t.Fatal("the channel stayed silent")
+		panic("unreachable")
+	}
+}
+
+// expectEvent requires the next response to be one event with this value.
+func expectEvent(t *testing.T, ch clientv3.WatchChan, value string) clientv3.WatchResponse {
+	t.Helper()
+	resp, ok := receive(t, ch)
+	if !ok || resp.Err() != nil {
+		t.Fatalf("the watch ended with %v", resp.Err())
+	}
+	if len(resp.Events) != 1 || string(resp.Events[0].Kv.Value) != value {
+		t.Fatalf("got events %v, want one with the value %q", resp.Events, value)
+	}
+	return resp
+}
+
+// expectEnd requires the next response to be the last, and returns its error.
+func expectEnd(t *testing.T, ch clientv3.WatchChan) error {
+	t.Helper()
+	resp, ok := receive(t, ch)
+	if !ok || resp.Err() == nil {
+		t.Fatalf("got %+v (open: %t), want a final error", resp, ok)
+	}
+	if _, ok := receive(t, ch); ok {
+		t.Fatal("the channel stayed open after its error")
+	}
+	return resp.Err()
+}
+
+type renewals = <-chan *clientv3.LeaseKeepAliveResponse
+
+// hold grants a lease, keeps it alive, and returns after the first renewal.
+func hold(ctx context.Context, t *testing.T, lease clientv3.Lease, ttl int64) (*clientv3.LeaseKeepAliveResponse, renewals) {
+	t.Helper()
+	grant, err := lease.Grant(bounded(t), ttl)
+	check(t, err)
+	ch, err := lease.KeepAlive(ctx, grant.ID)
+	check(t, err)
+	first, ok := receive(t, ch)
+	if !ok {
+		t.Fatal("the lease was never renewed")
+	}
+	return first, ch
+}
+
+// expectKept requires each lease to be renewed after it would have expired, had
+// renewals stopped at since. It returns the latest renewal.
+func expectKept(t *testing.T, since time.Time, leases ...renewals) (last *clientv3.LeaseKeepAliveResponse) {
+	t.Helper()
+	for i, ch := range leases {
+		for ok := true; ; {
+			if last, ok = receive(t, ch); !ok {
+				t.Fatalf("lease %d was lost", i)
+			}
+			if len(ch) == 0 && time.Since(since) > time.Duration(last.TTL)*time.Second {
+				break
+			}
+		}
+	}
+	// A lost lease's channel may have held old renewals.
+	for i, ch := range leases {
+		select {
+		case _, ok := <-ch:
+			if !ok {
+				t.Fatalf("lease %d was lost", i)
+			}
+		default:
+		}
+	}
+	return last
+}
+
+func expectClosed(t *testing.T, ch renewals) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
+		if _, ok := receive(t, ch); !ok {
+			return
+		}
+	}
+	t.Fatal("the lease is still being renewed")
+}
+
+// A tally counts the calls and streams that a client starts, by method.
+type tally struct {
+	mu     sync.Mutex
+	counts map[string]int
+}
+
+func countCalls(cfg *clientv3.Config) *tally {
+	n := &tally{counts: make(map[string]int)}
+	add := func(method string) {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		n.counts[method]++
+	}
+	cfg.DialOptions = append(cfg.DialOptions,
+		grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			add(method)
+			return invoker(ctx, method, req, reply, cc, opts...)
+		}),
+		grpc.WithChainStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+			add(method)
+			return streamer(ctx, desc, cc, method, opts...)
+		}))
+	return n
+}
+
+func (n *tally) of(method string) int {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.counts[method]
+}
+
+// A tap stands in for RecvMsg on the streams of one method.
+type tap struct {
+	grpc.ClientStream
+	recv func(grpc.ClientStream, any) error
+}
+
+func (s tap) RecvMsg(m any) error { return s.recv(s.ClientStream, m) }
+
+func tapStreams(cfg *clientv3.Config, tapped string, recv func(grpc.ClientStream, any) error) {
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(
+		func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+			s, err := streamer(ctx, desc, cc, method, opts...)
+			if err != nil || method != tapped {
+				return s, err
+			}
+			return tap{s, recv}, nil
+		}))
+}
+
+// A fault makes a member useless, until it is undone.
+type fault struct {
+	name    string
+	inflict func(*cluster.Member)
+	undo    func(*cluster.Member) error
+}
+
+var (
+	kill    = fault{"killed", (*cluster.Member).Kill, (*cluster.Member).Restart}
+	freeze  = fault{"frozen", (*cluster.Member).Freeze, func(m *cluster.Member) error { m.Thaw(); return nil }}
+	isolate = fault{"isolated", (*cluster.Member).Isolate, func(m *cluster.Member) error { m.Rejoin(); return nil }}
+)

@@ -1,0 +1,105 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/namespace"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// eachKindOfClient runs test with clients from etcdx.New and clientv3.New.
+func eachKindOfClient(t *testing.T, cfg clientv3.Config, test func(*testing.T, *clientv3.Client)) {
+	t.Run("etcdx", func(t *testing.T) { test(t, subject.Start(t, cfg)) })
+	t.Run("clientv3", func(t *testing.T) {
+		cli, err := clientv3.New(cfg)
+		check(t, err)
+		defer func() { _ = cli.Close() }()
+		test(t, cli)
+	})
+}
+
+func TestOpenWatchSaysWhyAWatchCannotStart(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	cfg := c.AddUser("user", "password", "key", cluster.Read)
+	old := put(t, c, "key", "old")
+	_, err := c.Admin().Compact(bounded(t), put(t, c, "key", "new"))
+	check(t, err)
+
+	eachKindOfClient(t, cfg, func(t *testing.T, cli *clientv3.Client) {
+		ch, err := etcdx.OpenWatch(t.Context(), cli, "secret")
+		if ch != nil || !errors.Is(err, rpctypes.ErrPermissionDenied) || status.Code(err) != codes.PermissionDenied {
+			t.Errorf("without permission, got %v", err)
+		}
+		ch, err = etcdx.OpenWatch(t.Context(), cli, "key", clientv3.WithPrefix(), clientv3.WithRev(old))
+		if ch != nil || !errors.Is(err, rpctypes.ErrCompacted) || status.Code(err) != codes.OutOfRange {
+			t.Errorf("at a compacted revision, got %v", err)
+		}
+	})
+	eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
+		ch, err := etcdx.OpenWatch(t.Context(), cli, "b", clientv3.WithRange("a"))
+		if ch != nil || err == nil || c.GRPCProxy == nil && etcdx.Classify(err) != etcdx.ClassInvalid {
+			t.Errorf("for an empty range, got %v", err)
+		}
+	})
+
+	plain := subject.Start(t, cfg, etcdx.WithPlainErrors())
+	plain.KV = namespace.NewKV(plain.KV, "")
+	if _, err := etcdx.OpenWatch(t.Context(), plain, "key", clientv3.WithRev(old)); err != rpctypes.ErrCompacted { //nolint:errorlint // That is the promise.
+		t.Errorf("with plain errors, got %#v", err)
+	}
+}
+
+func TestOpenWatchGivesTheCausesOfHavingNoConnection(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	cfg := c.ClientConfig()
+	cfg.DialTimeout = time.Second
+	fronts(c)[0].Refuse()
+
+	_, err := etcdx.OpenWatch(t.Context(), subject.Start(t, cfg, etcdx.WithLazyDial()), "key")
+	if _, ok := errors.AsType[*etcdx.DialError](err); !ok || !errors.Is(err, syscall.ECONNREFUSED) || !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestOpenWatchStartsWhereItIsAsked(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
+		c := c.For(t)
+		prefix := t.Name() + "/"
+		cli.KV, cli.Watcher = namespace.NewKV(cli.KV, prefix), namespace.NewWatcher(cli.Watcher, prefix)
+		oldest := put(t, c, prefix+"key", "oldest")
+		_, err := c.Admin().Compact(bounded(t), oldest)
+		check(t, err)
+		open := func(opts ...clientv3.OpOption) clientv3.WatchChan {
+			ch, err := etcdx.OpenWatch(t.Context(), cli, "", append(opts, clientv3.WithPrefix())...)
+			check(t, err)
+			return ch
+		}
+
+		expectEvent(t, open(clientv3.WithRev(oldest)), "oldest")
+		now, future := open(clientv3.WithCreatedNotify()), open(clientv3.WithRev(oldest+2))
+		if resp, _ := receive(t, now); !resp.Created {
+			t.Fatalf("got %+v, want the created response", resp)
+		}
+		put(t, c, prefix+"key", "next")
+		if key := expectEvent(t, now, "next").Events[0].Kv.Key; string(key) != "key" {
+			t.Errorf("got the key %q, want it without the namespace", key)
+		}
+		put(t, c, prefix+"key", "future")
+		expectEvent(t, future, "future")
+	})
+}

@@ -1,0 +1,327 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// staleTokens are the ways in which a token goes stale. Each returns once the
+// tokens issued so far have.
+var staleTokens = map[string]struct {
+	cfg   cluster.Config
+	spoil func(*testing.T, *cluster.Fixture)
+}{
+	// Using a simple token renews it, so its expiry cannot be polled for.
+	"simple, expired": {cluster.Config{Auth: true, TokenTTL: 3 * time.Second}, func(*testing.T, *cluster.Fixture) { time.Sleep(5 * time.Second) }},
+	"JWT, expired":    {cluster.Config{Auth: true, JWT: true, TokenTTL: 4 * time.Second}, func(*testing.T, *cluster.Fixture) { time.Sleep(5 * time.Second) }},
+	"JWT, user added": {cluster.Config{Auth: true, JWT: true}, func(_ *testing.T, c *cluster.Fixture) { c.AddUser("new", "password", "x", cluster.Read) }},
+}
+
+func TestAStaleTokenIsRenewedUnseen(t *testing.T) {
+	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	t.Parallel()
+	for name, stale := range staleTokens {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, stale.cfg)
+			cfg := c.ClientConfig()
+			calls := countCalls(&cfg)
+			cli := subject.Start(t, cfg)
+			var watches []clientv3.WatchChan
+			for i := range 200 {
+				if i == 100 {
+					stale.spoil(t, c)
+				}
+				watches = append(watches, cli.Watch(t.Context(), "key"))
+			}
+
+			put(t, c, "key", "value")
+			for _, watch := range watches {
+				expectEvent(t, watch, "value")
+			}
+			if n := calls.of(pb.Auth_Authenticate_FullMethodName); n > 10 {
+				t.Errorf("200 watches took %d logins", n)
+			}
+			cluster.Eventually(t, patience, func() error {
+				if n := c.MetricSum("etcd_debugging_mvcc_watch_stream_total"); n != 1 {
+					return fmt.Errorf("the server has %v watch streams, want 1", n)
+				}
+				return nil
+			})
+		})
+	}
+}
+
+func TestAFailedLoginEndsOnlyTheWatchThatNeededIt(t *testing.T) {
+	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	cli := subject.Start(t, c.AddUser("user", "old", "key", cluster.Read))
+	running := cli.Watch(t.Context(), "key")
+	_, err := c.Admin().UserChangePassword(bounded(t), "user", "new")
+	check(t, err)
+
+	if err := expectEnd(t, cli.Watch(t.Context(), "key")); !errors.Is(err, rpctypes.ErrAuthFailed) {
+		t.Errorf("the new watch ended with %v, want ErrAuthFailed", err)
+	}
+	put(t, c, "key", "value")
+	expectEvent(t, running, "value")
+
+	eachFront(c, (*proxy.Proxy).Reset)
+	if err := expectEnd(t, running); !errors.Is(err, rpctypes.ErrAuthFailed) {
+		t.Errorf("on reconnecting, the old watch ended with %v, want ErrAuthFailed", err)
+	}
+}
+
+func TestRealFailuresEndAWatchAndNoOther(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	cfg := c.AddUser("user", "password", "key", cluster.Read)
+	cfg.MaxCallRecvMsgSize = 1 << 10
+	cli := subject.Start(t, cfg)
+	old := put(t, c, "key", "old")
+	_, err := c.Admin().Compact(bounded(t), put(t, c, "key", "new"))
+	check(t, err)
+	bystander := cli.Watch(t.Context(), "key")
+
+	if err := expectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+		t.Errorf("a forbidden watch ended with %v", err)
+	}
+	compacted, _ := receive(t, cli.Watch(t.Context(), "key", clientv3.WithRev(old)))
+	if !errors.Is(compacted.Err(), rpctypes.ErrCompacted) || compacted.CompactRevision != old+1 {
+		t.Errorf("a compacted watch got %+v", compacted)
+	}
+	put(t, c, "key", "value")
+	expectEvent(t, bystander, "value")
+
+	put(t, c, "key", strings.Repeat("x", 2<<10))
+	if err := expectEnd(t, bystander); status.Code(err) != codes.ResourceExhausted {
+		t.Errorf("an event above MaxCallRecvMsgSize gave %v, want gRPC's own error", err)
+	}
+}
+
+func TestAQuietWatchSurvivesCompaction(t *testing.T) {
+	skipBehindProxy(t, "ignores progress requests")
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cfg := c.ClientConfig()
+		if cfg.Username != "" {
+			cfg = c.AddUser("user", "password", "quiet", cluster.Read) // who may not read the status of a 3.6
+		}
+		watch := subject.Start(t, cfg).Watch(t.Context(), "quiet")
+		put(t, c, "busy", "1")
+		put(t, c, "busy", "2")
+		rev := put(t, c, "busy", "3")
+		time.Sleep(10 * time.Second) // the lag that is promised
+		_, err := c.Admin().Compact(bounded(t), put(t, c, "busy", "4"))
+		check(t, err)
+
+		eachFront(c, (*proxy.Proxy).Reset)
+		put(t, c, "quiet", "value")
+		if !c.AtLeast(3, 4, 25) {
+			// This server's progress replies can overtake events.
+			if err := expectEnd(t, watch); !errors.Is(err, rpctypes.ErrCompacted) {
+				t.Errorf("got %v, want ErrCompacted", err)
+			}
+			return
+		}
+		if got := expectEvent(t, watch, "value").Events[0].Kv.ModRevision; got != rev+2 {
+			t.Errorf("got revision %d, want %d", got, rev+2)
+		}
+	})
+}
+
+func TestReadersSeeTheResponsesThatTheyAskedFor(t *testing.T) {
+	skipBehindProxy(t, "ignores progress requests")
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cli := subject.Start(t, c.ClientConfig())
+		watch := cli.Watch(t.Context(), "key", clientv3.WithCreatedNotify())
+		if resp, _ := receive(t, watch); !resp.Created {
+			t.Fatalf("got %+v, want the created response", resp)
+		}
+		expectProgress := func(rev int64) {
+			t.Helper()
+			check(t, cli.RequestProgress(t.Context()))
+			if resp, _ := receive(t, watch); !resp.IsProgressNotify() || resp.Header.Revision != rev {
+				t.Fatalf("got %+v, want progress at revision %d", resp, rev)
+			}
+		}
+		expectProgress(put(t, c, "other", ""))
+		rev := put(t, c, "key", "first")
+		expectEvent(t, watch, "first")
+
+		// The watch resumes in a store that stands still.
+		eachFront(c, (*proxy.Proxy).Reset)
+		expectProgress(rev)
+		expectProgress(rev)
+		put(t, c, "key", "second")
+		expectEvent(t, watch, "second")
+	})
+}
+
+func TestAReconnectReplaysNothing(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		put(t, c, "key", "before the watch")
+		watch := subject.Start(t, c.ClientConfig()).Watch(t.Context(), "key")
+		eachFront(c, (*proxy.Proxy).Reset)
+		put(t, c, "key", "after")
+		expectEvent(t, watch, "after")
+	})
+}
+
+func TestABusyReaderGetsEveryEventAndTheFinalError(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cfg := c.ClientConfig()
+		tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+			err := s.RecvMsg(m)
+			if events := m.(*pb.WatchResponse).Events; len(events) > 0 && string(events[0].Kv.Value) == "fatal" {
+				return rpctypes.ErrGRPCCorrupt
+			}
+			return err
+		})
+		cli := subject.Start(t, cfg)
+		busy, prompt := cli.Watch(t.Context(), "key"), cli.Watch(t.Context(), "key")
+		for i := range 20 {
+			put(t, c, "key", strconv.Itoa(i))
+			expectEvent(t, prompt, strconv.Itoa(i))
+		}
+		put(t, c, "key", "fatal")
+		receive(t, prompt)
+		time.Sleep(time.Second) // the reader is busy for longer than clientv3 waits
+
+		for i := range 20 {
+			expectEvent(t, busy, strconv.Itoa(i))
+		}
+		if err := expectEnd(t, busy); !errors.Is(err, rpctypes.ErrCorrupt) {
+			t.Errorf("got %v, want ErrCorrupt", err)
+		}
+	})
+}
+
+// On a busy stream the server sends a confirmation ahead of a progress reply
+// that was queued before it. The tap makes that order certain.
+func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
+	skipBehindProxy(t, "ignores progress requests")
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		const (
+			holdReply = iota
+			awaitCreated
+			releaseReply
+			breakStream
+			done
+		)
+		var step atomic.Int32
+		var reply *pb.WatchResponse
+		held := make(chan struct{})
+		cfg := c.ClientConfig()
+		tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+			resp := m.(*pb.WatchResponse)
+			switch {
+			case step.CompareAndSwap(releaseReply, breakStream):
+				proto.Merge(resp, reply)
+				return nil
+			case step.CompareAndSwap(breakStream, done):
+				time.Sleep(200 * time.Millisecond) // for the reply to sink in
+				return status.Error(codes.Unavailable, "the connection broke")
+			}
+			err := s.RecvMsg(resp)
+			if resp.WatchId == clientv3.InvalidWatchID && step.CompareAndSwap(holdReply, awaitCreated) {
+				reply = proto.CloneOf(resp)
+				close(held)
+				err = s.RecvMsg(resp)
+			}
+			if resp.Created {
+				step.CompareAndSwap(awaitCreated, releaseReply)
+			}
+			return err
+		})
+		cli := subject.Start(t, cfg)
+		old := put(t, c, "key", "history")
+		put(t, c, "other", "")
+		cli.Watch(t.Context(), "other")
+		check(t, cli.RequestProgress(t.Context()))
+		receive(t, held)
+
+		watch := cli.Watch(t.Context(), "key", clientv3.WithRev(old))
+		expectEvent(t, watch, "history")
+		if step.Load() != done {
+			t.Error("the stream never broke")
+		}
+	})
+}
+
+func TestAWatchWhoseContextHasEndedIsClosed(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	cli := subject.Start(t, c.ClientConfig())
+	ctx, cancel := context.WithCancel(t.Context())
+	bystander, running := cli.Watch(t.Context(), "key"), cli.Watch(ctx, "key")
+	cancel()
+
+	select {
+	case resp, ok := <-cli.Watch(ctx, "key"):
+		if ok {
+			t.Errorf("got %+v", resp)
+		}
+	default:
+		t.Error("the channel is open")
+	}
+	if resp, ok := receive(t, running); ok {
+		t.Errorf("the running watch got %+v", resp)
+	}
+	put(t, c, "key", "value")
+	expectEvent(t, bystander, "value")
+	if c.GRPCProxy == nil {
+		cluster.Eventually(t, patience, func() error {
+			if n := c.MetricSum("etcd_debugging_mvcc_watcher_total"); n != 1 {
+				return fmt.Errorf("the server has %v watchers, want 1", n)
+			}
+			return nil
+		})
+	}
+}
+
+func TestARefusalThatKeepsComingBackIsNoTightLoop(t *testing.T) {
+	t.Parallel()
+	for name, refusal := range map[string]error{
+		"stale token": rpctypes.ErrGRPCInvalidAuthToken,
+		"overloaded":  rpctypes.ErrGRPCRequestTooManyRequests,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Auth: true})
+			cfg := c.ClientConfig()
+			calls := countCalls(&cfg)
+			tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+				err := s.RecvMsg(m)
+				if resp := m.(*pb.WatchResponse); resp.Created {
+					resp.WatchId, resp.Canceled, resp.CancelReason = clientv3.InvalidWatchID, true, refusal.Error()
+				}
+				return err
+			})
+			ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
+			defer cancel()
+			subject.Start(t, cfg).Watch(ctx, "key")
+			if n := calls.of(pb.Watch_Watch_FullMethodName); n < 2 || n > 15 {
+				t.Errorf("%d streams were opened in 3 s, want a few", n)
+			}
+		})
+	}
+}
