@@ -171,14 +171,14 @@ func (k *keeper) answered(s *renewalStream, resp *pb.LeaseKeepAliveResponse) {
 		return
 	}
 	delete(s.sent, id)
+	took := now.Sub(latest(request.at, s.worked)) // not counting its turn in a burst
 	s.worked = now
 
-	l := k.leases[id]
-	if l != nil {
+	if l := k.leases[id]; l != nil {
 		k.acknowledged(l, resp, request.at, now)
 	}
 	if !s.retired {
-		k.latency = [2]time.Duration{now.Sub(latest(request.at, k.since)), k.latency[0]}
+		k.latency = [2]time.Duration{took, k.latency[0]}
 		k.working(s, now)
 	}
 	k.advance(now)
