@@ -101,6 +101,7 @@ func inspectMessage(code codes.Code, msg string) verdict {
 	if v.class == ClassOK {
 		return inspectCode(code)
 	}
+	v.expired = v.expired || inspectCode(code).expired // the text may quote another status
 	return v
 }
 

@@ -8,10 +8,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -21,18 +19,10 @@ import (
 // interceptUnary runs inside clientv3's retrying interceptor and outside the
 // caller's chained ones, so it sees each of clientv3's attempts once.
 func (c *client) interceptUnary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	switch method {
-	case pb.Auth_Authenticate_FullMethodName:
+	if method == pb.Auth_Authenticate_FullMethodName {
 		c.conn.CompareAndSwap(nil, cc) // New's login is the first call of all
 		err := c.login(ctx, cc, func(ctx context.Context) error { return invoker(ctx, method, req, reply, cc, opts...) })
 		c.rememberLogin(req, reply, err)
-		return err
-	case healthpb.Health_Check_FullMethodName:
-		err := invoker(ctx, method, req, reply, cc, opts...)
-		if slot := causeSlotOf(ctx); slot != nil && err != nil && insideClientv3(ctx) {
-			slot.set(err)
-			return nil // or clientv3 would log each failed probe
-		}
 		return err
 	}
 
@@ -41,6 +31,10 @@ func (c *client) interceptUnary(ctx context.Context, method string, req, reply a
 	err := invoker(ctx, method, req, reply, cc, opts...)
 	if err == nil {
 		call.Answered(takesLeader(method, req))
+		return nil
+	}
+	if failure, ok := ctx.Value(quietKey{}).(*error); ok && insideClientv3(ctx) && !c.needsLogin(err) {
+		*failure = err
 		return nil
 	}
 	unsent := call.Blocked() && call.Picks() == picks
@@ -115,32 +109,6 @@ func insideClientv3(ctx context.Context) bool {
 type unansweredError struct{ err error }
 
 func (e *unansweredError) Error() string { return e.err.Error() }
-
-// probe asks one member whether it is serving and has a leader. The question
-// needs no login and touches no disk.
-func (c *client) probe(ctx context.Context) pool.Condition {
-	ctx, slot := withCauseSlot(clientv3.WithRequireLeader(ctx))
-	resp, err := healthpb.NewHealthClient(c.conn.Load()).Check(ctx, &healthpb.HealthCheckRequest{})
-	if err == nil {
-		err = slot.get()
-	}
-	switch v := inspect(err); {
-	case err == nil && resp.Status == healthpb.HealthCheckResponse_NOT_SERVING:
-		return pool.NotServing
-	case v.expired || v.class == ClassClosed:
-		return pool.Silent
-	case v.class == ClassLeaderChange:
-		return pool.Leaderless
-	case spells(err, rpctypes.ErrGRPCNotSupportedForLearner):
-		return pool.Learner
-	case v.class == ClassUnavailable:
-		return pool.NotServing
-	case v.code == codes.Unimplemented:
-		return pool.Proxy
-	default:
-		return pool.Healthy // a gateway that refuses the question is alive too
-	}
-}
 
 // interceptStream tethers watch and keep-alive streams to their member's
 // health. Working at this level reaches clientv3's own watcher and lessor too.

@@ -166,7 +166,7 @@ func (c *client) needsLogin(err error) bool {
 		return true // under certificate auth it passes even without a login
 	}
 	cli := c.cli.Load()
-	hasPassword := cli.Username != "" && cli.Password != ""
+	hasPassword := cli != nil && cli.Username != "" && cli.Password != ""
 	return hasPassword && (spells(err, rpctypes.ErrInvalidAuthToken) || spells(err, rpctypes.ErrUserEmpty))
 }
 

@@ -157,8 +157,8 @@ func (s *renewalStream) oldestSent() (oldest clientv3.LeaseID, ok bool) {
 // retire ends s cleanly: it closes the sending side, and reads to the end.
 func (s *renewalStream) retire() {
 	s.retired = true
-	if !s.isOpen && s.call.Member() == nil {
-		s.cancel() // no server has seen it
+	if s.call.Blocked() {
+		s.cancel() // there is no server to take leave of
 		return
 	}
 	s.k.book.seeOff(s)

@@ -180,8 +180,11 @@ func (l *watchLink) ordersProgress(memberID uint64) (orders, known bool) {
 	ctx, cancel := context.WithTimeout(l.ctx, versionTimeout)
 	defer cancel()
 	member := l.call.Member()
-	call := pool.NewCall(ctx, pool.Route{Only: member})
-	resp, err := l.s.owner.maintenance.Status(call, &pb.StatusRequest{})
+	var resp *pb.StatusResponse
+	err := quietly(pool.NewCall(ctx, pool.Route{Only: member}), func(ctx context.Context) (err error) {
+		resp, err = l.s.owner.maintenance.Status(ctx, &pb.StatusRequest{})
+		return err
+	})
 	if err != nil {
 		// Only servers newer than the fix keep their status from a user.
 		return true, member != nil && spells(err, rpctypes.ErrPermissionDenied)

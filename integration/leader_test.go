@@ -210,7 +210,9 @@ func TestKeepAliveStreamsEndCleanly(t *testing.T) {
 				}
 				ch, err := lease.KeepAlive(t.Context(), session.Lease())
 				check(t, err)
-				receive(t, ch)
+				if i%2 == 0 { // the others close while their stream is opening
+					receive(t, ch)
+				}
 				check(t, cli.Close())
 			}
 			expectAllOK(t, clients)

@@ -92,7 +92,7 @@ func certificateHint(err error) string {
 // addressHint points out a slip in how an endpoint is written. A custom dialer
 // may give any of these a meaning, so they count only after a dial has failed.
 func addressHint(endpoint string) string {
-	if strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:") {
+	if isSocket(endpoint) {
 		return ""
 	}
 	if strings.Contains(endpoint, ",") {
@@ -110,4 +110,8 @@ func addressHint(endpoint string) string {
 		return "the endpoint has no port: etcd's client port is usually 2379"
 	}
 	return ""
+}
+
+func isSocket(endpoint string) bool {
+	return strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:")
 }

@@ -26,16 +26,18 @@ func Escape(s string) string {
 // Redact hides in text the password that endpoint holds, if it is written as
 // user:password@host. etcd ignores such a password, but it is a secret still.
 func Redact(text, endpoint string) string {
-	for part := range strings.SplitSeq(endpoint, ",") {
-		if _, rest, found := strings.Cut(part, "://"); found {
+	if isSocket(endpoint) {
+		return text
+	}
+	// A comma may be part of a password, or may join endpoints.
+	for _, part := range append([]string{endpoint}, strings.Split(endpoint, ",")...) {
+		if scheme, rest, found := strings.Cut(part, "://"); found && !strings.Contains(scheme, ":") {
 			part = rest
 		}
-		at := strings.LastIndex(part, "@")
-		if at < 0 || strings.HasPrefix(part, "unix:") || strings.HasPrefix(part, "unixs:") {
-			continue
-		}
-		if _, password, _ := strings.Cut(part[:at], ":"); password != "" {
-			text = strings.ReplaceAll(text, password+"@", "xxxxx@")
+		if at := strings.LastIndex(part, "@"); at >= 0 {
+			if _, password, _ := strings.Cut(part[:at], ":"); password != "" {
+				text = strings.ReplaceAll(text, password+"@", "xxxxx@")
+			}
 		}
 	}
 	return text

@@ -97,7 +97,7 @@ func ChoosesPolicy(opts []grpc.DialOption) bool {
 	own := []grpc.DialOption{grpc.WithResolvers(r), grpc.WithNoProxy(), grpc.WithTransportCredentials(credentials.NewTLS(nil))}
 	conn, err := grpc.NewClient(policyName+":///", append(own, opts...)...)
 	if err != nil {
-		return false // clientv3 will meet the same error, and report it
+		return true // so that clientv3 meets the same error, and reports it
 	}
 	conn.Connect()
 	_ = conn.Close()
