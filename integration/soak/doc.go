@@ -1,0 +1,12 @@
+// Package soak runs writers, watchers and lock holders against three members
+// with TLS and auth, under random faults, and checks that etcdx hid no loss.
+//
+//	go test -race ./integration/soak    # one round, about 30 s
+//	go test -race ./integration/soak -v -timeout 20m -duration 15m
+//	go test -race ./integration/soak -v -seed 7
+//
+// A run is a series of rounds on the same clients. Each round has every kind of
+// fault and keys of its own, and is checked and forgotten before the next, so a
+// long run needs no more memory than a short one. The seed fixes the faults and
+// each worker's choices, but not how they interleave.
+package soak
