@@ -1,0 +1,200 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+)
+
+const (
+	// patience bounds the setting of the stage, and the election.
+	patience = 30 * time.Second
+	// holdersPerMember start evenly spread over renewalCycle, so that the fault
+	// finds each at another point of it.
+	holdersPerMember = 4
+	// renewalCycle is the longest time between renewals: a third of the TTL,
+	// which clientv3 rounds up to half a second.
+	renewalCycle = 2 * time.Second
+)
+
+var errShifted = errors.New("the stage shifted before the fault")
+
+// A result is how one kind of client fared in one run.
+type result struct {
+	calls, watch time.Duration // or never
+	leases, lost int
+}
+
+// A stage is a cluster with one member singled out.
+type stage struct {
+	*cluster.Cluster
+	ctx            context.Context // ends with the run, and closes its clients
+	leader, victim *cluster.Member
+	survivors      []*cluster.Member
+}
+
+// A cast is the clients of one kind. Each has one job, so that none learns of
+// the fault from another's traffic.
+type cast struct {
+	caller  *caller
+	watcher *watcher
+	holders []*holder
+}
+
+// run measures every kind against one fault. phase, from 0 to 1, moves the fault
+// within the clients' cycles of renewals and probes.
+func run(f fault, phase float64) ([]result, error) {
+	c, err := cluster.New(cluster.Config{Size: 3, TLS: *secure, Auth: *secure})
+	if err != nil {
+		return nil, err
+	}
+	defer c.Close()
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	s, err := newStage(ctx, c, f)
+	if err != nil {
+		return nil, err
+	}
+
+	casts, errs := make([]cast, len(kinds)), make([]error, len(kinds))
+	var joining sync.WaitGroup
+	for i, k := range kinds {
+		joining.Go(func() { casts[i], errs[i] = s.join(k) })
+	}
+	joining.Wait()
+	if err := errors.Join(errs...); err != nil {
+		return nil, err
+	}
+	time.Sleep(time.Second + time.Duration(phase*float64(time.Second)))
+	if err := s.verify(casts); err != nil {
+		return nil, fmt.Errorf("%w: %w", errShifted, err)
+	}
+
+	f.cause(s.victim)
+	serving, err := s.firstWrite()
+	if err != nil {
+		return nil, err
+	}
+	time.Sleep(time.Until(serving.Add(*limit)))
+
+	results := make([]result, len(casts))
+	for i, cast := range casts {
+		results[i] = result{calls: cast.caller.recovery(serving), watch: cast.watcher.delay(serving), leases: len(cast.holders)}
+		for _, h := range cast.holders {
+			lost, err := h.lost(s)
+			if err != nil {
+				return nil, err
+			}
+			if lost {
+				results[i].lost++
+			}
+		}
+	}
+	return results, nil
+}
+
+func newStage(ctx context.Context, c *cluster.Cluster, f fault) (*stage, error) {
+	leader, err := c.Leader()
+	if err != nil {
+		return nil, err
+	}
+	without := func(m *cluster.Member) []*cluster.Member {
+		return slices.DeleteFunc(slices.Clone(c.Members), func(other *cluster.Member) bool { return other == m })
+	}
+	victim := leader
+	if !f.leader {
+		victim = without(leader)[0]
+	}
+	return &stage{Cluster: c, ctx: ctx, leader: leader, victim: victim, survivors: without(victim)}, nil
+}
+
+// join starts the clients of one kind.
+func (s *stage) join(k kind) (c cast, err error) {
+	if c.caller, err = s.startCaller(k); err != nil {
+		return c, err
+	}
+	if c.watcher, err = s.startWatcher(k); err != nil {
+		return c, err
+	}
+	servers := []*cluster.Member{s.victim}
+	if s.victim == s.leader {
+		// A healthy follower forwards renewals to the leader, and waits for it.
+		servers = append(servers, s.survivors[0])
+	}
+	tick := time.Tick(renewalCycle / holdersPerMember)
+	for i := range holdersPerMember {
+		if i > 0 {
+			<-tick
+		}
+		for _, m := range servers {
+			h, err := s.startHolder(k, m)
+			if err != nil {
+				return c, err
+			}
+			c.holders = append(c.holders, h)
+		}
+	}
+	return c, nil
+}
+
+// verify checks that the fault will hit the member in the role, and with the
+// streams, that the table says.
+func (s *stage) verify(casts []cast) error {
+	leader, err := s.Leader()
+	if err != nil {
+		return err
+	}
+	if leader != s.leader {
+		return fmt.Errorf("%v took over from %v", leader, s.leader)
+	}
+	// A stream says where it is only by answering, which would set etcdx's
+	// probes in step with the fault. So ask the member.
+	watches, err := s.victim.Metric("etcd_debugging_mvcc_watcher_total")
+	if err != nil {
+		return err
+	}
+	if int(watches) != len(casts) {
+		return fmt.Errorf("%v serves %v of %d watches", s.victim, watches, len(casts))
+	}
+	for _, c := range casts {
+		for _, h := range c.holders {
+			if h.closed.Load() || h.renewedBy.Load() != h.server.ID {
+				return fmt.Errorf("%v does not renew lease %x", h.server, h.lease)
+			}
+		}
+	}
+	return nil
+}
+
+// firstWrite returns when the survivors first committed a write, which is the
+// event that the watchers wait for. Attempts overlap, because one that was
+// forwarded to the old leader is never answered.
+func (s *stage) firstWrite() (time.Time, error) {
+	ctx, cancel := context.WithTimeout(s.ctx, patience)
+	defer cancel()
+	committed := make(chan time.Time, 1)
+	for tick := time.Tick(25 * time.Millisecond); ; {
+		for _, m := range s.survivors {
+			go func() {
+				if _, err := m.Client().Put(ctx, watchedKey, ""); err == nil {
+					select {
+					case committed <- time.Now():
+					default:
+					}
+				}
+			}()
+		}
+		select {
+		case at := <-committed:
+			return at, nil
+		case <-ctx.Done():
+			return time.Time{}, fmt.Errorf("the survivors committed nothing in %v\n%s", patience, s.LogTails())
+		case <-tick:
+		}
+	}
+}
