@@ -1,0 +1,135 @@
+package bench
+
+import (
+	"fmt"
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+)
+
+const (
+	fanOutWatches = 200
+	idleClients   = 300
+)
+
+// prepareFanOut opens watches on key, each with a reader. It returns a function
+// that writes key and waits until all have read the event.
+func prepareFanOut(b *testing.B, c *cluster.Fixture, k kind, key string) func() {
+	cli := k.connect(b, c)
+	var unread sync.WaitGroup
+	for range fanOutWatches {
+		events := cli.Watch(b.Context(), key)
+		go func() {
+			for resp := range events {
+				unread.Add(-len(resp.Events))
+			}
+		}()
+	}
+	return func() {
+		unread.Add(fanOutWatches)
+		if _, err := c.Admin().Put(b.Context(), key, value); err != nil {
+			b.Fatal(err)
+		}
+		unread.Wait()
+	}
+}
+
+// BenchmarkFanOut gives the cost of one write that reaches 200 watches.
+func BenchmarkFanOut(b *testing.B) {
+	eachKind(b, func(b *testing.B, k kind) {
+		write := prepareFanOut(b, startServer(b), k, key)
+		write()
+		m := startMeter(b)
+		for b.Loop() {
+			write()
+		}
+		m.reportPerOp()
+	})
+}
+
+// BenchmarkFanOutCPURatio compares the client's CPU time for that, by turns.
+func BenchmarkFanOutCPURatio(b *testing.B) {
+	c := startServer(b)
+	clients := 0
+	takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kind) func() {
+		clients++
+		write := prepareFanOut(b, c, k, fmt.Sprint(key, clients))
+		return func() {
+			for range 4 {
+				write()
+			}
+		}
+	})
+}
+
+func requireWatches(b *testing.B, c *cluster.Fixture, want int) {
+	b.Helper()
+	if got := c.MetricSum("etcd_debugging_mvcc_watcher_total"); int(got) != want {
+		b.Fatalf("the servers have %v watches, want %d", got, want)
+	}
+}
+
+// BenchmarkIdleWatches gives the cost of many watches on one client, without
+// their readers. One op is a second of idleness.
+func BenchmarkIdleWatches(b *testing.B) {
+	eachKind(b, func(b *testing.B, k kind) {
+		b.Run(fmt.Sprint("watches=", *scale), func(b *testing.B) {
+			c := startServer(b)
+			cli := k.connect(b, c)
+			watches := make([]clientv3.WatchChan, *scale)
+			n := float64(len(watches))
+
+			memory, cpu := liveMemory(), clientCPU(b)
+			for i := range watches {
+				watches[i] = cli.Watch(b.Context(), fmt.Sprint(key, i))
+			}
+			cpu = clientCPU(b) - cpu
+			memory = liveMemory() - memory
+
+			m := startMeter(b)
+			for b.Loop() {
+				time.Sleep(time.Second)
+			}
+			m.reportLoad()
+			requireWatches(b, c, len(watches))
+			b.ReportMetric(float64(cpu)/n, "open-cpu-ns/watch")
+			b.ReportMetric(memory/n, "B/watch")
+			b.ReportMetric(c.MetricSum("etcd_debugging_mvcc_watch_stream_total"), "streams")
+			runtime.KeepAlive(watches)
+		})
+	})
+}
+
+// BenchmarkIdleClients gives the cost of 300 clients of three members, each with
+// one idle watch. One op is a second of idleness. The client's CPU includes the
+// relay of the members' heartbeats, which is the same for both kinds.
+func BenchmarkIdleClients(b *testing.B) {
+	eachKind(b, func(b *testing.B, k kind) {
+		c := cluster.Start(b, cluster.Config{Size: 3})
+		probes := func() float64 {
+			return c.MetricSum("grpc_server_started_total", "grpc_service", "grpc.health.v1.Health")
+		}
+		memory := liveMemory()
+		for i := range idleClients {
+			k.connect(b, c).Watch(b.Context(), fmt.Sprint(key, i))
+		}
+		// A client is idle once its last call is over a health interval ago.
+		time.Sleep(1500 * time.Millisecond)
+
+		start, probed := time.Now(), probes()
+		served, m := serverCPU(b, c), startMeter(b)
+		for b.Loop() {
+			time.Sleep(time.Second)
+		}
+		m.reportLoad()
+		b.ReportMetric(float64(serverCPU(b, c)-served)/time.Since(m.start).Seconds(), "server-cpu-ns/s")
+		b.ReportMetric((probes()-probed)/time.Since(start).Seconds(), "probes/s")
+		b.ReportMetric((liveMemory()-memory)/idleClients, "B/client")
+		requireWatches(b, c, idleClients)
+	})
+}
