@@ -1,0 +1,178 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+const (
+	pageWidth = 80
+	columnGap = 2
+	// versionWidth fits a release candidate's version.
+	versionWidth = 14
+)
+
+var resultWords = map[etcdx.StageResult]string{etcdx.StagePassed: "ok", etcdx.StageFailed: "FAIL", etcdx.StageNotChecked: "-"}
+
+func writeJSON(w io.Writer, r etcdx.Report) error {
+	enc := json.NewEncoder(w)
+	enc.SetIndent("", "  ")
+	enc.SetEscapeHTML(false)
+	return enc.Encode(r)
+}
+
+// writeText prints a report whose text is escaped already.
+func writeText(w io.Writer, r etcdx.Report) error {
+	sections := []string{stageTable(r), memberTable(r)}
+	for i, ep := range r.Endpoints {
+		repeated := slices.ContainsFunc(r.Endpoints[:i], func(other etcdx.EndpointReport) bool { return other.Endpoint == ep.Endpoint })
+		notes := endpointNotes(ep)
+		if !repeated {
+			notes += warningNotes(r, ep.Endpoint, "  ")
+		}
+		if notes != "" {
+			sections = append(sections, ep.Endpoint+"\n"+notes)
+		}
+	}
+	sections = append(sections, warningNotes(r, "", ""), summary(r))
+	sections = slices.DeleteFunc(sections, func(s string) bool { return s == "" })
+	_, err := io.WriteString(w, strings.Join(sections, "\n"))
+	return err
+}
+
+func stageTable(r etcdx.Report) string {
+	rows := [][]string{{"ENDPOINT"}}
+	for _, stage := range r.Endpoints[0].Stages {
+		rows[0] = append(rows[0], strings.ToUpper(stage.Name))
+	}
+	for _, ep := range r.Endpoints {
+		row := []string{ep.Endpoint}
+		for _, stage := range ep.Stages {
+			row = append(row, resultWords[stage.Result])
+		}
+		rows = append(rows, row)
+	}
+	return table(rows)
+}
+
+func memberTable(r etcdx.Report) string {
+	rows := [][]string{{"ENDPOINT", "MEMBER", "CLUSTER", "VERSION", "RTT"}}
+	for _, ep := range r.Endpoints {
+		if ep.MemberID == "" && ep.RoundTrip == 0 {
+			continue
+		}
+		version := fmt.Sprintf("%.*s", versionWidth, cmp.Or(ep.Version, "-"))
+		rows = append(rows, []string{ep.Endpoint, cmp.Or(ep.MemberID, "-"), cmp.Or(ep.ClusterID, "-"), version, roundTrip(ep.RoundTrip)})
+	}
+	if len(rows) == 1 {
+		return ""
+	}
+	return table(rows)
+}
+
+func roundTrip(d time.Duration) string {
+	if d >= time.Second {
+		return fmt.Sprintf("%.1fs", d.Seconds())
+	}
+	return fmt.Sprintf("%.1fms", d.Seconds()*1000)
+}
+
+// table lines up rows within the page. A first cell that does not fit gets a
+// line of its own, since a shortened endpoint could be taken for another.
+func table(rows [][]string) string {
+	widths := make([]int, len(rows[0]))
+	room := pageWidth
+	for col := 1; col < len(widths); col++ {
+		for _, row := range rows {
+			widths[col] = max(widths[col], width(row[col]))
+		}
+		room -= columnGap + widths[col]
+	}
+	for _, row := range rows {
+		if w := width(row[0]); w <= room {
+			widths[0] = max(widths[0], w)
+		}
+	}
+
+	var b strings.Builder
+	for _, row := range rows {
+		var line string
+		for col, cell := range row {
+			if width(cell) > widths[col] {
+				b.WriteString(cell + "\n")
+				cell = ""
+			}
+			line += fmt.Sprintf("%-*s", widths[col]+columnGap, cell)
+		}
+		b.WriteString(strings.TrimRight(line, " ") + "\n")
+	}
+	return b.String()
+}
+
+func endpointNotes(ep etcdx.EndpointReport) string {
+	var notes string
+	for _, stage := range ep.Stages {
+		if stage.Cause != "" {
+			notes += note("  ", stage.Name+" "+strings.ReplaceAll(string(stage.Result), "_", " "), stage.Cause)
+			notes += note("  ", "hint", stage.Hint)
+		}
+	}
+	if !ep.CertExpiry.IsZero() {
+		names := cmp.Or(strings.Join(ep.CertNames, ", "), "no names")
+		notes += note("  ", "certificate", fmt.Sprintf("for %s, until %s", names, cause.Date(ep.CertExpiry)))
+	}
+	return notes
+}
+
+func warningNotes(r etcdx.Report, endpoint, indent string) string {
+	var notes string
+	for _, w := range r.Warnings {
+		if w.Endpoint == endpoint {
+			notes += note(indent, "warning", w.Cause) + note(indent, "hint", w.Hint)
+		}
+	}
+	return notes
+}
+
+// note wraps "label: text" to the page, or returns nothing if there is no text.
+// Further lines are indented, so that none can pose as a line of the report.
+func note(indent, label, text string) string {
+	if text == "" {
+		return ""
+	}
+	var b strings.Builder
+	line := indent + label + ":"
+	for word := range strings.FieldsSeq(text) {
+		if width(line)+1+width(word) > pageWidth {
+			b.WriteString(line + "\n")
+			line = indent + "   "
+		}
+		line += " " + word
+	}
+	return b.String() + line + "\n"
+}
+
+func summary(r etcdx.Report) string {
+	healthy := 0
+	for _, ep := range r.Endpoints {
+		if ep.Healthy {
+			healthy++
+		}
+	}
+	line := fmt.Sprintf("Healthy endpoints: %d of %d.", healthy, len(r.Endpoints))
+	if len(r.Warnings) > 0 {
+		line += fmt.Sprintf(" Warnings: %d.", len(r.Warnings))
+	}
+	return line + "\n"
+}
+
+func width(s string) int { return utf8.RuneCountInString(s) }

@@ -1,0 +1,124 @@
+package main
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+// loadTLS returns the TLS config that s asks for, and warnings about its files.
+// As in etcdctl there is none unless a TLS flag is set, and an endpoint with no
+// scheme then stays plain.
+func loadTLS(s settings, now time.Time) (*tls.Config, []etcdx.Warning, error) {
+	switch {
+	case s.cert.given() && !s.key.given():
+		return nil, nil, fmt.Errorf("%s needs --key as well", s.cert.origin)
+	case s.key.given() && !s.cert.given():
+		return nil, nil, fmt.Errorf("%s needs --cert as well", s.key.origin)
+	case !s.cacert.given() && !s.cert.given() && !s.skipVerify:
+		return nil, nil, nil
+	}
+
+	ca, caErr := readPEM(s.cacert)
+	cert, certErr := readPEM(s.cert)
+	key, keyErr := readPEM(s.key)
+	if err := cmp.Or(caErr, certErr, keyErr); err != nil {
+		return nil, nil, err
+	}
+
+	cfg := &tls.Config{InsecureSkipVerify: s.skipVerify}
+	if ca.given() {
+		roots, err := ca.certificates()
+		if err != nil {
+			return nil, nil, err
+		}
+		cfg.RootCAs = x509.NewCertPool()
+		for _, root := range roots {
+			cfg.RootCAs.AddCert(root)
+		}
+	}
+	if cert.given() {
+		pair, err := keyPair(cert, key, now)
+		if err != nil {
+			return nil, nil, err
+		}
+		// etcdctl too presents it whichever CAs the server asks for.
+		cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
+	}
+	return cfg, mendedWarnings(ca, cert, key), nil
+}
+
+// mendedWarnings keeps a clean bill of health from vouching for files that the
+// programs which use them next cannot read.
+func mendedWarnings(files ...pemFile) []etcdx.Warning {
+	var warnings []etcdx.Warning
+	for _, f := range files {
+		if f.mended {
+			warnings = append(warnings, etcdx.Warning{
+				Cause: cause.Escape(f.String() + " was read here, but etcd and etcdctl would miss some or all of it"),
+				Hint:  "save it as plain ASCII, with no byte-order mark and no indentation",
+			})
+		}
+	}
+	return warnings
+}
+
+func keyPair(cert, key pemFile, now time.Time) (tls.Certificate, error) {
+	var none tls.Certificate
+	if cert.first(isCertificate) == nil && cert.first(isKey) != nil && key.first(isCertificate) != nil {
+		return none, fmt.Errorf("%s holds a key and %s a certificate: they are swapped", cert, key)
+	}
+	chain, err := cert.certificates()
+	if err != nil {
+		return none, err
+	}
+	switch block := key.first(isKey); {
+	case block == nil:
+		return none, key.lacks("private key")
+	case strings.Contains(block.Type+block.Headers["Proc-Type"], "ENCRYPTED"):
+		return none, fmt.Errorf("%s is encrypted, and etcd's clients need it without a passphrase", key)
+	}
+
+	pair, err := tls.X509KeyPair(cert.text, key.text)
+	switch leaf := chain[0]; {
+	case err != nil && strings.Contains(err.Error(), "does not match"):
+		return none, fmt.Errorf("%s does not match the certificate in %s", key, cert)
+	case err != nil:
+		return none, fmt.Errorf("%s cannot be used: %w", key, err)
+	case now.After(leaf.NotAfter):
+		return none, fmt.Errorf("%s expired on %s", cert, cause.Date(leaf.NotAfter))
+	case now.Before(leaf.NotBefore):
+		return none, fmt.Errorf("%s is not valid until %s", cert, cause.Date(leaf.NotBefore))
+	default:
+		return pair, nil
+	}
+}
+
+func isCertificate(b *pem.Block) bool { return b.Type == "CERTIFICATE" }
+func isKey(b *pem.Block) bool         { return strings.HasSuffix(b.Type, "PRIVATE KEY") }
+
+// certificates returns at least one certificate, or an error.
+func (f pemFile) certificates() ([]*x509.Certificate, error) {
+	var certs []*x509.Certificate
+	for _, block := range f.blocks {
+		if !isCertificate(block) {
+			continue
+		}
+		cert, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, fmt.Errorf("%s: certificate %d is damaged: %w", f, len(certs)+1, err)
+		}
+		certs = append(certs, cert)
+	}
+	if len(certs) == 0 {
+		return nil, f.lacks("certificate")
+	}
+	return certs, nil
+}

@@ -1,0 +1,183 @@
+package etcdx
+
+// This file holds the stages up to an open connection: address, connection and
+// TLS.
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"net/netip"
+	"net/url"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/peer"
+
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+// closePatience bounds the wait for a connection to close. gRPC spends up to
+// 5 s on its farewell to a server that has stopped reading.
+const closePatience = 250 * time.Millisecond
+
+// newClient returns the program's client, narrowed to this endpoint. It has not
+// dialed or logged in.
+func (e *exam) newClient(ctx context.Context) (*clientv3.Client, error) {
+	cfg := e.cfg
+	cfg.Context, cfg.Logger = ctx, zap.NewNop()
+	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
+	cfg.MaxUnaryRetries = 1 // a retry would trade the cause for a timeout
+	cfg.TLS = e.noticeClientCert(cfg.TLS)
+	if cfg.Token == "" { // with both, let clientv3 object
+		cfg.Username, cfg.Password = "", ""
+	}
+	cli, err := New(cfg, WithLazyDial(), WithHealthInterval(0))
+	if err != nil {
+		return nil, err
+	}
+	// Narrowing only now leaves the choice of TLS to the first endpoint.
+	cli.SetEndpoints(e.endpoint)
+	return cli, nil
+}
+
+// noticeClientCert returns a config that acts as cfg does, and records which
+// certificate it presents.
+func (e *exam) noticeClientCert(cfg *tls.Config) *tls.Config {
+	if cfg == nil {
+		return nil
+	}
+	choose := cfg.GetClientCertificate
+	if choose == nil {
+		choose = func(req *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			for _, cert := range cfg.Certificates {
+				if req.SupportsCertificate(&cert) == nil {
+					return &cert, nil
+				}
+			}
+			return new(tls.Certificate), nil
+		}
+	}
+	watched := cfg.Clone()
+	watched.GetClientCertificate = func(req *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		cert, err := choose(req)
+		if cert != nil && len(cert.Certificate) > 0 {
+			leaf, _ := x509.ParseCertificate(cert.Certificate[0])
+			e.clientCert.Store(leaf)
+		}
+		return cert, err
+	}
+	return watched
+}
+
+func closeSoon(cli *clientv3.Client) {
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		_ = cli.Close()
+	}()
+	select {
+	case <-closed:
+	case <-time.After(closePatience):
+	}
+}
+
+// failConfig reports why no client can be made.
+func (e *exam) failConfig(err error) {
+	_, unparsed := errors.AsType[*url.Error](err)
+	switch {
+	case errors.Is(err, clientv3.ErrMutuallyExclusiveCfg):
+		e.fail(stageLogin, "the config has both a token and a user or password", "give only one of them")
+	case unparsed: // its text may hold pieces of a password
+		e.fail(stageAddress, "the first endpoint cannot be parsed", "look for a control character or a stray % in it")
+	default:
+		e.fail(stageConnection, "no client can be made from the config: "+e.quoteError(err, ""), "")
+	}
+}
+
+// connect waits for a connection as New does, and reports whether there is one.
+func (e *exam) connect(ctx context.Context, cli *clientv3.Client) bool {
+	c := clientOf(cli)
+	dialCtx, cancel := context.WithTimeout(ctx, c.openTimeout())
+	defer cancel()
+	dialErr, failed := errors.AsType[*DialError](c.waitReady(dialCtx))
+	if !failed {
+		e.pass(stageAddress, stageConnection)
+		return true
+	}
+	ep := EndpointError{Err: cause.ErrNoAnswer} // the caller's resolver may have named none
+	if len(dialErr.Endpoints) > 0 {
+		ep = dialErr.Endpoints[0]
+	}
+	if errors.Is(ctx.Err(), context.Canceled) && errors.Is(ep.Err, cause.ErrNoAnswer) {
+		e.abandon(stageConnection, ctx.Err())
+	} else {
+		e.failDial(ep)
+	}
+	return false
+}
+
+// failDial puts a failure to connect down to its stage, and passes the stages
+// that it proves to work.
+func (e *exam) failDial(ep EndpointError) {
+	var failed stageID
+	switch kind := cause.KindOf(ep.Err); {
+	case kind == cause.BadAddress, kind == cause.UnknownHost:
+		failed = stageAddress
+	case kind.TLS(), kind == cause.HungUp:
+		failed = stageTLS
+		e.pass(stageAddress, stageConnection)
+	case kind == cause.NotGRPC:
+		failed = stageEtcd
+		e.pass(stageAddress, stageConnection)
+	default:
+		failed = stageConnection
+		// Silence may be a name server's.
+		if kind == cause.Refused || isIPAndPort(e.endpoint) {
+			e.pass(stageAddress)
+		}
+	}
+	e.fail(failed, cause.Describe(ep.Err), ep.Hint)
+
+	if refused, ok := errors.AsType[*tls.CertificateVerificationError](ep.Err); ok {
+		e.describeCert(refused.UnverifiedCertificates)
+	}
+}
+
+func isIPAndPort(endpoint string) bool {
+	if u, err := url.Parse(endpoint); err == nil && strings.Contains(endpoint, "://") {
+		endpoint = u.Host
+	}
+	_, err := netip.ParseAddrPort(endpoint)
+	return err == nil
+}
+
+// checkTLS looks at the connection that a call was sent on. Unlike the config,
+// that tells the truth about credentials in DialOptions too.
+func (e *exam) checkTLS(p *peer.Peer) {
+	info, secure := p.AuthInfo.(credentials.TLSInfo)
+	if !secure {
+		e.plain = p.AuthInfo != nil && p.AuthInfo.AuthType() == "insecure"
+		return
+	}
+	e.pass(stageTLS)
+	e.serverChain = info.State.PeerCertificates
+	if verified := info.State.VerifiedChains; len(verified) > 0 {
+		e.serverChain = longestLived(verified)
+	}
+	e.describeCert(e.serverChain)
+}
+
+func (e *exam) describeCert(chain []*x509.Certificate) {
+	if len(chain) == 0 {
+		return
+	}
+	e.report.CertExpiry = chain[0].NotAfter.UTC()
+	for _, name := range cause.Names(chain[0]) {
+		e.report.CertNames = append(e.report.CertNames, cause.Escape(name))
+	}
+}

@@ -1,0 +1,278 @@
+package etcdx_test
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx"
+)
+
+// These tests run in synctest bubbles, where time is exact and free, and a
+// goroutine that is left behind fails the test.
+
+func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
+	password := func(cfg *clientv3.Config) { cfg.Username, cfg.Password = "app", "hunter2" }
+	token := func(cfg *clientv3.Config) { cfg.Token = "a-token" }
+	stall := func(at string) *patient {
+		return &patient{refuse: func(ctx context.Context, method string) error {
+			if method == at {
+				<-ctx.Done()
+			}
+			return ctx.Err()
+		}}
+	}
+	tests := []struct {
+		name    string
+		patient *patient
+		config  func(*clientv3.Config)
+		marks   string
+		words   string
+	}{
+		{"healthy", &patient{}, nil, "++-++-", ""},
+		{"password", &patient{}, password, "++-+++", ""},
+		{"token", &patient{}, token, "++-+++", ""},
+		{"auth off", refusingPatient(rpctypes.ErrGRPCAuthNotEnabled, "Authenticate"), password, "++-++-", "auth is off"},
+		{"status for root only", refusingPatient(rpctypes.ErrGRPCPermissionDenied, "Status", "Range"), password, "++-+++", ""},
+		{"status hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status"), password, "++-+++", ""},
+		{"all hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status", "Range"), nil, "++--!-", "failed: no"},
+		{"silent", &patient{serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }}, nil, "-!----", "no answer"},
+		{"not etcd", refusingPatient(status.Error(codes.Unimplemented, ""), "Status"), nil, "++-!--", "does not serve etcd's API"},
+		{"status unanswered", stall("Status"), nil, "++-!--", "did not answer a request"},
+		{"read unanswered", stall("Range"), nil, "++-+!-", "did not hear from a leader"},
+		{"login unanswered", stall("Authenticate"), password, "++-++!", "no answer in time"},
+		{"no leader", refusingPatient(rpctypes.ErrGRPCNoLeader, "Range"), password, "++-+!-", "has no leader"},
+		{"no leader behind a proxy", &patient{status: &pb.StatusResponse{}}, nil, "++-+!-", "has no leader"},
+		{"learner", refusingPatient(rpctypes.ErrGRPCNotSupportedForLearner, "Range", "Authenticate"), password, "++-++-", ""},
+		{"wrong password", refusingPatient(rpctypes.ErrGRPCAuthFailed, "Authenticate"), password, "++-++!", "refused the user name or password"},
+		{"no login", refusingPatient(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), nil, "++-++!", "has no login"},
+		{"stale token", refusingPatient(rpctypes.ErrGRPCInvalidAuthToken, "Status", "Range"), token, "++-++!", "refused the token"},
+		{"token and password", &patient{}, func(cfg *clientv3.Config) { password(cfg); token(cfg) }, "-----!", "both a token"},
+		{
+			"alarms", &patient{status: &pb.StatusResponse{Leader: 1, Errors: []string{"memberID:1 alarm:NOSPACE ", "memberID:2  alarm:CORRUPT", "memberID:3 alarm:NOSPACE"}}},
+			nil, "++-!+-", "alarm: CORRUPT, NOSPACE;",
+		},
+		{
+			"too old", &patient{status: &pb.StatusResponse{Leader: 1, Version: "3.4.0"}},
+			func(cfg *clientv3.Config) { cfg.RejectOldCluster = true }, "++-!+-", "too old",
+		},
+		{
+			"size limits that clientv3 refuses", &patient{},
+			func(cfg *clientv3.Config) { cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 2, 1 }, "-!----", "recv limit",
+		},
+		{
+			"the caller's own balancer", &patient{},
+			func(cfg *clientv3.Config) { cfg.DialOptions = append(cfg.DialOptions, grpc.WithDisableServiceConfig()) }, "++-++-", "",
+		},
+	}
+	for _, tt := range tests {
+		t.Run(tt.name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				cfg := wardConfig(t, map[string]*patient{"pod": tt.patient}, "pod")
+				if tt.config != nil {
+					tt.config(&cfg)
+				}
+				began := time.Now()
+				report := etcdx.Diagnose(context.Background(), cfg)
+				ep := report.Endpoints[0]
+				if marks, words := stageMarks(ep), stageWords(ep); marks != tt.marks || !strings.Contains(words, tt.words) {
+					t.Errorf("got %s %q, want %s %q", marks, words, tt.marks, tt.words)
+				}
+				if want := !strings.Contains(tt.marks, "!"); report.Healthy != want || ep.Healthy != want {
+					t.Errorf("healthy: report %v, endpoint %v, want %v", report.Healthy, ep.Healthy, want)
+				}
+				if took := time.Since(began); took > 5*time.Second {
+					t.Errorf("took %v with no timeout set", took)
+				}
+			})
+		})
+	}
+}
+
+func TestDiagnoseUsesDialErrorsWordsAndChecksAllAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg := wardConfig(t, map[string]*patient{
+			"silent:1": {serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }},
+			"rude:1":   {serve: func(c net.Conn) { _, _ = io.CopyN(io.Discard, c, 33); _ = c.Close() }},
+		}, "http://silent:1", "closed:1", "https://rude:1")
+		cfg.DialTimeout, cfg.Logger = time.Minute, zap.NewNop()
+		_, err := etcdx.New(cfg)
+		dialErr, ok := errors.AsType[*etcdx.DialError](err)
+		if !ok {
+			t.Fatalf("New: %v", err)
+		}
+
+		began := time.Now()
+		report := etcdx.Diagnose(t.Context(), cfg)
+		if took := time.Since(began); took != cfg.DialTimeout {
+			t.Errorf("took %v, want one DialTimeout", took)
+		}
+		for i, line := range strings.Split(dialErr.Error(), "\n  ")[1:] {
+			if ep := report.Endpoints[i]; ep.Endpoint+": "+stageWords(ep) != line {
+				t.Errorf("%s: %s\nwant %s", ep.Endpoint, stageWords(ep), line)
+			}
+		}
+	})
+}
+
+func TestDiagnoseLetsTheFirstEndpointDecideOnTLS(t *testing.T) {
+	for _, tt := range []struct {
+		first, second string
+		config        *tls.Config
+		wantTLS       bool
+	}{
+		{"http://a:1", "https://b:1", &tls.Config{}, false},
+		{"a:1", "https://b:1", nil, false},
+		{"https://a:1", "http://b:1", nil, true},
+		{"a:1", "http://b:1", &tls.Config{}, true},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			cfg := wardConfig(t, map[string]*patient{"b:1": {}}, tt.first, tt.second)
+			cfg.TLS = tt.config
+			report := etcdx.Diagnose(t.Context(), cfg)
+			want, warned := "++-++-", 1
+			if tt.wantTLS {
+				want, warned = "++!---", 0
+			}
+			if got := stageMarks(report.Endpoints[1]); got != want || len(report.Warnings) != warned {
+				t.Errorf("%s after %s: got %s %v, want %s and %d warnings", tt.second, tt.first, got, report.Warnings, want, warned)
+			}
+		})
+	}
+}
+
+func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ward := map[string]*patient{"a": refusingPatient(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), "b": {}}
+		given := []string{" a ", "", "b"}
+		cfg := wardConfig(t, ward, slices.Clone(given)...)
+		core, logs := observer.New(zap.DebugLevel)
+		cfg.Logger, cfg.AutoSyncInterval = zap.New(core), time.Nanosecond
+		cfg.Username, cfg.Password = "app", "hunter2"
+		cfg.DialOptions = slices.Grow(cfg.DialOptions, 8)
+
+		if report := etcdx.Diagnose(t.Context(), cfg); !report.Healthy || len(report.Endpoints) != 2 {
+			t.Errorf("report: %+v", report)
+		}
+		for addr, want := range map[string]string{"a": "Status Range Authenticate Status", "b": "Status Range Authenticate"} {
+			if p := ward[addr]; strings.Join(p.calls, " ") != want || p.dials != 1 {
+				t.Errorf("%s got %v on %d connections, want %s on one", addr, p.calls, p.dials, want)
+			}
+		}
+		if logs.Len() > 0 {
+			t.Errorf("logged %v", logs.All())
+		}
+		if !slices.Equal(cfg.Endpoints, given) || cfg.DialOptions[:2][1] != nil {
+			t.Errorf("the config was changed: %+v", cfg)
+		}
+	})
+}
+
+func TestDiagnoseDoesNotBlameAnEndpointForACanceledContext(t *testing.T) {
+	for _, after := range []time.Duration{0, time.Second} {
+		synctest.Test(t, func(t *testing.T) {
+			cfg := wardConfig(t, map[string]*patient{
+				"silent": {serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }},
+				"slow":   {refuse: func(ctx context.Context, _ string) error { <-ctx.Done(); return ctx.Err() }},
+			}, "silent", "slow")
+			ctx, cancel := context.WithCancel(t.Context())
+			time.AfterFunc(after, cancel)
+			synctest.Wait()
+			for _, ep := range etcdx.Diagnose(ctx, cfg).Endpoints {
+				if ep.Healthy || strings.Contains(stageMarks(ep), "!") || !strings.Contains(stageWords(ep), "cut short") {
+					t.Errorf("canceled after %v: %+v", after, ep)
+				}
+			}
+		})
+	}
+}
+
+func TestDiagnoseDoesNotWaitForAServerThatHasStoppedReading(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		deaf := &patient{serve: func(c net.Conn) {
+			const prefaceAndSettings = 33
+			_, _ = io.CopyN(io.Discard, c, prefaceAndSettings)
+			_, _ = c.Write([]byte{0, 0, 0, 4, 0, 0, 0, 0, 0}) // an empty SETTINGS frame
+		}}
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		began := time.Now()
+		ep := etcdx.Diagnose(ctx, wardConfig(t, map[string]*patient{"pod": deaf}, "pod")).Endpoints[0]
+		if took := time.Since(began); took > 2*time.Second || stageMarks(ep) != "++-!--" {
+			t.Errorf("after %v: %+v", took, ep)
+		}
+		time.Sleep(time.Minute) // the connection then closes by itself
+	})
+}
+
+func TestReportHoldsNoSecretAndNoControlCharacter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const hostile = "\x1b[2J\r\n\u009b\u202e"
+		parrot := &patient{refuse: func(ctx context.Context, method string) error {
+			if token := metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC); token != nil {
+				return status.Error(codes.Internal, "bad "+token[0]+" for hunter2"+hostile+strings.Repeat("!", 5000))
+			} else if method != "Authenticate" {
+				return rpctypes.ErrGRPCUserEmpty
+			}
+			return nil
+		}}
+		ward := map[string]*patient{"parrot:1": parrot, "odd:1": {status: &pb.StatusResponse{Leader: 1, Version: hostile}}}
+		for _, first := range []string{"http://app:hunter3@parrot:1", "app:hunter3@closed:1", "http://app:hunter3%zz\"@closed:1"} {
+			cfg := wardConfig(t, ward, first, "odd:1", hostile+":1")
+			cfg.Username, cfg.Password = "app", "hunter2"
+			report := etcdx.Diagnose(t.Context(), cfg)
+			text, _ := json.Marshal(report)
+			for _, banned := range []string{"hunter", "%zz", patientToken, `"\u001b`, `x\u001b`, "\u009b", "\u202e", strings.Repeat("!", 1000)} {
+				if strings.Contains(string(text), banned) {
+					t.Errorf("%q is in %s", banned, text)
+				}
+			}
+			if report.Healthy || !strings.Contains(report.Endpoints[0].Endpoint, "app:xxxxx@") {
+				t.Errorf("report: %s", text)
+			}
+		}
+	})
+}
+
+func TestReportKeepsItsJSONForm(t *testing.T) {
+	got, err := json.Marshal(etcdx.Report{
+		Endpoints: []etcdx.EndpointReport{{
+			Endpoint: "a:1", Stages: []etcdx.Stage{{Name: "tls", Result: etcdx.StageNotChecked, Cause: "c", Hint: "h"}},
+			MemberID: "a1", ClusterID: "c1", Version: "3.7.0", RoundTrip: time.Millisecond,
+			Alarms: []string{"NOSPACE"}, CertNames: []string{"a"}, CertExpiry: time.Unix(0, 0).UTC(),
+		}, {}},
+		Warnings: []etcdx.Warning{{Endpoint: "a:1", Cause: "c", Hint: "h"}},
+	})
+	const want = `{"healthy":false,"endpoints":[{"endpoint":"a:1","healthy":false,` +
+		`"stages":[{"name":"tls","result":"not_checked","cause":"c","hint":"h"}],` +
+		`"member_id":"a1","cluster_id":"c1","version":"3.7.0","round_trip_ns":1000000,` +
+		`"alarms":["NOSPACE"],"cert_names":["a"],"cert_expiry":"1970-01-01T00:00:00Z"},` +
+		`{"endpoint":"","healthy":false,"stages":null}],"warnings":[{"endpoint":"a:1","cause":"c","hint":"h"}]}`
+	if err != nil || string(got) != want {
+		t.Errorf("got %s, %v\nwant %s", got, err, want)
+	}
+}
+
+func TestDiagnoseOfNoEndpointsIsNotHealthy(t *testing.T) {
+	if report := etcdx.Diagnose(t.Context(), clientv3.Config{Endpoints: []string{" "}}); report.Healthy || len(report.Warnings) != 1 {
+		t.Errorf("report: %+v", report)
+	}
+}

@@ -1,0 +1,76 @@
+package etcdx
+
+import "time"
+
+// A Report is what [Diagnose] found. Its JSON form is the output of
+// etcdx-doctor.
+//
+// Its text is safe to print: it holds no password or token, and what came from
+// a server or certificate is escaped. Causes and hints are for people, and
+// their wording may change.
+type Report struct {
+	// Healthy is set if there are endpoints, and all of them are healthy.
+	Healthy bool `json:"healthy"`
+	// Endpoints is in the order in which the endpoints were given.
+	Endpoints []EndpointReport `json:"endpoints"`
+	// Warnings need attention, but make no endpoint unhealthy.
+	Warnings []Warning `json:"warnings,omitempty"`
+}
+
+// An EndpointReport is what was found at one endpoint. The fields after Stages
+// are zero where they could not be learned.
+type EndpointReport struct {
+	// Endpoint is as the caller wrote it, less any password.
+	Endpoint string `json:"endpoint"`
+	// Healthy is set if the check ran to its end and no stage failed.
+	Healthy bool `json:"healthy"`
+	// Stages holds address, connection, tls, etcd, leader and login, in that
+	// order.
+	Stages []Stage `json:"stages"`
+
+	// MemberID and ClusterID are in hexadecimal, as etcd logs them.
+	MemberID  string `json:"member_id,omitempty"`
+	ClusterID string `json:"cluster_id,omitempty"`
+	// Version is the member's etcd release.
+	Version string `json:"version,omitempty"`
+	// RoundTrip is how long one request took on the open connection.
+	RoundTrip time.Duration `json:"round_trip_ns,omitempty"`
+	// Alarms names the cluster's alarms, such as NOSPACE. Any alarm fails the
+	// etcd stage.
+	Alarms []string `json:"alarms,omitempty"`
+	// CertNames are the names and addresses in the server's certificate, and
+	// CertExpiry is when it expires.
+	CertNames  []string  `json:"cert_names,omitempty"`
+	CertExpiry time.Time `json:"cert_expiry,omitzero"`
+}
+
+// A Stage is one step on the way to a working client.
+type Stage struct {
+	Name   string      `json:"name"`
+	Result StageResult `json:"result"`
+	// Cause says why the stage failed. For one that was not checked, it gives
+	// the reason unless that is plain from the config or an earlier failure.
+	Cause string `json:"cause,omitempty"`
+	// Hint says what to check. It may be empty.
+	Hint string `json:"hint,omitempty"`
+}
+
+// StageResult is the outcome of a [Stage].
+type StageResult string
+
+// The outcomes. A stage is not checked if it does not apply, as TLS on a plain
+// connection, or if the check did not get that far.
+const (
+	StagePassed     StageResult = "passed"
+	StageFailed     StageResult = "failed"
+	StageNotChecked StageResult = "not_checked"
+)
+
+// A Warning is about something that works now, but is likely a mistake or will
+// soon stop working.
+type Warning struct {
+	// Endpoint is empty if the warning is not about one endpoint.
+	Endpoint string `json:"endpoint,omitempty"`
+	Cause    string `json:"cause"`
+	Hint     string `json:"hint,omitempty"`
+}
