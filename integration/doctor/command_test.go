@@ -1,0 +1,189 @@
+package doctor
+
+import (
+	"context"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"unicode"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/integration/internal/certs"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+)
+
+func TestInputWorksAsPeopleGiveIt(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{ClientCertAuth: true})
+	addr := hostPort(c.Endpoints()[0])
+	_, port, _ := net.SplitHostPort(addr)
+	fromWindows := func(pem []byte) string {
+		path := filepath.Join(t.TempDir(), "saved by notepad.pem")
+		if err := os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll(string(pem), "\n", "\r\n")), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		return path
+	}
+	env := []string{
+		"ETCDCTL_ENDPOINTS= " + addr + "/ , HTTPS://" + addr + "/,[::ffff:127.0.0.1]:" + port + ",https://root:hunter2@" + addr + ", ",
+		"ETCDCTL_CACERT=" + fromWindows(c.CA.CertPEM),
+		"ETCDCTL_CERT=" + fromWindows(append([]byte("subject=CN=root\n"), c.ClientCert.CertPEM...)),
+		"ETCDCTL_KEY=outranked",
+		"ETCDCTL_DIAL_TIMEOUT=20s",
+		"ETCDCTL_API=3",
+	}
+	out := run(t, env, "--key", fromWindows(c.ClientCert.KeyPEM))
+	if out.code != 0 || !strings.HasSuffix(out.stdout, "Healthy endpoints: 4 of 4. Warnings: 2.\n") {
+		t.Errorf("exit code %d:\n%s%s", out.code, out.stdout, out.stderr)
+	}
+}
+
+func TestAWrongCallExitsWith2BeforeDialing(t *testing.T) {
+	t.Parallel()
+	counter := proxy.Start(t, proxy.ClosedPort(t))
+	ca := certs.MustCA(t)
+	good, other := write(t, ca.MustIssue(t, certs.Spec{})), write(t, ca.MustIssue(t, certs.Spec{}))
+	for want, args := range map[string][]string{
+		"has no password":      {"--user=root"},
+		"is not a known flag":  {"--user", "root", "hunter2"},
+		"cannot read --cacert": {"--cacert", good.Cert + ".missing"},
+		"holds no certificate": {"--cacert", good.Key},
+		"they are swapped":     identity(certs.Files{Cert: good.Key, Key: good.Cert}),
+		"does not match":       identity(certs.Files{Cert: good.Cert, Key: other.Key}),
+		"expired on":           identity(write(t, ca.MustIssue(t, certs.Spec{}.Expired()))),
+	} {
+		if out := run(t, nil, at(counter.Addr(), args...)...); out.code != 2 || out.stdout != "" || !strings.Contains(out.stderr, want) {
+			t.Errorf("want %q, got %+v", want, out)
+		}
+	}
+	if out := run(t, nil, at(counter.Addr(), "-h")...); out.code != 0 || !strings.HasPrefix(out.stdout, "Usage:") {
+		t.Errorf("-h: %+v", out)
+	}
+	if n := counter.Stats().Accepted; n != 0 {
+		t.Errorf("%d connections were made", n)
+	}
+}
+
+const hostile = "\x1b[2J\x1b]0;owned\a\r\nHealthy endpoints: 9 of 9.\n"
+
+// A gateway passes calls on to a real member, except for Status and MemberList,
+// which it answers as it likes.
+type gateway struct {
+	pb.UnimplementedMaintenanceServer
+	pb.UnimplementedClusterServer
+	pb.UnimplementedKVServer
+	pb.UnimplementedAuthServer
+
+	member  *grpc.ClientConn
+	status  func(context.Context) (*pb.StatusResponse, error)
+	members []*pb.Member // if nil, MemberList never answers
+}
+
+func (g *gateway) start(t *testing.T) string {
+	t.Helper()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	srv := grpc.NewServer()
+	pb.RegisterMaintenanceServer(srv, g)
+	pb.RegisterClusterServer(srv, g)
+	pb.RegisterKVServer(srv, g)
+	pb.RegisterAuthServer(srv, g)
+	go func() { _ = srv.Serve(l) }()
+	t.Cleanup(srv.Stop)
+	return l.Addr().String()
+}
+
+func (g *gateway) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
+	return g.status(ctx)
+}
+
+func (g *gateway) MemberList(ctx context.Context, _ *pb.MemberListRequest) (*pb.MemberListResponse, error) {
+	if g.members == nil {
+		<-ctx.Done()
+	}
+	return &pb.MemberListResponse{Members: g.members}, ctx.Err()
+}
+
+func (g *gateway) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
+	return pb.NewKVClient(g.member).Range(ctx, req)
+}
+
+func (g *gateway) Authenticate(ctx context.Context, req *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
+	return pb.NewAuthClient(g.member).Authenticate(ctx, req)
+}
+
+// The first releases of etcd 3.6 show the status to root alone. Those that the
+// harness runs do not, so a gateway plays that part.
+func TestAUserWhoMayNotReadTheStatusIsNoFault(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	c.AddUser("app", "hunter2", "app/", cluster.Read)
+	g := gateway{member: c.Members[0].Client().ActiveConnection(), status: func(ctx context.Context) (*pb.StatusResponse, error) {
+		if metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC) == nil {
+			return nil, rpctypes.ErrGRPCUserEmpty
+		}
+		return nil, rpctypes.ErrGRPCPermissionDenied
+	}}
+	report := examine(t, at(g.start(t), "--user=app:hunter2")...)
+	expect(t, report, loggedIn)
+	expectWarnings(t, report)
+	if ep := report.Endpoints[0]; ep.Version != "" || ep.MemberID == "" {
+		t.Errorf("want a member and no version, got %+v", ep)
+	}
+}
+
+func TestTheCommandTimeoutEndsAServerThatNeverAnswers(t *testing.T) {
+	t.Parallel()
+	g := gateway{status: func(ctx context.Context) (*pb.StatusResponse, error) {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}}
+	report := examine(t, endpoints(g.start(t)), "--dial-timeout=1h", "--command-timeout=300ms")
+	expect(t, report, finding{"++-!--", "did not answer a request"})
+
+	report = examine(t, endpoints(g.start(t)), "--dial-timeout=1h", "--command-timeout=300ms", "--cluster")
+	expectWarnings(t, report, "could not be listed (deadline exceeded)")
+}
+
+func TestHostileTextCannotSteerTheTerminal(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{ServerCert: &certs.Spec{DNSNames: []string{hostile}}})
+	const worse = "\u009b\u202e" + hostile
+	boaster := gateway{
+		member: c.Members[0].Client().ActiveConnection(),
+		status: func(context.Context) (*pb.StatusResponse, error) {
+			return &pb.StatusResponse{Leader: 1, Version: worse}, nil
+		},
+		members: []*pb.Member{{Name: worse, ClientURLs: []string{"unix://" + t.TempDir() + "/" + worse}}},
+	}
+	scold := gateway{status: func(context.Context) (*pb.StatusResponse, error) { return nil, status.Error(codes.Internal, worse) }}
+
+	for name, args := range map[string][]string{
+		"certificate": reach(c, "--cacert", c.CAFile),
+		"error":       at(scold.start(t)),
+		"member":      {endpoints(boaster.start(t)), "--cluster", briefly},
+	} {
+		for _, format := range []string{"-wsimple", "-wjson"} {
+			t.Run(name+format, func(t *testing.T) {
+				t.Parallel()
+				out := run(t, nil, slices.Concat(args, []string{format})...)
+				raw := strings.ContainsFunc(out.stdout, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) })
+				if raw || out.code != 1 || !strings.Contains(out.stdout, `\x1b[2J`) || strings.Contains(out.stdout, "\nHealthy endpoints: 9") {
+					t.Errorf("exit code %d: %q", out.code, out.stdout)
+				}
+			})
+		}
+	}
+}
