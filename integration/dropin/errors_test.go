@@ -1,0 +1,123 @@
+package dropin
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+const missingLease = clientv3.LeaseID(404)
+
+func checkStatus(t *testing.T, err, sentinel error) {
+	t.Helper()
+	want, _ := errors.AsType[rpctypes.EtcdError](sentinel)
+	if !errors.Is(err, sentinel) || err.Error() != sentinel.Error() || !identical(rpctypes.Error(err), sentinel) {
+		t.Errorf("got %v, want %v", err, sentinel)
+	} else if got := status.Code(err); got != want.Code() {
+		t.Errorf("%q has the code %v, want %v", err, got, want.Code())
+	}
+}
+
+type refusal struct{ got, want error }
+
+// provokeRefusals makes calls to every service that the server must refuse.
+func provokeRefusals(t *testing.T, opts ...etcdx.Option) []refusal {
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	cli, confined := subject.Start(t, c.ClientConfig(), opts...), subject.Start(t, confinedUser(t, c.Cluster), opts...)
+	ctx := within(t, ample)
+	put, err := cli.Put(ctx, "k", "v")
+	check(t, err)
+	check(t, errOf(cli.Compact(ctx, put.Header.Revision)))
+	wrongPassword := c.ClientConfig()
+	wrongPassword.Password = "wrong"
+
+	return []refusal{
+		{errOf(cli.Get(ctx, "k", clientv3.WithRev(1))), rpctypes.ErrCompacted},
+		{errOf(cli.Put(ctx, "k", "v", clientv3.WithLease(missingLease))), rpctypes.ErrLeaseNotFound},
+		{errOf(cli.Put(ctx, "k", strings.Repeat("v", 1600<<10))), rpctypes.ErrRequestTooLarge},
+		{errOf(confined.Delete(ctx, "k")), rpctypes.ErrPermissionDenied},
+		{errOf(cli.Do(ctx, clientv3.OpPut("", "v"))), rpctypes.ErrEmptyKey},
+		{errOf(cli.Compact(ctx, 1000)), rpctypes.ErrFutureRev},
+		{errOf(cli.Txn(ctx).If().Then(clientv3.OpPut("k", "1"), clientv3.OpPut("k", "2")).Else().Commit()), rpctypes.ErrDuplicateKey},
+		{errOf(cli.Grant(ctx, 1<<60)), rpctypes.ErrLeaseTTLTooLarge},
+		{errOf(cli.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound},
+		{errOf(cli.KeepAliveOnce(ctx, missingLease)), rpctypes.ErrLeaseNotFound},
+		{errOf(cli.MemberRemove(ctx, 404)), rpctypes.ErrMemberNotFound},
+		{errOf(cli.UserGet(ctx, "nobody")), rpctypes.ErrUserNotFound},
+		{errOf(cli.RoleAdd(ctx, "root")), rpctypes.ErrRoleAlreadyExist},
+		{errOf(cli.HashKV(ctx, c.Members[0].Endpoint(), 1000)), rpctypes.ErrFutureRev},
+		{errOf(subject.New(wrongPassword, opts...)), rpctypes.ErrAuthFailed},
+	}
+}
+
+func TestServerErrorsCarryTheServersCode(t *testing.T) {
+	t.Parallel()
+	for _, r := range provokeRefusals(t) {
+		checkStatus(t, r.got, r.want)
+	}
+}
+
+func TestPlainErrorsAreClientv3sOwnValues(t *testing.T) {
+	t.Parallel()
+	for _, r := range provokeRefusals(t, etcdx.WithPlainErrors()) {
+		if !identical(r.got, r.want) {
+			t.Errorf("got %T %v, want %v", r.got, r.got, r.want)
+		}
+	}
+}
+
+func TestARefusedWatchMatchesItsSentinel(t *testing.T) {
+	t.Parallel()
+	cli := subject.Start(t, confinedUser(t, secured.get(t)))
+	resp := receive(t, cli.Watch(within(t, ample), "forbidden"))
+	if err := resp.Err(); !errors.Is(err, rpctypes.ErrPermissionDenied) || etcdx.StatusOf(err).Code() != codes.PermissionDenied {
+		t.Errorf("got %T %v", err, err)
+	}
+}
+
+func TestAWriteWhoseAttemptTimesOutIsAppliedAtMostOnce(t *testing.T) {
+	t.Parallel()
+	for method, write := range map[string]func(key string) clientv3.Op{
+		pb.KV_Put_FullMethodName:         func(key string) clientv3.Op { return clientv3.OpPut(key, "first") },
+		pb.KV_DeleteRange_FullMethodName: func(key string) clientv3.Op { return clientv3.OpDelete(key) },
+		pb.KV_Txn_FullMethodName: func(key string) clientv3.Op {
+			return clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut(key, "first")}, nil)
+		},
+	} {
+		for name, opt := range map[string]etcdx.Option{"default": nil, "plain errors": etcdx.WithPlainErrors()} {
+			t.Run(name+method, func(t *testing.T) {
+				c, key := single.get(t), unique()
+				// The first reply comes too late, and someone else writes meanwhile.
+				var timedOut atomic.Bool
+				timeOutOnce := func(ctx context.Context, m string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+					if err := invoke(ctx, m, req, reply, cc, opts...); err != nil || m != method || timedOut.Swap(true) {
+						return err
+					}
+					check(t, errOf(c.Admin().Put(t.Context(), key, "second")))
+					return status.FromContextError(context.DeadlineExceeded).Err()
+				}
+				cfg := c.ClientConfig()
+				cfg.DialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(timeOutOnce)}
+
+				_, err := subject.Start(t, cfg, opt).Do(within(t, ample), write(key))
+				checkValue(t, c.Admin(), key, "second")
+				if status.Code(err) != codes.DeadlineExceeded || !etcdx.MaybeApplied(err) {
+					t.Errorf("the caller got %v", err)
+				}
+			})
+		}
+	}
+}
