@@ -30,9 +30,14 @@ type client struct {
 	// a login.
 	cli  atomic.Pointer[clientv3.Client]
 	conn atomic.Pointer[grpc.ClientConn]
-	// closed ends after Close. The client's own context also ends with
-	// Config.Context, which watches and leases outlive.
-	closed context.Context
+	// closed ends after Close, on a client from New. The client's own context
+	// also ends with Config.Context, which watches and leases outlive.
+	closed     context.Context
+	markClosed context.CancelFunc
+
+	// A caller's grpc.WithUnaryInterceptor or WithStreamInterceptor displaces
+	// clientv3's, which is what logs in. These are set once that has been seen.
+	unaryDisplaced, streamDisplaced atomic.Bool
 
 	token  tokenCache
 	leases leaseBook
@@ -47,6 +52,7 @@ func newClient(cfg clientv3.Config, opts []Option) *client {
 			opt(&c.options)
 		}
 	}
+	c.closed, c.markClosed = context.WithCancel(context.Background())
 	c.pool = pool.New(pool.Config{Interval: c.healthInterval, Probe: c.probe, Changed: c.logMember})
 	return c
 }
@@ -60,37 +66,29 @@ func clientOf(cli *clientv3.Client) *client {
 			return c
 		}
 	}
-	c := &client{pool: new(pool.Pool)}
+	c := &client{pool: new(pool.Pool), closed: context.Background()}
 	c.cli.Store(cli)
 	c.conn.Store(cli.ActiveConnection())
 	return c
 }
 
 func (c *client) attach(cli *clientv3.Client) {
-	c.conn.Store(cli.ActiveConnection())
-	var markClosed context.CancelFunc
-	c.closed, markClosed = context.WithCancel(context.Background())
-	afterShutdown(cli, markClosed)
-	c.cli.Store(cli)
-}
-
-// afterClose calls f once the client has been closed, unless stop is called
-// first.
-func (c *client) afterClose(f func()) (stop func() bool) {
-	if c.closed != nil {
-		return context.AfterFunc(c.closed, f)
-	}
-	return afterShutdown(c.cli.Load(), f)
-}
-
-func afterShutdown(cli *clientv3.Client, f func()) (stop func() bool) {
 	conn := cli.ActiveConnection()
-	return context.AfterFunc(cli.Ctx(), func() {
+	c.conn.Store(conn)
+	c.cli.Store(cli)
+	context.AfterFunc(cli.Ctx(), func() {
 		for s := conn.GetState(); s != connectivity.Shutdown; s = conn.GetState() {
 			conn.WaitForStateChange(context.Background(), s)
 		}
-		f()
+		c.markClosed()
+		c.pool.Release()
 	})
+}
+
+// isClosing reports whether Close has begun, or Config.Context has ended.
+func (c *client) isClosing() bool {
+	ctx := c.cli.Load().Ctx()
+	return ctx != nil && ctx.Err() != nil
 }
 
 func (c *client) isClosed() bool {

@@ -21,6 +21,7 @@ import (
 func (c *client) interceptUnary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	if method == pb.Auth_Authenticate_FullMethodName {
 		c.conn.CompareAndSwap(nil, cc) // New's login is the first call of all
+		c.unaryDisplaced.Store(!insideClientv3(ctx))
 		err := c.login(ctx, cc, func(ctx context.Context) error { return invoker(ctx, method, req, reply, cc, opts...) })
 		c.rememberLogin(req, reply, err)
 		return err
@@ -113,6 +114,14 @@ func (e *unansweredError) Error() string { return e.err.Error() }
 // interceptStream tethers watch and keep-alive streams to their member's
 // health. Working at this level reaches clientv3's own watcher and lessor too.
 func (c *client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	if plan := loginPlanOf(ctx); plan != nil && !insideClientv3(ctx) {
+		c.streamDisplaced.Store(true)
+		if plan.stale {
+			if err := c.provokeLogin(ctx, cc); err != nil {
+				return nil, err
+			}
+		}
+	}
 	ctx, call := c.prepare(ctx, cc)
 	s := &observedStream{ctx: ctx, call: call, release: func() {}}
 	if cc == c.conn.Load() && (method == pb.Watch_Watch_FullMethodName || method == pb.Lease_LeaseKeepAlive_FullMethodName) {

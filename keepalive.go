@@ -20,6 +20,9 @@ const (
 	expiryMargin = 100 * time.Millisecond
 	// renewalGrid rounds renewal times, so that many leases go out in one write.
 	renewalGrid = 100 * time.Millisecond
+	// lapsedWait is the first wait for a lease whose time has run out by this
+	// client's count. It is likely gone, but another may have renewed it.
+	lapsedWait = time.Second
 	// maxTTL keeps sums of times from overflowing. etcd allows 285 years.
 	maxTTL = 100 * 365 * 24 * 60 * 60
 )
@@ -70,8 +73,9 @@ type lease struct {
 	id        clientv3.LeaseID
 	listeners []*listener
 	deadline  time.Time // when its listeners are told that it may be gone
-	// proven is set if the server is known to keep the lease until deadline.
-	proven  bool
+	// proven is until when the server is known to keep it, or zero. It differs
+	// from deadline only before the first acknowledgement.
+	proven  time.Time
 	due     bool // a renewal is wanted, and has not been acknowledged
 	renewAt time.Time
 	index   int // in the schedule
@@ -127,12 +131,16 @@ func (k *keeper) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<
 }
 
 func (k *keeper) admit(id clientv3.LeaseID, now time.Time) *lease {
-	l := &lease{id: id, deadline: now.Add(k.firstWait)}
-	if k.once {
-		l.deadline = now.Add(seconds(maxTTL))
-	} else if known := k.book.take(id); known.After(now) {
-		// A time that has passed proves nothing: another may have renewed it.
-		l.deadline, l.proven = earliest(l.deadline, known), true
+	l := &lease{id: id, deadline: now.Add(seconds(maxTTL))}
+	if !k.once {
+		k.book.enroll(k)
+		l.deadline, l.proven = now.Add(k.firstWait), k.book.take(id)
+		switch {
+		case l.proven.After(now):
+			l.deadline = earliest(l.deadline, l.proven)
+		case !l.proven.IsZero():
+			l.deadline = now.Add(lapsedWait)
+		}
 	}
 	k.leases[id] = l
 	heap.Push(&k.schedule, l)
@@ -154,8 +162,8 @@ func (k *keeper) dismiss(l *lease, why error, match func(*listener) bool) {
 	if len(l.listeners) > 0 || k.leases[l.id] != l {
 		return
 	}
-	if why == nil && l.proven {
-		k.book.note(l.id, l.deadline)
+	if why == nil && !l.proven.IsZero() {
+		k.book.note(l.id, l.proven)
 	}
 	k.settle(l)
 	delete(k.leases, l.id)
@@ -189,6 +197,7 @@ func (k *keeper) halt() {
 	k.halted = true
 	k.dropAll(errHalted)
 	k.retireAll()
+	k.book.dismiss(k)
 	if k.timer != nil {
 		k.timer.Stop()
 	}
@@ -200,7 +209,9 @@ func (k *keeper) acknowledged(l *lease, resp *pb.LeaseKeepAliveResponse, sent, n
 	switch {
 	case k.once:
 		l.tell(resp)
-		l.deadline, l.proven = deadline, resp.TTL > 0
+		if resp.TTL > 0 {
+			l.proven = deadline
+		}
 		k.drop(l, nil)
 	case resp.TTL <= 0:
 		k.drop(l, rpctypes.ErrLeaseNotFound)
@@ -209,10 +220,8 @@ func (k *keeper) acknowledged(l *lease, resp *pb.LeaseKeepAliveResponse, sent, n
 		k.settle(l)
 		k.renew(l, now)
 	default:
-		if l.proven {
-			deadline = latest(deadline, l.deadline)
-		}
-		l.deadline, l.proven = deadline, true
+		l.proven = latest(l.proven, deadline)
+		l.deadline = l.proven
 		// A third of the TTL after the reply is in step with grpc-proxy, which
 		// answers only when its own renewals are. A slow reply must not use up
 		// the time for the next one, though.

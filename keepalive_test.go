@@ -228,7 +228,8 @@ func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
 		s.runFor(time.Second)
 		short, long, lapsed, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3), s.hold(s.t.Context(), 4)
 		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
-		for _, h := range []*heldLease{long, lapsed, foreign} {
+		s.expectClosed(lapsed, 2*time.Second, 2*time.Second, ErrLeaseUncertain)
+		for _, h := range []*heldLease{long, foreign} {
 			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrLeaseUncertain)
 		}
 	})
@@ -247,6 +248,32 @@ func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
 		s.runFor(time.Second)
 		s.expectClosed(s.hold(s.t.Context(), 1), 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
 	})
+}
+
+func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
+	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60} }, func(s *leaseScript) {
+		s.book.note(1, expiry(s.start, 60))
+		s.hold(s.t.Context(), 1).cancel()
+		s.runFor(4500 * time.Millisecond)
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+func TestBackingOffDoesNotSleepThroughALeasesLastChance(t *testing.T) {
+	for range 50 { // the pauses are random
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+			if r.at > 0 && r.at < 4300*time.Millisecond {
+				return scriptedAnswer{err: status.Error(codes.Unavailable, "no healthy upstream")}
+			}
+			return scriptedAnswer{ttl: 5}
+		}, func(s *leaseScript) {
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(10 * time.Second)
+			s.expectHeld(h)
+		})
+	}
 }
 
 func TestAStreamOpenedAfterTheElectionTakesOver(t *testing.T) {
@@ -425,6 +452,9 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 		}
 		if endings := s.endings(); len(endings) != 1 || !errors.Is(endings[0], io.EOF) {
 			s.t.Errorf("the streams ended so: %v, want one that was read to its end", endings)
+		}
+		if len(s.book.enrolled()) != 0 {
+			s.t.Error("the client still refers to a keeper that has nothing to do")
 		}
 	})
 }

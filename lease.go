@@ -31,7 +31,6 @@ type lessor struct {
 	c      *client
 	env    *keeperEnv
 	keeper *keeper
-	unhook func() bool
 	// ofClient is set for the one that New installs, which Client.Close closes.
 	ofClient bool
 }
@@ -52,15 +51,12 @@ func (c *client) newLessor() *lessor {
 	if c.cfg.DialTimeout > 0 {
 		env.firstWait = c.cfg.DialTimeout + time.Second
 	}
-	l := &lessor{
+	return &lessor{
 		Lease:  forward.Lease(clientv3.NewLease(cli), c.finish),
 		c:      c,
 		env:    env,
 		keeper: newKeeper(context.Background(), env, false),
 	}
-	c.leases.enroll(l.keeper)
-	l.unhook = c.afterClose(l.halt)
-	return l
 }
 
 func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
@@ -88,7 +84,7 @@ func (l *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.Lea
 
 func (l *lessor) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
 	if l.c.isClosed() {
-		l.halt()
+		l.keeper.halt()
 	}
 	return l.keeper.listen(ctx, id, clientv3.LeaseResponseChSize)
 }
@@ -114,9 +110,8 @@ func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clien
 
 // Close stops all renewals, and gives their streams a moment to end cleanly.
 func (l *lessor) Close() error {
-	l.unhook()
-	l.halt()
-	if l.c.cli.Load().Ctx().Err() != nil && l.ofClient {
+	l.keeper.halt()
+	if l.ofClient && l.c.isClosing() {
 		// The client is closing, and will cut the streams of the others too.
 		for _, k := range l.c.leases.enrolled() {
 			k.halt()
@@ -124,9 +119,4 @@ func (l *lessor) Close() error {
 	}
 	l.c.leases.awaitStreams(closeWait)
 	return l.Lease.Close()
-}
-
-func (l *lessor) halt() {
-	l.keeper.halt()
-	l.c.leases.dismiss(l.keeper)
 }

@@ -17,7 +17,8 @@ type leaseBook struct {
 	// not being kept alive.
 	deadlines map[clientv3.LeaseID]time.Time
 	sweepAt   int // the size at which to drop those that have passed
-	keepers   []*keeper
+	// keepers are those behind KeepAlive that have leases or a stream.
+	keepers map[*keeper]struct{}
 	// leaving has the streams that have been told to end, and have not yet.
 	leaving map[*renewalStream]struct{}
 }
@@ -50,20 +51,22 @@ func (b *leaseBook) take(id clientv3.LeaseID) time.Time {
 func (b *leaseBook) enroll(k *keeper) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.keepers = append(slices.Clip(b.keepers), k)
+	if b.keepers == nil {
+		b.keepers = make(map[*keeper]struct{})
+	}
+	b.keepers[k] = struct{}{}
 }
 
 func (b *leaseBook) dismiss(k *keeper) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.keepers = slices.DeleteFunc(slices.Clone(b.keepers), func(other *keeper) bool { return other == k })
+	delete(b.keepers, k)
 }
 
-// enrolled returns the keepers behind KeepAlive. The slice never changes.
 func (b *leaseBook) enrolled() []*keeper {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.keepers
+	return slices.Collect(maps.Keys(b.keepers))
 }
 
 // seeOff waits for s on behalf of Close.

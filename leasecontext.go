@@ -103,7 +103,7 @@ func (h *holder) whyClosed() error {
 	case h.ctx.Err() != nil:
 		return context.Cause(h.ctx)
 	// clientv3's channel does not say, but closes this early for few reasons.
-	case h.c.cli.Load().Ctx().Err() != nil:
+	case h.c.isClosing():
 		return errHalted
 	case requiresLeader(h.ctx) || h.c.dialCauses(nil) != nil:
 		return h.uncertain(errNotAcknowledged)

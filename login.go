@@ -23,6 +23,8 @@ const firstLoginPatience = 7 * time.Second
 type loginPlan struct {
 	// reuse takes the latest token, if there is one, in place of a login.
 	reuse bool
+	// stale is set if the last stream was refused for its token.
+	stale bool
 	// observe is told the result of each attempt.
 	observe func(error)
 	// giveUp, if set, is when to stop retrying.
@@ -94,7 +96,7 @@ func (c *client) retryLogin(ctx context.Context, cc *grpc.ClientConn, plan *logi
 		if !plan.giveUp.IsZero() && time.Now().After(plan.giveUp) {
 			return err
 		}
-		if !sleep(ctx, pause.after(err)) {
+		if !sleep(ctx, pause.after(err, leasePause)) {
 			return ctx.Err()
 		}
 		route.Avoid = call.Member()
@@ -162,12 +164,33 @@ func (c *client) rememberLogin(req, reply any, err error) {
 // needsLogin reports whether a stream was refused for its token, or for the
 // lack of one now that auth is on, and a new login could mend that.
 func (c *client) needsLogin(err error) bool {
-	if spells(err, rpctypes.ErrAuthOldRevision) {
-		return true // under certificate auth it passes even without a login
-	}
 	cli := c.cli.Load()
-	hasPassword := cli != nil && cli.Username != "" && cli.Password != ""
-	return hasPassword && (spells(err, rpctypes.ErrInvalidAuthToken) || spells(err, rpctypes.ErrUserEmpty))
+	switch {
+	case cli == nil || cli.Token != "":
+		return false
+	case cli.Username == "" || cli.Password == "":
+		// Under certificate auth this one passes even without a login.
+		return spells(err, rpctypes.ErrAuthOldRevision)
+	case c.unaryDisplaced.Load() && c.streamDisplaced.Load():
+		return false
+	default:
+		return Classify(err) == ClassStaleToken || spells(err, rpctypes.ErrUserEmpty)
+	}
+}
+
+// provokeLogin has clientv3 renew a stale token where opening a stream does not.
+// Only its interceptors can, and the unary one does when a call is refused.
+func (c *client) provokeLogin(ctx context.Context, cc *grpc.ClientConn) error {
+	ctx, cancel := context.WithTimeout(ctx, c.openTimeout())
+	defer cancel()
+	err := quietly(pool.NewCall(ctx, pool.Route{}), func(ctx context.Context) error {
+		_, err := pb.NewKVClient(cc).Range(ctx, &pb.RangeRequest{Key: []byte{0}, Serializable: true, CountOnly: true})
+		return err
+	})
+	if spells(err, rpctypes.ErrAuthFailed) {
+		return err
+	}
+	return nil // the stream will show whether it helped
 }
 
 // tokenCache holds the result of the latest login. With it a keep-alive stream

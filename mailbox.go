@@ -18,8 +18,8 @@ type mailbox struct {
 	ch      chan clientv3.WatchResponse
 	ready   chan struct{}   // closed once the watch has started or ended
 	gone    <-chan struct{} // the watch's context has ended
-	closed  <-chan struct{} // the watcher is closed
-	unhook  func() bool     // stops listening to the watch's context
+	owner   *watcher
+	unhook  func() bool // stops listening to the watch's context
 	blocked func(backlog int, waited time.Duration)
 
 	isReady bool // guarded by the stream's lock, like all calls but drain
@@ -104,7 +104,8 @@ func (m *mailbox) send(resp clientv3.WatchResponse, backlog int) bool {
 	case m.ch <- resp:
 		return true
 	case <-m.gone:
-	case <-m.closed:
+	case <-m.owner.closed:
+	case <-m.owner.c.closed.Done():
 	}
 	return false
 }

@@ -3,6 +3,8 @@ package etcdx
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -10,6 +12,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
+	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/forward"
 	"github.com/etcdx/etcdx/internal/pool"
 )
@@ -71,28 +74,18 @@ func (c *client) start() (*clientv3.Client, error) {
 	// Both of these would run before the wrappers are in place.
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 
-	// The caller's options come second, so that they override the backoff and
-	// their chained interceptors run inside these.
-	cfg.DialOptions = slices.Concat([]grpc.DialOption{
-		pool.ShortBackoff(),
-		grpc.WithChainUnaryInterceptor(c.interceptUnary),
-		grpc.WithChainStreamInterceptor(c.interceptStream),
-	}, c.cfg.DialOptions)
-	balanced := !pool.ChoosesPolicy(c.cfg.DialOptions)
-	if balanced {
-		cfg.DialOptions = append(cfg.DialOptions, grpc.WithDisableServiceConfig(), c.pool.Main())
-	}
+	balanced := !pool.ChoosesPolicy(cfg.DialOptions)
+	cfg.DialOptions = c.dialOptions(balanced, true)
 
 	deadline := time.Now().Add(cfg.DialTimeout)
 	cli, err := clientv3.New(cfg)
 	if err != nil {
-		return nil, err
+		return nil, withoutPassword(err, cfg.Endpoints)
 	}
-	if balanced {
-		// clientv3 reads this slice again for each connection that Dial, Status
-		// and their like make. Those must not pose as the main one.
-		cfg.DialOptions[len(cfg.DialOptions)-1] = pool.Side()
-	} else {
+	// clientv3 reads this slice again for each connection that Dial, Status and
+	// their like make. Those must not pose as the main one.
+	copy(cfg.DialOptions, c.dialOptions(balanced, false))
+	if !balanced {
 		cli.GetLogger().Info("etcdx: member health is off, because DialOptions choose their own balancer")
 	}
 	c.wrap(cli)
@@ -112,9 +105,44 @@ func (c *client) start() (*clientv3.Client, error) {
 	return cli, nil
 }
 
+// withoutPassword replaces gRPC's error for a first endpoint that it cannot
+// parse, if that would quote a password.
+func withoutPassword(err error, endpoints []string) error {
+	if _, ok := errors.AsType[*url.Error](err); ok && len(endpoints) > 0 {
+		if safe := cause.Redact(endpoints[0], endpoints[0]); safe != endpoints[0] {
+			return fmt.Errorf("etcdx: the endpoint %q is not a valid URL", safe)
+		}
+	}
+	return err
+}
+
+// dialOptions returns the options for the main connection or for any other. Both
+// lists have the same length.
+func (c *client) dialOptions(balanced, main bool) []grpc.DialOption {
+	var pings grpc.DialOption = grpc.EmptyDialOption{}
+	if main && balanced && c.healthInterval > 0 && c.cfg.DialKeepAliveTime <= 0 {
+		pings = pool.Pings()
+	}
+	// The caller's come second, so that they override the first two, and their
+	// chained interceptors run inside these.
+	opts := slices.Concat([]grpc.DialOption{
+		pings,
+		pool.ShortBackoff(),
+		grpc.WithChainUnaryInterceptor(c.interceptUnary),
+		grpc.WithChainStreamInterceptor(c.interceptStream),
+	}, c.cfg.DialOptions)
+	switch {
+	case !balanced:
+		return opts
+	case main:
+		return append(opts, grpc.WithDisableServiceConfig(), c.pool.Main())
+	default:
+		return append(opts, grpc.WithDisableServiceConfig(), pool.Side())
+	}
+}
+
 func (c *client) wrap(cli *clientv3.Client) {
 	c.attach(cli)
-	context.AfterFunc(c.closed, c.pool.Release)
 	cli.KV = forward.KV(cli.KV, c.finish)
 	cli.Cluster = forward.Cluster(cli.Cluster, c.finish)
 	cli.Maintenance = forward.Maintenance(cli.Maintenance, c.finish)

@@ -69,16 +69,14 @@ func checkNotCompacted(ctx context.Context, kv clientv3.KV, watch clientv3.Op) e
 func prepend(ctx context.Context, c *client, first clientv3.WatchResponse, rest clientv3.WatchChan) clientv3.WatchChan {
 	out := make(chan clientv3.WatchResponse, 1)
 	out <- first
-	ctx, cancel := context.WithCancel(ctx)
-	unhook := c.afterClose(cancel)
 	go func() {
 		defer close(out)
-		defer cancel()
-		defer unhook()
 		for resp := range rest {
 			select {
 			case out <- resp:
 			case <-ctx.Done():
+				return
+			case <-c.closed.Done():
 				return
 			}
 		}

@@ -143,6 +143,7 @@ func (k *keeper) idle(now time.Time) time.Time {
 	}
 	k.retireAll()
 	k.renewals = renewals{}
+	k.book.dismiss(k)
 	return time.Time{}
 }
 
@@ -246,7 +247,7 @@ func (k *keeper) ended(s *renewalStream, err error) {
 	}
 	k.failed(err, s.worked, now)
 	if wasPrimary {
-		k.retryAt = now.Add(k.pause.after(err))
+		k.retryAt = now.Add(k.pause.after(err, leasePause))
 	}
 }
 

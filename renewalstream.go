@@ -49,7 +49,7 @@ type sentRenewal struct {
 func (k *keeper) openStream(now time.Time, leases []*lease) *renewalStream {
 	s := &renewalStream{k: k, began: now, wake: make(chan struct{}, 1), queue: leases, sent: make(map[clientv3.LeaseID]sentRenewal)}
 	s.ctx, s.cancel = context.WithCancel(k.ctx)
-	plan := &loginPlan{reuse: true, observe: s.loginResult}
+	plan := &loginPlan{reuse: true, stale: k.stale > 0, observe: s.loginResult}
 	s.call = pool.NewCall(withLoginPlan(s.ctx, plan), pool.Route{Avoid: k.avoid, NeedsLeader: true})
 	go func() {
 		defer s.cancel()

@@ -114,8 +114,10 @@ const (
 	// electionPause is the limit while the cluster looks for a leader. It adds
 	// to the time that it takes to notice one, which a 5 s lease has little of.
 	electionPause = 300 * time.Millisecond
-	// longestPause is the limit for other refusals, which may cost the server a
-	// login each.
+	// leasePause is the limit for other failures where a lease may depend on the
+	// next attempt. It is clientv3's fixed pause.
+	leasePause = 500 * time.Millisecond
+	// longestPause is the limit for a watch, whose attempts cost a login each.
 	longestPause = 1500 * time.Millisecond
 )
 
@@ -123,9 +125,8 @@ const (
 type backoff struct{ ceiling time.Duration }
 
 // after returns the pause to make after err: a random one, in the upper half of
-// a ceiling that doubles.
-func (b *backoff) after(err error) time.Duration {
-	limit := longestPause
+// a ceiling that doubles up to limit.
+func (b *backoff) after(err error, limit time.Duration) time.Duration {
 	if IsLeaderChange(err) {
 		limit = electionPause
 	}

@@ -77,5 +77,5 @@ func sentinelOf(err error) error {
 
 // spells reports whether err is any spelling of the rpctypes value sentinel.
 func spells(err, sentinel error) bool {
-	return errors.Is(sentinelOf(err), sentinel)
+	return errors.Is(sentinelOf(err), rpctypes.Error(sentinel))
 }

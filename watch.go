@@ -35,7 +35,6 @@ type watcher struct {
 	remote      pb.WatchClient
 	maintenance pb.MaintenanceClient
 	callOpts    []grpc.CallOption
-	unhook      func() bool
 	closed      chan struct{}
 	running     sync.WaitGroup
 
@@ -45,7 +44,7 @@ type watcher struct {
 
 func (c *client) newWatcher() *watcher {
 	cli := c.cli.Load()
-	w := &watcher{
+	return &watcher{
 		Watcher:     clientv3.NewWatcher(cli),
 		c:           c,
 		remote:      pb.NewWatchClient(cli.ActiveConnection()),
@@ -54,8 +53,6 @@ func (c *client) newWatcher() *watcher {
 		closed:      make(chan struct{}),
 		streams:     make(map[string]*watchStream),
 	}
-	w.unhook = c.afterClose(w.shutDown)
-	return w
 }
 
 func streamKey(ctx context.Context) string {
@@ -71,10 +68,10 @@ func streamKey(ctx context.Context) string {
 func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
 	op := clientv3.OpWatch(key, opts...)
 	box := &mailbox{
-		ch:     make(chan clientv3.WatchResponse, 1),
-		ready:  make(chan struct{}),
-		gone:   ctx.Done(),
-		closed: w.closed,
+		ch:    make(chan clientv3.WatchResponse, 1),
+		ready: make(chan struct{}),
+		gone:  ctx.Done(),
+		owner: w,
 	}
 	if logsBacklog(op) {
 		box.blocked = w.backlogLogger(op)
@@ -121,7 +118,9 @@ func (w *watcher) add(ctx context.Context, wt *watch, box *mailbox) *watchStream
 	join(s)
 	w.streams[key] = s
 	w.running.Go(func() {
+		unhook := context.AfterFunc(w.c.closed, func() { s.endAll(errConnClosing) })
 		s.run()
+		unhook()
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		if w.streams[key] == s {
@@ -148,12 +147,6 @@ func (w *watcher) RequestProgress(ctx context.Context) error {
 }
 
 func (w *watcher) Close() error {
-	w.unhook()
-	w.shutDown()
-	return nil
-}
-
-func (w *watcher) shutDown() {
 	w.mu.Lock()
 	streams := slices.Collect(maps.Values(w.streams))
 	if w.streams != nil {
@@ -165,6 +158,7 @@ func (w *watcher) shutDown() {
 		s.endAll(nil)
 	}
 	w.running.Wait()
+	return nil
 }
 
 // logsBacklog reports whether op has WithWatchBufLog, which has no getter.

@@ -81,12 +81,13 @@ func (s *watchStream) run() {
 	var (
 		pause backoff
 		avoid *pool.Member
+		stale bool
 		// kept is a link that refuses new watches for its stale token. It serves
 		// the old ones until another is open.
 		kept *watchLink
 	)
 	for {
-		link, err := s.open(avoid)
+		link, err := s.open(avoid, stale)
 		switch {
 		case err == nil:
 			s.switchTo(link)
@@ -101,7 +102,7 @@ func (s *watchStream) run() {
 			return
 		}
 
-		stale := s.owner.c.needsLogin(err)
+		stale = s.owner.c.needsLogin(err)
 		if !stale && !worthReopening(err) {
 			s.endAll(err)
 			return
@@ -117,7 +118,7 @@ func (s *watchStream) run() {
 			kept = link
 			link.saveProgress()
 		}
-		if !sleep(s.ctx, pause.after(err)) {
+		if !sleep(s.ctx, pause.after(err, longestPause)) {
 			return
 		}
 	}
@@ -125,10 +126,10 @@ func (s *watchStream) run() {
 
 // open opens a gRPC stream, after a login if there is a password. It returns a
 // link even on failure, as a record of the attempt.
-func (s *watchStream) open(avoid *pool.Member) (*watchLink, error) {
+func (s *watchStream) open(avoid *pool.Member, stale bool) (*watchLink, error) {
 	l := &watchLink{s: s, refusal: make(chan error, 1)}
 	l.ctx, l.stop = context.WithCancelCause(s.ctx)
-	plan := &loginPlan{observe: s.loginResult}
+	plan := &loginPlan{stale: stale, observe: s.loginResult}
 	l.call = pool.NewCall(withLoginPlan(l.ctx, plan), pool.Route{Avoid: avoid, NeedsLeader: s.needsLeader})
 	var err error
 	if l.stream, err = s.owner.remote.Watch(l.call, s.owner.callOpts...); err != nil {

@@ -182,6 +182,10 @@ func expectClosed(t *testing.T, ch renewals) {
 	t.Fatal("the lease is still being renewed")
 }
 
+func passThrough(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	return invoker(ctx, method, req, reply, cc, opts...)
+}
+
 // A tally counts the calls and streams that a client starts, by method.
 type tally struct {
 	mu     sync.Mutex

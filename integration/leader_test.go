@@ -26,10 +26,7 @@ func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
 	needsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		displacing := c.ClientConfig()
-		displacing.DialOptions = append(displacing.DialOptions, grpc.WithUnaryInterceptor(
-			func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-				return invoker(ctx, method, req, reply, cc, opts...)
-			}))
+		displacing.DialOptions = append(displacing.DialOptions, grpc.WithUnaryInterceptor(passThrough))
 		variants := []struct {
 			name  string
 			ctx   context.Context

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
@@ -66,6 +67,48 @@ func TestAStaleTokenIsRenewedUnseen(t *testing.T) {
 				}
 				return nil
 			})
+		})
+	}
+}
+
+func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
+	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	t.Parallel()
+	ownStream := grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+		return streamer(ctx, desc, cc, method, opts...)
+	})
+	ownUnary := grpc.WithUnaryInterceptor(passThrough)
+	for name, tc := range map[string]struct {
+		fixedToken, renewable bool
+		opts                  []grpc.DialOption
+	}{
+		"fixed token":            {fixedToken: true},
+		"own stream interceptor": {renewable: true, opts: []grpc.DialOption{ownStream}},
+		"own unary interceptor":  {renewable: true, opts: []grpc.DialOption{ownUnary}},
+		"both":                   {opts: []grpc.DialOption{ownStream, ownUnary}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Auth: true, JWT: true})
+			cfg := c.AddUser("user", "password", "key", cluster.Read)
+			cfg.DialOptions = append(cfg.DialOptions, tc.opts...)
+			if tc.fixedToken {
+				login, err := c.Admin().Authenticate(bounded(t), cfg.Username, cfg.Password)
+				check(t, err)
+				cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
+			}
+			cli := subject.Start(t, cfg)
+			running := cli.Watch(t.Context(), "key")
+			c.AddUser("new", "password", "x", cluster.Read)
+
+			second := cli.Watch(t.Context(), "key")
+			put(t, c, "key", "value")
+			expectEvent(t, running, "value")
+			if tc.renewable {
+				expectEvent(t, second, "value")
+			} else if err := expectEnd(t, second); etcdx.Classify(err) != etcdx.ClassStaleToken && c.AtLeast(3, 5, 0) {
+				t.Errorf("the second watch ended with %v", err)
+			}
 		})
 	}
 }

@@ -65,14 +65,18 @@ type members struct {
 	turn     atomic.Uint32
 	lastCall stamp
 
-	mu         later.Mutex
-	list       []*Member // one for each endpoint, so a repeated one is here twice
+	mu   later.Mutex
+	list []*Member // one for each endpoint, so a repeated one is here twice
+	// removed are no longer endpoints, but are watched over for as long as they
+	// carry streams.
+	removed    []*Member
 	changed    chan struct{}
 	firstReady time.Time
 	// nearest is the shortest round trip to a healthy member, once known.
 	nearest time.Duration
 	// leaderless is when the last member that had a leader lost it.
 	leaderless time.Time
+	chase      chase
 }
 
 // A Member is one connection to one endpoint.
@@ -89,6 +93,7 @@ type Member struct {
 	dial     Endpoint
 	reported Condition
 	vitals   vitals
+	movedFor time.Time          // the start of the latest silence that cost it its streams
 	endProbe context.CancelFunc // set while a probe is out
 	// spare is a second connection to the endpoint, opened while this one is
 	// silent to tell a dead connection from a dead member.
@@ -120,8 +125,8 @@ func (b *members) UpdateClientConnState(s balancer.ClientConnState) error {
 		b.join(cfg.Pool)
 	}
 
-	old := b.list
-	b.list = nil
+	old := slices.Concat(b.list, b.removed)
+	b.list, b.removed = nil, nil
 	for _, ep := range s.ResolverState.Endpoints {
 		m := find(slices.Concat(b.list, old), ep.Addresses)
 		if m == nil {
@@ -133,7 +138,11 @@ func (b *members) UpdateClientConnState(s balancer.ClientConnState) error {
 		b.list = append(b.list, m)
 	}
 	for _, m := range old {
-		if !slices.Contains(b.list, m) {
+		switch {
+		case slices.Contains(b.list, m), slices.Contains(b.removed, m):
+		case m.dial.Connected && b.interval > 0:
+			b.removed = append(b.removed, m)
+		default:
 			b.retire(m)
 		}
 	}
@@ -184,6 +193,7 @@ func (b *members) retire(m *Member) {
 		return
 	}
 	m.retired = true
+	b.removed = slices.DeleteFunc(b.removed, func(other *Member) bool { return other == m })
 	b.disconnected(m)
 	b.mu.Defer(m.sc.Shutdown)
 }
@@ -224,6 +234,10 @@ func (b *members) update(m *Member, s balancer.SubConnState) {
 		m.dial.Err, m.dial.FailedAt = cause.MoreTelling(m.dial.Err, cause.Original(s.ConnectionError)), now
 		b.report(m, Unreachable)
 	case connectivity.Idle:
+		if slices.Contains(b.removed, m) {
+			b.retire(m)
+			return
+		}
 		b.disconnected(m)
 		m.dial.Since = now
 		m.sc.Connect()

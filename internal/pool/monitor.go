@@ -79,24 +79,33 @@ func (r *round) run(paused bool) time.Time {
 	}
 	connected := slices.DeleteFunc(slices.Clone(r.list), func(m *Member) bool { return !m.dial.Connected })
 
+	for _, m := range slices.Clone(r.removed) {
+		if len(r.tethers[m]) == 0 {
+			r.retire(m)
+		}
+	}
+	watched := slices.Concat(connected, r.removed)
+
 	// trouble is when a member with streams last went bad. They need a healthy
 	// member to go to, so then all members are in use.
 	var trouble time.Time
-	for _, m := range connected {
+	for _, m := range watched {
 		r.listen(m, paused)
 		if v := &m.vitals; v.condition.bad() && len(r.tethers[m]) > 0 && v.badSince.After(trouble) {
 			trouble = v.badSince
 		}
 	}
 	calling := r.now.Sub(r.lastCall.load()) < r.interval
-	for _, m := range connected {
+	for _, m := range watched {
 		if calling || !trouble.IsZero() || len(r.tethers[m]) > 0 {
 			r.probeIfDue(m, trouble)
 		}
 		r.moveStreams(m, connected)
+	}
+	for _, m := range connected {
 		r.replaceIfDark(m)
 	}
-	r.endLeaderless(connected)
+	r.endLeaderless(watched)
 	return r.next
 }
 
@@ -176,11 +185,21 @@ func (b *members) probed(m *Member, result Condition, sent, now time.Time) {
 
 func (r *round) moveStreams(m *Member, connected []*Member) {
 	v := &m.vitals
-	if !v.condition.bad() || len(r.tethers[m]) == 0 || !r.reached(v.badSince.Add(moveGrace)) {
+	if !v.condition.bad() || len(r.tethers[m]) == 0 {
+		return
+	}
+	var chased chase
+	if v.condition == Silent {
+		chased = r.chase.continuedBy(v.badSince, r.interval)
+	}
+	if !r.reached(v.badSince.Add(moveGrace + chased.delay())) {
 		return
 	}
 	if slices.ContainsFunc(connected, func(other *Member) bool { return other.vitals.outshines(v) }) {
 		r.cut(m)
+		if v.condition == Silent && !m.movedFor.Equal(v.badSince) {
+			m.movedFor, r.chase = v.badSince, chase{moves: chased.moves + 1, last: r.now}
+		}
 	}
 }
 

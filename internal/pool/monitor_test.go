@@ -325,6 +325,28 @@ func TestSlownessIsNoFault(t *testing.T) {
 	})
 }
 
+func TestAStreamThatSilencesEveryMemberIsLeftToFinish(t *testing.T) {
+	withRig(t, time.Second, "abc", func(r *rig) {
+		// Wherever it goes, a message that takes 20 s holds up the probes.
+		for range 10 {
+			call := NewCall(r.t.Context(), Route{})
+			r.pool.Vet(call, nil)
+			stream, _ := r.pool.Tether(call, call)
+			addr := r.pick(stream).addr
+			thaw := r.freeze(addr)
+			select {
+			case <-stream.Done():
+			case <-time.After(20 * time.Second):
+				return
+			}
+			thaw()
+			r.set(addr, answer{condition: Healthy})
+			synctest.Wait()
+		}
+		r.t.Error("the message was started over 10 times")
+	})
+}
+
 func TestADarkConnectionIsReplacedOnlyByOneThatAnswers(t *testing.T) {
 	withRig(t, time.Second, "a", func(r *rig) {
 		stream := r.stream(false)

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/resolver/manual"
 )
@@ -80,6 +81,13 @@ func ShortBackoff() grpc.DialOption {
 		// This is gRPC's default, which the option would otherwise clear.
 		MinConnectTimeout: 20 * time.Second,
 	})
+}
+
+// Pings returns the option that ends the calls on a connection from which
+// nothing has come for 20 s. The pool can steer new calls away from it, but only
+// gRPC can end those that are on it. Where probes are answered, no ping is sent.
+func Pings() grpc.DialOption {
+	return grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second})
 }
 
 // ChoosesPolicy reports whether opts hold grpc.WithDisableServiceConfig, which

@@ -110,3 +110,28 @@ func (v *vitals) silentAt(heard time.Time) time.Time {
 func (v *vitals) outshines(other *vitals) bool {
 	return v.condition == Healthy && !v.confirmed.Before(other.badSince)
 }
+
+// A chase is a run of moves in which each new member soon fell silent too. Then
+// the streams are likely the cause: a large message on a thin link holds up the
+// probe's answer, and each move starts it over.
+type chase struct {
+	moves int
+	last  time.Time
+}
+
+// continuedBy returns c if a silence that began at since is part of it.
+func (c chase) continuedBy(since time.Time, interval time.Duration) chase {
+	if since.Sub(c.last) > 2*interval+maxPatience {
+		return chase{}
+	}
+	return c
+}
+
+// delay returns how much longer to wait before the next move. It doubles, so
+// that any message gets through in the end.
+func (c chase) delay() time.Duration {
+	if c.moves < 2 {
+		return 0
+	}
+	return time.Second << min(c.moves-1, 10)
+}
