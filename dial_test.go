@@ -278,6 +278,7 @@ func TestNoPasswordAppearsInAnErrorOrTheLog(t *testing.T) {
 		"in a list":       "http://app:" + secret + "@etcd-0:2379,http://app:" + secret + "@etcd-1:2379",
 		"unknown scheme":  "tcp://app:" + secret + "@etcd-0:2379",
 		"with an at sign": "http://app:" + secret + "@" + secret + "@etcd-0:2379",
+		"with a comma":    "http://app:" + secret + "," + secret + "@etcd-0:2379",
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

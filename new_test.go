@@ -45,6 +45,7 @@ func TestNewRefusesWhatClientv3Refuses(t *testing.T) {
 		"a token and a user":   {Endpoints: one, Token: "t", Username: "app"},
 		"sends above receives": {Endpoints: one, MaxCallSendMsgSize: 2, MaxCallRecvMsgSize: 1},
 		"a bad log config":     {Endpoints: one, LogConfig: &zap.Config{}},
+		"a bad dial option":    {Endpoints: one, DialOptions: []grpc.DialOption{grpc.WithDisableServiceConfig(), grpc.WithDefaultServiceConfig("{")}},
 	} {
 		_, want := clientv3.New(cfg)
 		if got := mustFailNew(t, cfg); want == nil || got.Error() != want.Error() {

@@ -32,9 +32,11 @@ func TestRedactHidesThePasswordAndNothingElse(t *testing.T) {
 	for endpoint, want := range map[string]string{
 		"https://app:secret@etcd-0:2379": "https://app:xxxxx@etcd-0:2379",
 		"app:se@cr:et@etcd-0":            "app:xxxxx@etcd-0",
+		"https://app:se,cret@etcd-0:1":   "https://app:xxxxx@etcd-0:1",
 		"http://a:1,b:2":                 "http://a:1,b:2",
 		"https://app@etcd-0:2379":        "https://app@etcd-0:2379",
 		"unix:@abstract":                 "unix:@abstract",
+		"unix:///run/a:b@1.sock":         "unix:///run/a:b@1.sock",
 	} {
 		if got := Redact(endpoint, endpoint); got != want {
 			t.Errorf("%s became %s, want %s", endpoint, got, want)
