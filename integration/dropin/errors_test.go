@@ -3,7 +3,6 @@ package dropin
 import (
 	"context"
 	"errors"
-	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -47,7 +46,7 @@ func provokeRefusals(t *testing.T, opts ...etcdx.Option) []refusal {
 	return []refusal{
 		{errOf(cli.Get(ctx, "k", clientv3.WithRev(1))), rpctypes.ErrCompacted},
 		{errOf(cli.Put(ctx, "k", "v", clientv3.WithLease(missingLease))), rpctypes.ErrLeaseNotFound},
-		{errOf(cli.Put(ctx, "k", strings.Repeat("v", 1600<<10))), rpctypes.ErrRequestTooLarge},
+		{errOf(cli.Put(ctx, "missing", "", clientv3.WithIgnoreValue())), rpctypes.ErrKeyNotFound},
 		{errOf(confined.Delete(ctx, "k")), rpctypes.ErrPermissionDenied},
 		{errOf(cli.Do(ctx, clientv3.OpPut("", "v"))), rpctypes.ErrEmptyKey},
 		{errOf(cli.Compact(ctx, 1000)), rpctypes.ErrFutureRev},
