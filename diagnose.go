@@ -143,7 +143,10 @@ func (e *exam) quoteError(err error, token string) string {
 	if known := inspect(err).known; known != nil && known.fromServer {
 		return known.text
 	}
-	text := cause.Redact(status.Convert(err).Message(), strings.Join(e.cfg.Endpoints, ","))
+	text := status.Convert(err).Message()
+	for _, endpoint := range e.cfg.Endpoints {
+		text = cause.Redact(text, endpoint)
+	}
 	for _, secret := range []string{token, e.cfg.Token, e.cfg.Password} {
 		if secret != "" {
 			text = strings.ReplaceAll(text, secret, "xxxxx")

@@ -165,6 +165,9 @@ func (v *interview) checkLeader(ctx context.Context, readErr error) bool {
 		return true
 	case IsLeaderChange(readErr):
 		v.fail(stageLeader, "the member has no leader", quorumHint)
+	case Classify(readErr) == ClassDenied:
+		v.fail(stageLogin, "the request was refused, and not by etcd: "+v.quoteError(readErr, ""),
+			"check the credentials that a gateway on the way expects")
 	default:
 		v.failCall(ctx, stageLeader, readErr, "the member did not hear from a leader in time", quorumHint)
 	}
@@ -195,8 +198,7 @@ func (v *interview) checkPassword(ctx context.Context) {
 	}
 }
 
-// retryStatus asks for the status as the user. Some releases show it to root
-// alone.
+// retryStatus asks for the status as the user, who may not be allowed to see it.
 func (v *interview) retryStatus(ctx context.Context) {
 	resp, err := v.askStatus(ctx)
 	if !served(err) && Classify(err) != ClassDenied {

@@ -53,7 +53,7 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 		{"auth off", refusingPatient(rpctypes.ErrGRPCAuthNotEnabled, "Authenticate"), password, "++-++-", "auth is off"},
 		{"status for root only", refusingPatient(rpctypes.ErrGRPCPermissionDenied, "Status", "Range"), password, "++-+++", ""},
 		{"status hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status"), password, "++-+++", ""},
-		{"all hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status", "Range"), nil, "++--!-", "failed: no"},
+		{"all hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status", "Range"), nil, "++---!", "not by etcd: no"},
 		{"silent", &patient{serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }}, nil, "-!----", "no answer"},
 		{"not etcd", refusingPatient(status.Error(codes.Unimplemented, ""), "Status"), nil, "++-!--", "does not serve etcd's API"},
 		{"status unanswered", stall("Status"), nil, "++-!--", "did not answer a request"},

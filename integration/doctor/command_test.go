@@ -124,8 +124,8 @@ func (g *gateway) Authenticate(ctx context.Context, req *pb.AuthenticateRequest)
 	return pb.NewAuthClient(g.member).Authenticate(ctx, req)
 }
 
-// The first releases of etcd 3.6 show the status to root alone. Those that the
-// harness runs do not, so a gateway plays that part.
+// The releases that the harness runs show the status to any user, so a gateway
+// plays one that shows it to root alone.
 func TestAUserWhoMayNotReadTheStatusIsNoFault(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})

@@ -94,7 +94,7 @@ func TestAFrozenOrLeaderlessMemberIsToldFromTheRest(t *testing.T) {
 
 	followers[0].Freeze()
 	silent := finding{"+!----", "no answer to the connection attempt"}
-	expect(t, examine(t, endpoints(memberURLs(followers[0], leader, followers[1])), asRoot, briefly), silent, loggedIn, loggedIn)
+	expect(t, examine(t, endpoints(memberURLs(followers[0], leader)), "--cluster", asRoot, briefly), silent, loggedIn, loggedIn)
 
 	followers[1].Kill()
 	cluster.Eventually(t, 30*time.Second, func() error {
