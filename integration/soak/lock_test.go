@@ -5,13 +5,10 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
-	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
-
-	"github.com/etcdx/etcdx/integration/internal/cluster"
 )
 
 // sessionTTL, in seconds, is short so that a holder can be cut off for longer.
@@ -129,13 +126,4 @@ func alive(session *concurrency.Session) bool {
 	default:
 		return true
 	}
-}
-
-// skipIfServerRevokesLiveLeases skips where no client can keep the promise.
-func skipIfServerRevokesLiveLeases(t *testing.T, c *cluster.Fixture) {
-	t.Helper()
-	if c.AtLeast(3, 5, 13) || c.AtLeast(3, 4, 31) && !c.AtLeast(3, 5, 0) {
-		return
-	}
-	t.Skipf("in etcd %v, a deposed leader that thaws revokes leases that its successor has renewed", c.Version)
 }

@@ -60,9 +60,16 @@ func TestSoak(t *testing.T) {
 	}
 
 	t.Run("no lock has two holders", func(t *testing.T) {
-		skipIfServerRevokesLiveLeases(t, c)
+		if !hasFix(c, 31, 13) {
+			t.Skipf("in etcd %v, a deposed leader can revoke leases that its successor has renewed (%d overlaps)", c.Version, len(overlaps))
+		}
 		report(t, overlaps)
 	})
+	if !ordersProgress(c) {
+		t.Run("progress follows events", func(t *testing.T) {
+			t.Skipf("in etcd %v, a progress response can overtake events, so they were ignored", c.Version)
+		})
+	}
 	if cluster.ThroughGRPCProxy() {
 		t.Run("watches share a range", func(t *testing.T) {
 			t.Skip("grpc-proxy skips events when it merges watches, so each had a range of its own")
@@ -78,6 +85,12 @@ func TestSoak(t *testing.T) {
 		}
 		withoutClients.awaitReturn(t, "with the clients closed")
 	})
+}
+
+// hasFix reports whether the members have a fix that came with these patch
+// releases of etcd 3.4 and 3.5.
+func hasFix(c *cluster.Fixture, in34, in35 int64) bool {
+	return c.AtLeast(3, 5, in35) || c.AtLeast(3, 4, in34) && !c.AtLeast(3, 5, 0)
 }
 
 // A client has a proxy of its own before each endpoint, so that it can be cut

@@ -67,6 +67,9 @@ func (r *round) watch(ctx context.Context, cli *client, random *rand.Rand, prefi
 		if ctx.Err() != nil {
 			return
 		}
+		if resp.IsProgressNotify() && !ordersProgress(r.cluster) {
+			continue
+		}
 		if w.err = w.receive(resp); w.err != nil {
 			return
 		}
@@ -92,6 +95,10 @@ func rangeOf(prefix string) clientv3.OpOption {
 	return clientv3.WithPrefix()
 }
 
+// ordersProgress reports whether the server's progress responses wait for the
+// events that they vouch for.
+func ordersProgress(c *cluster.Fixture) bool { return hasFix(c, 25, 8) }
+
 func (l *watchLog) add(w *watch) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -110,7 +117,7 @@ func (w *watch) receive(resp clientv3.WatchResponse) error {
 	for _, ev := range resp.Events {
 		// No call of the workload changes two keys, so revisions must rise.
 		if ev.Kv.ModRevision <= w.through {
-			return fmt.Errorf("revision %d came after revision %d", ev.Kv.ModRevision, w.through)
+			return fmt.Errorf("revision %d came after an event or a progress response at %d", ev.Kv.ModRevision, w.through)
 		}
 		w.events, w.through = append(w.events, eventOf(ev)), ev.Kv.ModRevision
 	}
