@@ -75,15 +75,19 @@ func (s *stage) startCaller(k kind) (*caller, error) {
 	if err != nil {
 		return nil, err
 	}
+	return callRepeatedly(s.ctx, cli), nil
+}
+
+func callRepeatedly(ctx context.Context, cli *clientv3.Client) *caller {
 	c := &caller{}
 	ops := []clientv3.Op{clientv3.OpGet(calledKey), clientv3.OpPut(calledKey, "")}
 	go func() {
-		for i, tick := 0, time.Tick(callInterval); s.ctx.Err() == nil; i++ {
-			go c.call(s.ctx, cli, ops[i%len(ops)])
+		for i, tick := 0, time.Tick(callInterval); ctx.Err() == nil; i++ {
+			go c.call(ctx, cli, ops[i%len(ops)])
 			<-tick
 		}
 	}()
-	return c, nil
+	return c
 }
 
 func (c *caller) call(ctx context.Context, cli *clientv3.Client, op clientv3.Op) {

@@ -28,6 +28,12 @@ var errShifted = errors.New("the stage shifted before the fault")
 type result struct {
 	calls, watch time.Duration // or never
 	leases, lost int
+
+	// The rest is about the run, and the same for every kind.
+	outage time.Duration // from the fault until the cluster could serve
+	// disturbed is set if calls failed later that never went near the victim:
+	// the machine was overloaded, or there was another election.
+	disturbed bool
 }
 
 // A stage is a cluster with one member singled out.
@@ -75,16 +81,21 @@ func run(f fault, phase float64) ([]result, error) {
 		return nil, fmt.Errorf("%w: %w", errShifted, err)
 	}
 
+	struck := time.Now()
 	f.cause(s.victim)
 	serving, err := s.firstWrite()
 	if err != nil {
 		return nil, err
 	}
+	control := callRepeatedly(ctx, c.Admin())
 	time.Sleep(time.Until(serving.Add(*limit)))
 
 	results := make([]result, len(casts))
 	for i, cast := range casts {
-		results[i] = result{calls: cast.caller.recovery(serving), watch: cast.watcher.delay(serving), leases: len(cast.holders)}
+		results[i] = result{
+			calls: cast.caller.recovery(serving), watch: cast.watcher.delay(serving), leases: len(cast.holders),
+			outage: serving.Sub(struck), disturbed: control.recovery(serving) > target,
+		}
 		for _, h := range cast.holders {
 			lost, err := h.lost(s)
 			if err != nil {
