@@ -43,7 +43,7 @@ type EndpointError struct {
 const (
 	dialHeading     = "etcdx: no connection to etcd"
 	dialHeadingTLS  = ", TLS failed"
-	dialHeadingSent = ", after an attempt was sent"
+	dialHeadingSent = ", after an attempt may have been sent"
 	dialIndent      = "  "
 )
 

@@ -16,17 +16,33 @@ func (c *client) finish(call *pool.Call, err error) error {
 	if c.plainErrors {
 		return err
 	}
-	if call.Blocked() && errors.Is(err, context.DeadlineExceeded) {
-		names := []string{call.Endpoint}
-		if call.Endpoint == "" {
-			names = c.endpoints()
-		}
-		if dialErr := c.dialErrorIfKnown(names, call.BlockedBy(), context.DeadlineExceeded); dialErr != nil {
-			dialErr.sent = call.Picks() > 0
+	if errors.Is(err, context.DeadlineExceeded) {
+		if dialErr := c.whatBlocked(call); dialErr != nil {
 			return dialErr
 		}
 	}
 	return Wrap(err)
+}
+
+// whatBlocked explains why call had no connection when its deadline passed. It
+// returns nil if it had one, or if nothing is known.
+func (c *client) whatBlocked(call *pool.Call) *DialError {
+	var dialErr *DialError
+	switch {
+	case call.Blocked():
+		names := []string{call.Endpoint}
+		if call.Endpoint == "" {
+			names = c.endpoints()
+		}
+		dialErr = c.dialErrorIfKnown(names, call.BlockedBy(), context.DeadlineExceeded)
+	case call.Picks() == 0 && call.Endpoint == "":
+		// Another balancer is in use, which keeps no record of calls.
+		dialErr = c.dialCauses(context.DeadlineExceeded)
+	}
+	if dialErr != nil {
+		dialErr.sent = call.Picks() > 0 || !call.Blocked()
+	}
+	return dialErr
 }
 
 // present is finish for an error that may be in any spelling.

@@ -3,7 +3,6 @@ package etcdx
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/url"
 	"slices"
 	"strings"
@@ -110,7 +109,7 @@ func (c *client) start() (*clientv3.Client, error) {
 func withoutPassword(err error, endpoints []string) error {
 	if _, ok := errors.AsType[*url.Error](err); ok && len(endpoints) > 0 {
 		if safe := cause.Redact(endpoints[0], endpoints[0]); safe != endpoints[0] {
-			return fmt.Errorf("etcdx: the endpoint %q is not a valid URL", safe)
+			return &url.Error{Op: "parse", URL: safe, Err: errors.New("invalid endpoint")}
 		}
 	}
 	return err

@@ -166,7 +166,7 @@ func TestAQuietWatchSurvivesCompaction(t *testing.T) {
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		if cfg.Username != "" {
-			cfg = c.AddUser("user", "password", "quiet", cluster.Read) // who may not read the status of a 3.6
+			cfg = c.AddUser("user", "password", "quiet", cluster.Read) // it needs no more than that
 		}
 		watch := subject.Start(t, cfg).Watch(t.Context(), "quiet")
 		put(t, c, "busy", "1")
