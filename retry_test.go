@@ -99,6 +99,7 @@ func TestSafeToRetryRefusesSuccessEndedContextsAndProbes(t *testing.T) {
 		nil,
 		errors.Join(rpctypes.ErrNoLeader, context.Canceled),
 		status.Error(codes.DeadlineExceeded, `latest balancer error: connection error: desc = "transport: Error while dialing: connection refused"`),
+		status.Error(codes.DeadlineExceeded, "latest balancer error: transport: Error while dialing: rpc error: code = Unavailable desc = tunnel down"),
 	} {
 		if etcdx.SafeToRetry(pb.KV_Range_FullMethodName, &pb.RangeRequest{}, err) {
 			t.Errorf("a read may be repeated after %v", err)

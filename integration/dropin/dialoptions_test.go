@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -147,4 +148,19 @@ func TestNewGivesTheCauseUnderTheCallersBalancer(t *testing.T) {
 	cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, brief
 	cfg.DialOptions = []grpc.DialOption{ownServiceConfig, grpc.WithDisableServiceConfig()}
 	checkLines(t, newFailure(t, cfg), cfg.Endpoints, "connection refused")
+}
+
+func TestADeadlineCarriesTheCauseButNoProofUnderAnotherBalancer(t *testing.T) {
+	t.Parallel()
+	cfg := single.get(t).ClientConfig()
+	cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, 0
+	onClientv3 := etcdx.NewKV(startClientv3(t, cfg))
+	cfg.DialOptions = []grpc.DialOption{ownServiceConfig, grpc.WithDisableServiceConfig()}
+	for _, kv := range []clientv3.KV{subject.Start(t, cfg), onClientv3} {
+		_, err := kv.Delete(within(t, brief), "k")
+		checkLines(t, err, cfg.Endpoints, "connection refused")
+		if !errors.Is(err, context.DeadlineExceeded) || !etcdx.MaybeApplied(err) {
+			t.Errorf("want a deadline that may have been applied, got %v", err)
+		}
+	}
 }
