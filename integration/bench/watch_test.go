@@ -75,31 +75,24 @@ func requireWatches(b *testing.B, c *cluster.Fixture, want int) {
 }
 
 // BenchmarkIdleWatches gives the cost of many watches on one client, without
-// their readers. One op is a second of idleness.
+// their readers. One op opens them all.
 func BenchmarkIdleWatches(b *testing.B) {
 	eachKind(b, func(b *testing.B, k kind) {
 		b.Run(fmt.Sprint("watches=", *scale), func(b *testing.B) {
 			c := startServer(b)
 			cli := k.connect(b, c)
-			watches := make([]clientv3.WatchChan, *scale)
-			n := float64(len(watches))
+			var watches []clientv3.WatchChan
 
-			memory, cpu := liveMemory(), clientCPU(b)
-			for i := range watches {
-				watches[i] = cli.Watch(b.Context(), fmt.Sprint(key, i))
-			}
-			cpu = clientCPU(b) - cpu
-			memory = liveMemory() - memory
-
-			m := startMeter(b)
+			memory, m := liveMemory(), startMeter(b)
 			for b.Loop() {
-				time.Sleep(time.Second)
+				for range *scale {
+					watches = append(watches, cli.Watch(b.Context(), fmt.Sprint(key, len(watches))))
+				}
 			}
-			m.reportLoad()
-			requireWatches(b, c, len(watches))
-			b.ReportMetric(float64(cpu)/n, "open-cpu-ns/watch")
-			b.ReportMetric(memory/n, "B/watch")
+			m.reportPerOp()
+			b.ReportMetric((liveMemory()-memory)/float64(len(watches)), "B/watch")
 			b.ReportMetric(c.MetricSum("etcd_debugging_mvcc_watch_stream_total"), "streams")
+			requireWatches(b, c, len(watches))
 			runtime.KeepAlive(watches)
 		})
 	})
