@@ -150,7 +150,8 @@ func hold(ctx context.Context, t *testing.T, lease clientv3.Lease, ttl int64) (*
 func expectKept(t *testing.T, since time.Time, leases ...renewals) (last *clientv3.LeaseKeepAliveResponse) {
 	t.Helper()
 	for i, ch := range leases {
-		for ok := true; ; {
+		for {
+			var ok bool
 			if last, ok = receive(t, ch); !ok {
 				t.Fatalf("lease %d was lost", i)
 			}
