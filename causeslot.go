@@ -7,7 +7,11 @@ import (
 
 // A causeSlot carries an error back up through an interface that has no room
 // for one, and through whatever the program has wrapped around that.
-type causeSlot struct{ err atomic.Pointer[error] }
+type causeSlot struct {
+	err atomic.Pointer[error]
+	// claimed is set once the slot has reached the code that will fill it.
+	claimed atomic.Bool
+}
 
 type causeSlotKey struct{}
 
@@ -16,9 +20,12 @@ func withCauseSlot(ctx context.Context) (context.Context, *causeSlot) {
 	return context.WithValue(ctx, causeSlotKey{}, slot), slot
 }
 
-// causeSlotOf returns the slot in ctx, or nil, which is safe to set.
-func causeSlotOf(ctx context.Context) *causeSlot {
+// claimCauseSlot returns the slot in ctx, or nil, which is safe to set.
+func claimCauseSlot(ctx context.Context) *causeSlot {
 	slot, _ := ctx.Value(causeSlotKey{}).(*causeSlot)
+	if slot != nil {
+		slot.claimed.Store(true)
+	}
 	return slot
 }
 

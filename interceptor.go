@@ -38,6 +38,10 @@ func (c *client) interceptUnary(ctx context.Context, method string, req, reply a
 		*failure = err
 		return nil
 	}
+	if spells(err, rpctypes.ErrGRPCNotSupportedForLearner) {
+		// clientv3 tries another member only on this code, and older servers send another.
+		return rpctypes.ErrGRPCNotSupportedForLearner
+	}
 	unsent := call.Blocked() && call.Picks() == picks
 	if !unsent && wouldBeResent(ctx, err) && !mayRepeat(method, req) {
 		return &unansweredError{err}

@@ -1,7 +1,6 @@
 package etcdx
 
 import (
-	"container/heap"
 	"context"
 	"slices"
 	"time"
@@ -15,11 +14,9 @@ import (
 )
 
 const (
-	// expiryMargin is how early a channel closes, to allow for a late timer and
-	// for the holder's own scheduling.
-	expiryMargin = 100 * time.Millisecond
-	// renewalGrid rounds renewal times, so that many leases go out in one write.
-	renewalGrid = 100 * time.Millisecond
+	// expiryMargin is how early a channel closes at least, to allow for a late
+	// timer and for the holder's own scheduling. The calendar adds up to a step.
+	expiryMargin = 50 * time.Millisecond
 	// lapsedWait is the first wait for a lease whose time has run out by this
 	// client's count. It is likely gone, but another may have renewed it.
 	lapsedWait = time.Second
@@ -62,7 +59,7 @@ type keeper struct {
 	mu       later.Mutex
 	halted   bool
 	leases   map[clientv3.LeaseID]*lease
-	schedule leaseHeap
+	calendar calendar
 	timer    *time.Timer
 	timerAt  time.Time
 	renewals
@@ -72,13 +69,16 @@ type keeper struct {
 type lease struct {
 	id        clientv3.LeaseID
 	listeners []*listener
-	deadline  time.Time // when its listeners are told that it may be gone
-	// proven is until when the server is known to keep it, or zero. It differs
-	// from deadline only before the first acknowledgement.
-	proven  time.Time
-	due     bool // a renewal is wanted, and has not been acknowledged
-	renewAt time.Time
-	index   int // in the schedule
+	// proven is until when the server is known to keep it, or zero.
+	proven time.Time
+	// deadline is when its listeners are told that it may be gone. It differs
+	// from proven only before the first acknowledgement.
+	deadline time.Time
+	// due is set while a renewal is wanted and not acknowledged. The lease is
+	// then in the calendar for its deadline, and otherwise for its next renewal.
+	due   bool
+	round uint32 // how often it has been due
+	calendarEntry
 }
 
 // A listener is one KeepAlive call.
@@ -92,14 +92,17 @@ type listener struct {
 func newKeeper(ctx context.Context, env *keeperEnv, once bool) *keeper {
 	// On a member with no leader, a stream then fails instead of waiting.
 	ctx = clientv3.WithRequireLeader(ctx)
-	return &keeper{keeperEnv: env, ctx: ctx, once: once, leases: make(map[clientv3.LeaseID]*lease)}
+	return &keeper{
+		keeperEnv: env, ctx: ctx, once: once,
+		leases: make(map[clientv3.LeaseID]*lease), calendar: calendar{origin: time.Now()},
+	}
 }
 
 // listen renews the lease now, and from then on until ctx ends.
 func (k *keeper) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
 	ln := &listener{
 		ch:          make(chan *clientv3.LeaseKeepAliveResponse, buffer),
-		slot:        causeSlotOf(ctx),
+		slot:        claimCauseSlot(ctx),
 		needsLeader: requiresLeader(ctx),
 	}
 	k.mu.Lock()
@@ -119,12 +122,14 @@ func (k *keeper) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<
 		l = k.admit(id, now)
 	}
 	l.listeners = append(l.listeners, ln)
-	ln.unhook = context.AfterFunc(ctx, func() {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.dismiss(l, nil, func(other *listener) bool { return other == ln })
-		k.advance(time.Now())
-	})
+	if ctx.Done() != nil {
+		ln.unhook = context.AfterFunc(ctx, func() {
+			k.mu.Lock()
+			defer k.mu.Unlock()
+			k.dismiss(l, nil, func(other *listener) bool { return other == ln })
+			k.advance(time.Now())
+		})
+	}
 	k.renew(l, now)
 	k.advance(now)
 	return ln.ch, nil
@@ -143,7 +148,6 @@ func (k *keeper) admit(id clientv3.LeaseID, now time.Time) *lease {
 		}
 	}
 	k.leases[id] = l
-	heap.Push(&k.schedule, l)
 	return l
 }
 
@@ -154,7 +158,9 @@ func (k *keeper) dismiss(l *lease, why error, match func(*listener) bool) {
 		if !match(ln) {
 			return false
 		}
-		ln.unhook()
+		if ln.unhook != nil {
+			ln.unhook()
+		}
 		ln.slot.set(why)
 		close(ln.ch)
 		return true
@@ -167,7 +173,7 @@ func (k *keeper) dismiss(l *lease, why error, match func(*listener) bool) {
 	}
 	k.settle(l)
 	delete(k.leases, l.id)
-	heap.Remove(&k.schedule, l.index)
+	k.calendar.remove(l)
 }
 
 func (k *keeper) drop(l *lease, why error) {
@@ -203,38 +209,40 @@ func (k *keeper) halt() {
 	}
 }
 
-// acknowledged takes the server's answer to a renewal that was sent at sent.
-func (k *keeper) acknowledged(l *lease, resp *pb.LeaseKeepAliveResponse, sent, now time.Time) {
-	deadline := expiry(sent, resp.TTL)
+// acknowledged takes the server's answer to a renewal.
+func (k *keeper) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, now time.Time) {
+	l, deadline := r.lease, expiry(r.at, resp.TTL)
+	if resp.TTL > 0 && deadline.After(now) && deadline.After(l.proven) {
+		l.proven, l.deadline = deadline, deadline
+	}
 	switch {
 	case k.once:
 		l.tell(resp)
-		if resp.TTL > 0 {
-			l.proven = deadline
-		}
 		k.drop(l, nil)
 	case resp.TTL <= 0:
 		k.drop(l, rpctypes.ErrLeaseNotFound)
+	case !l.due:
+	case r.round != l.round:
+		// Another stream answered this round first, and the next has begun.
+		k.calendar.before(l, l.deadline)
 	case !deadline.After(now):
 		// It is too old to prove anything.
 		k.settle(l)
 		k.renew(l, now)
 	default:
-		l.proven = latest(l.proven, deadline)
 		l.deadline = l.proven
+		k.settle(l)
 		// A third of the TTL after the reply is in step with grpc-proxy, which
 		// answers only when its own renewals are. A slow reply must not use up
 		// the time for the next one, though.
 		ttl := seconds(resp.TTL)
-		l.renewAt = earliest(onGrid(now.Add(ttl/3)), sent.Add(ttl/2))
-		k.settle(l)
-		heap.Fix(&k.schedule, l.index)
+		if renewAt, limit := now.Add(ttl/3), r.at.Add(ttl/2); renewAt.Add(calendarStep).Before(limit) {
+			k.calendar.after(l, renewAt)
+		} else {
+			k.calendar.before(l, limit)
+		}
 		l.tell(resp)
 	}
-}
-
-func onGrid(t time.Time) time.Time {
-	return t.Add(renewalGrid - time.Duration(t.UnixNano())%renewalGrid)
 }
 
 // tell passes a renewal to the listeners that have room for it.
@@ -254,12 +262,13 @@ func (k *keeper) advance(now time.Time) {
 		return
 	}
 	lost := 0
-	for len(k.schedule) > 0 && !k.schedule[0].nextEvent().After(now) {
-		if l := k.schedule[0]; l.deadline.After(now) {
-			k.renew(l, now)
-		} else {
+	// A lease that becomes due too late moves to a slot that has passed.
+	for l, at := k.calendar.first(); l != nil && !at.After(now); l, at = k.calendar.first() {
+		if l.due {
 			k.drop(l, &uncertainError{k.lastFailure()})
 			lost++
+		} else {
+			k.renew(l, now)
 		}
 	}
 	if lost > 0 {
@@ -274,10 +283,8 @@ func (k *keeper) advance(now time.Time) {
 	}
 
 	next := earliest(k.manageStreams(now), k.leader.deadline)
-	if len(k.schedule) > 0 {
-		next = earliest(next, k.schedule[0].nextEvent())
-	}
-	k.wakeAt(next, now)
+	_, first := k.calendar.first()
+	k.wakeAt(earliest(next, first), now)
 }
 
 func (k *keeper) noLeader() {
@@ -307,35 +314,4 @@ func (k *keeper) wakeAt(t, now time.Time) {
 		k.timerAt = time.Time{}
 		k.advance(time.Now())
 	})
-}
-
-func (l *lease) nextEvent() time.Time {
-	if l.due {
-		return l.deadline
-	}
-	return earliest(l.renewAt, l.deadline)
-}
-
-// leaseHeap orders leases by their next event.
-type leaseHeap []*lease
-
-func (h leaseHeap) Len() int           { return len(h) }
-func (h leaseHeap) Less(i, j int) bool { return h[i].nextEvent().Before(h[j].nextEvent()) }
-
-func (h leaseHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].index, h[j].index = i, j
-}
-
-func (h *leaseHeap) Push(x any) {
-	l := x.(*lease)
-	l.index = len(*h)
-	*h = append(*h, l)
-}
-
-func (h *leaseHeap) Pop() any {
-	last := len(*h) - 1
-	l := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	return l
 }

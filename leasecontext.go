@@ -76,8 +76,13 @@ func (h *holder) awaitFirst() error {
 }
 
 func (h *holder) awaitLoss() error {
-	// etcdx's own channel always closes before this fires.
-	late := time.NewTimer(time.Until(expiry(time.Now(), h.ttl)) + expiryMargin/2)
+	if h.slot.claimed.Load() {
+		for range h.renewals {
+		}
+		return h.whyClosed()
+	}
+	// clientv3's channel can close a second late.
+	late := time.NewTimer(seconds(h.ttl) - expiryMargin)
 	defer late.Stop()
 	for {
 		select {
@@ -85,7 +90,7 @@ func (h *holder) awaitLoss() error {
 			if !ok {
 				return h.whyClosed()
 			}
-			late.Reset(time.Until(expiry(time.Now(), resp.TTL)) + expiryMargin/2)
+			late.Reset(seconds(resp.TTL) - expiryMargin)
 		case <-late.C:
 			return h.uncertain(errNotAcknowledged)
 		}

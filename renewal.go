@@ -1,7 +1,6 @@
 package etcdx
 
 import (
-	"container/heap"
 	"slices"
 	"time"
 
@@ -58,7 +57,8 @@ func (k *keeper) renew(l *lease, now time.Time) {
 		return
 	}
 	l.due = true
-	heap.Fix(&k.schedule, l.index)
+	l.round++
+	k.calendar.before(l, l.deadline)
 	if k.outstanding++; k.outstanding == 1 {
 		k.since = now
 	}
@@ -67,7 +67,7 @@ func (k *keeper) renew(l *lease, now time.Time) {
 	}
 }
 
-// settle makes l no longer due. The caller mends its place in the schedule.
+// settle makes l no longer due. The caller mends its place in the calendar.
 func (k *keeper) settle(l *lease) {
 	if l.due {
 		l.due = false
@@ -77,8 +77,12 @@ func (k *keeper) settle(l *lease) {
 
 // dueLeases returns the leases that are due, the most urgent first.
 func (k *keeper) dueLeases() []*lease {
-	due := slices.DeleteFunc(slices.Clone(k.schedule), func(l *lease) bool { return !l.due })
-	slices.SortFunc(due, func(a, b *lease) int { return a.deadline.Compare(b.deadline) })
+	due := make([]*lease, 0, k.outstanding)
+	for l := range k.calendar.all {
+		if l.due {
+			due = append(due, l)
+		}
+	}
 	return due
 }
 
@@ -95,7 +99,8 @@ func (k *keeper) manageStreams(now time.Time) time.Time {
 			return k.retryAt
 		}
 		if k.outstanding == 0 {
-			k.renew(k.schedule[0], now) // only an answer shows that a stream works
+			l, _ := k.calendar.first()
+			k.renew(l, now) // only an answer shows that a stream works
 		}
 		k.primary = k.openStream(now, k.dueLeases())
 		k.scoutAt = now.Add(minScoutGap)
@@ -166,17 +171,16 @@ func (k *keeper) retireAll() {
 func (k *keeper) answered(s *renewalStream, resp *pb.LeaseKeepAliveResponse) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	id, now := clientv3.LeaseID(resp.ID), time.Now()
-	request, ok := s.sent[id]
+	now := time.Now()
+	request, ok := s.takeSent(clientv3.LeaseID(resp.ID))
 	if !ok {
 		return
 	}
-	delete(s.sent, id)
 	took := now.Sub(latest(request.at, s.worked)) // not counting its turn in a burst
 	s.worked = now
 
-	if l := k.leases[id]; l != nil {
-		k.acknowledged(l, resp, request.at, now)
+	if len(request.lease.listeners) > 0 {
+		k.acknowledged(request, resp, now)
 	}
 	if !s.retired {
 		k.latency = [2]time.Duration{took, k.latency[0]}
@@ -226,12 +230,10 @@ func (k *keeper) ended(s *renewalStream, err error) {
 	}
 
 	k.avoid = nil
-	switch id, refused := s.oldestSent(); {
-	case refused && spells(err, rpctypes.ErrPermissionDenied):
+	switch {
+	case len(s.sent) > 0 && spells(err, rpctypes.ErrPermissionDenied):
 		// The server answers in order, and ends the stream at the first refusal.
-		if l := k.leases[id]; l != nil {
-			k.drop(l, rpctypes.ErrPermissionDenied)
-		}
+		k.drop(s.sent[0].lease, rpctypes.ErrPermissionDenied)
 		return
 	case k.needsLogin(err):
 		k.forgetToken(s.opened)

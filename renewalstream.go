@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -33,21 +34,21 @@ type renewalStream struct {
 
 	// The rest is guarded by k.mu.
 	queue []*lease
-	sent  map[clientv3.LeaseID]sentRenewal // and not answered
-	count int
+	sent  []sentRenewal // and not answered, in order
 
 	opened, worked  time.Time
 	isOpen, retired bool
 }
 
 type sentRenewal struct {
-	at     time.Time
-	number int
+	lease *lease
+	round uint32
+	at    time.Time
 }
 
 // openStream starts a stream that renews leases as soon as it is open.
 func (k *keeper) openStream(now time.Time, leases []*lease) *renewalStream {
-	s := &renewalStream{k: k, began: now, wake: make(chan struct{}, 1), queue: leases, sent: make(map[clientv3.LeaseID]sentRenewal)}
+	s := &renewalStream{k: k, began: now, wake: make(chan struct{}, 1), queue: leases}
 	s.ctx, s.cancel = context.WithCancel(k.ctx)
 	plan := &loginPlan{reuse: true, stale: k.stale > 0, observe: s.loginResult}
 	s.call = pool.NewCall(withLoginPlan(s.ctx, plan), pool.Route{Avoid: k.avoid, NeedsLeader: true})
@@ -90,13 +91,13 @@ func (s *renewalStream) run() error {
 
 func (s *renewalStream) send(stream pb.Lease_LeaseKeepAliveClient) {
 	for {
-		ids, retired := s.takeQueue()
+		requests, retired := s.takeQueue()
 		if retired {
 			_ = stream.CloseSend()
 			return
 		}
-		for _, id := range ids {
-			if err := stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}); err != nil {
+		for i := range requests {
+			if err := stream.Send(&requests[i]); err != nil {
 				// On io.EOF the reason is on its way to Recv.
 				if !errors.Is(err, io.EOF) {
 					s.cancel()
@@ -113,23 +114,23 @@ func (s *renewalStream) send(stream pb.Lease_LeaseKeepAliveClient) {
 }
 
 // takeQueue returns the renewals to send, and stamps them as sent now.
-func (s *renewalStream) takeQueue() (ids []clientv3.LeaseID, retired bool) {
+func (s *renewalStream) takeQueue() (requests []pb.LeaseKeepAliveRequest, retired bool) {
 	s.k.mu.Lock()
 	defer s.k.mu.Unlock()
 	if s.retired {
 		return nil, true
 	}
 	now := time.Now()
-	ids = make([]clientv3.LeaseID, 0, len(s.queue))
+	requests = make([]pb.LeaseKeepAliveRequest, 0, len(s.queue))
+	s.sent = slices.Grow(s.sent, len(s.queue))
 	for _, l := range s.queue {
-		if _, unanswered := s.sent[l.id]; l.due && !unanswered {
-			s.count++
-			s.sent[l.id] = sentRenewal{at: now, number: s.count}
-			ids = append(ids, l.id)
+		if l.due {
+			s.sent = append(s.sent, sentRenewal{lease: l, round: l.round, at: now})
+			requests = append(requests, pb.LeaseKeepAliveRequest{ID: int64(l.id)})
 		}
 	}
 	s.queue = nil
-	return ids, false
+	return requests, false
 }
 
 func (s *renewalStream) enqueue(l *lease) {
@@ -144,14 +145,17 @@ func (s *renewalStream) poke() {
 	}
 }
 
-// oldestSent returns the renewal that the server was to answer next.
-func (s *renewalStream) oldestSent() (oldest clientv3.LeaseID, ok bool) {
-	for id, r := range s.sent {
-		if !ok || r.number < s.sent[oldest].number {
-			oldest, ok = id, true
-		}
+// takeSent removes and returns the oldest unanswered renewal of a lease. That is
+// the first of all, except through grpc-proxy.
+func (s *renewalStream) takeSent(id clientv3.LeaseID) (sentRenewal, bool) {
+	i := slices.IndexFunc(s.sent, func(r sentRenewal) bool { return r.lease.id == id })
+	if i < 0 {
+		return sentRenewal{}, false
 	}
-	return oldest, ok
+	found := s.sent[i]
+	copy(s.sent[1:], s.sent[:i])
+	s.sent[0], s.sent = sentRenewal{}, s.sent[1:]
+	return found, true
 }
 
 // retire ends s cleanly: it closes the sending side, and reads to the end.

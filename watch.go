@@ -88,7 +88,7 @@ func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 	case <-ctx.Done():
 	}
 	if ctx.Err() != nil {
-		causeSlotOf(ctx).set(s.lastFailure())
+		claimCauseSlot(ctx).set(s.lastFailure())
 		s.update(func(set *watchSet) { set.end(wt, nil) })
 	}
 	return box.ch
