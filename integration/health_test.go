@@ -6,11 +6,14 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/etcdx/etcdx"
@@ -263,6 +266,37 @@ func TestClientIsBackSoonAfterALongOutage(t *testing.T) {
 	check(t, err)
 	t.Logf("the first call worked after %v", time.Since(back))
 	expectEvent(t, watch, "value")
+}
+
+// gRPC discards the balancer of a connection that is idle, and builds another.
+func TestHealthAndCausesOutliveAnIdleConnection(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	cfg := c.ClientConfig()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithIdleTimeout(500*time.Millisecond))
+	cli := subject.Start(t, cfg)
+	awaitIdle := func() {
+		cluster.Eventually(t, patience, func() error {
+			if state := cli.ActiveConnection().GetState(); state != connectivity.Idle {
+				return fmt.Errorf("the connection is %v", state)
+			}
+			return nil
+		})
+	}
+
+	bad := c.Followers()[0]
+	bad.Isolate()
+	awaitNoLeader(t, c, bad)
+	awaitIdle()
+	_, err := servers(t.Context(), cli, 12, 5*time.Second)
+	check(t, err)
+
+	awaitIdle()
+	eachFront(c, (*proxy.Proxy).Refuse)
+	if _, err := servers(t.Context(), cli, 1, time.Second); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("got %v, want the dial causes", err)
+	}
 }
 
 func TestAutoSyncKeepsEndpointsThatWork(t *testing.T) {

@@ -16,7 +16,6 @@ import (
 const (
 	watchedKey = "watched"
 	calledKey  = "called"
-	leaseTTL   = 5 // seconds
 
 	callInterval = 50 * time.Millisecond
 	callTimeout  = time.Second
@@ -171,7 +170,7 @@ func (s *stage) startHolder(k kind, server *cluster.Member) (*holder, error) {
 	h := &holder{server: server}
 	var renewals <-chan *clientv3.LeaseKeepAliveResponse
 	_, err := s.connect(k, server, func(cli *clientv3.Client) error {
-		granted, err := cli.Grant(cli.Ctx(), leaseTTL)
+		granted, err := cli.Grant(cli.Ctx(), *leaseTTL)
 		if err != nil {
 			return err
 		}

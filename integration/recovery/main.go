@@ -33,6 +33,7 @@ var (
 	parallel = flag.Int("parallel", 5, "clusters side by side")
 	limit    = flag.Duration("limit", 15*time.Second, "how long a client is observed once the cluster can serve")
 	only     = flag.String("only", "", "run only the faults that match this `regexp`, such as 'frozen leader'")
+	leaseTTL = flag.Int64("ttl", 5, "TTL of the leases in `seconds`")
 	secure   = flag.Bool("secure", false, "turn on TLS and auth")
 )
 
@@ -93,6 +94,10 @@ func measure() ([]*row, error) {
 	}
 	if *runs < 1 || *parallel < 1 || *limit < target+steady {
 		return nil, fmt.Errorf("-runs and -parallel must be at least 1, and -limit at least %v", target+steady)
+	}
+
+	if *leaseTTL < 2 {
+		return nil, errors.New("-ttl must be at least 2, the least that etcd grants")
 	}
 
 	var (

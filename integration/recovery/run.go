@@ -17,10 +17,14 @@ const (
 	// holdersPerMember start evenly spread over renewalCycle, so that the fault
 	// finds each at another point of it.
 	holdersPerMember = 4
-	// renewalCycle is the longest time between renewals: a third of the TTL,
-	// which clientv3 rounds up to half a second.
-	renewalCycle = 2 * time.Second
 )
+
+// renewalCycle returns the longest time between renewals: a third of the TTL,
+// which clientv3 rounds up to the next half second.
+func renewalCycle() time.Duration {
+	const step = 500 * time.Millisecond
+	return (time.Duration(*leaseTTL) * time.Second / 3).Truncate(step) + step
+}
 
 var errShifted = errors.New("the stage shifted before the fault")
 
@@ -137,7 +141,7 @@ func (s *stage) join(k kind) (c cast, err error) {
 		// A healthy follower forwards renewals to the leader, and waits for it.
 		servers = append(servers, s.survivors[0])
 	}
-	tick := time.Tick(renewalCycle / holdersPerMember)
+	tick := time.Tick(renewalCycle() / holdersPerMember)
 	for i := range holdersPerMember {
 		if i > 0 {
 			<-tick

@@ -49,7 +49,7 @@ func table(rows []*row) string {
 Runs of each fault: %d. An outage lasts until the other two members commit a write, and the other times count from then.
 Calls have a deadline of %v, and work once no later one fails. Leases have a TTL of %ds.
 "never" is no event within %v, or calls that still fail after %v.
-`, *runs, callTimeout, leaseTTL, *limit, *limit-steady)
+`, *runs, callTimeout, *leaseTTL, *limit, *limit-steady)
 }
 
 // misses returns an error for each row in which etcdx missed a target.

@@ -134,7 +134,7 @@ func (r *round) probeIfDue(m *Member, trouble time.Time) {
 		return
 	}
 	v := &m.vitals
-	needsNews := !v.condition.bad() && v.asked.IsZero() && v.confirmed.Before(trouble)
+	needsNews := !v.condition.bad() && v.asked.IsZero() && v.answered.Before(trouble)
 	if needsNews || r.reached(v.probeDue(m.worked.load(), r.interval)) {
 		r.probe(m)
 	}
@@ -195,11 +195,19 @@ func (r *round) moveStreams(m *Member, connected []*Member) {
 	if !r.reached(v.badSince.Add(moveGrace + chased.delay())) {
 		return
 	}
-	if slices.ContainsFunc(connected, func(other *Member) bool { return other.vitals.outshines(v) }) {
+	i := slices.IndexFunc(connected, func(other *Member) bool { return other.vitals.outshines(v) })
+	switch {
+	case i < 0:
+	case v.condition == Silent:
 		r.cut(m)
-		if v.condition == Silent && !m.movedFor.Equal(v.badSince) {
+		if !m.movedFor.Equal(v.badSince) {
 			m.movedFor, r.chase = v.badSince, chase{moves: chased.moves + 1, last: r.now}
 		}
+	case !v.answered.Before(connected[i].vitals.answered):
+		r.cut(m)
+	case m.endProbe == nil:
+		// After an election it may have a leader again too, so ask once more.
+		r.probe(m)
 	}
 }
 

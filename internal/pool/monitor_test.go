@@ -280,6 +280,21 @@ func TestIfNoMemberLooksHealthyAllAreUsedAndNothingMoves(t *testing.T) {
 	})
 }
 
+func TestAnElectionMovesNothing(t *testing.T) {
+	for lasting := 100 * time.Millisecond; lasting < 2500*time.Millisecond; lasting += 100 * time.Millisecond {
+		withRig(t, time.Second, "abc", func(r *rig) {
+			stream := r.stream(true)
+			for _, c := range []Condition{Leaderless, Healthy} {
+				for i, addr := range []string{"a", "b", "c"} {
+					r.set(addr, answer{condition: c, after: time.Duration(3-i) * 10 * time.Millisecond})
+				}
+				r.call(lasting, false)
+			}
+			r.expectEnd(stream, time.Minute, nil)
+		})
+	}
+}
+
 func TestSlownessIsNoFault(t *testing.T) {
 	t.Run("of one link", func(t *testing.T) {
 		withRig(t, time.Second, "abc", func(r *rig) {

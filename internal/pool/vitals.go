@@ -46,7 +46,7 @@ type vitals struct {
 
 	asked     time.Time // since when probes have gone unanswered, or zero
 	checked   time.Time // when the latest probe ended
-	confirmed time.Time // when the latest good probe began
+	answered  time.Time // when the latest probe that got an answer began
 	roundTrip time.Duration
 }
 
@@ -74,13 +74,13 @@ func (v *vitals) probed(result Condition, sent, now time.Time) {
 	if result == Silent {
 		return // silence is judged by its length alone
 	}
-	v.asked = time.Time{}
+	v.asked, v.answered = time.Time{}, sent
 	v.roundTrip = min(max(now.Sub(sent), v.roundTrip/2), maxPatience/2)
 	if result.bad() {
 		v.fail(result, now)
 		return
 	}
-	v.condition, v.confirmed = Healthy, sent
+	v.condition = Healthy
 	v.probation = max(v.probation-1, 0)
 }
 
@@ -108,7 +108,7 @@ func (v *vitals) silentAt(heard time.Time) time.Time {
 // bad. On a slow link, or in a client that was paused, that does not happen:
 // the older probe's answer comes first.
 func (v *vitals) outshines(other *vitals) bool {
-	return v.condition == Healthy && !v.confirmed.Before(other.badSince)
+	return v.condition == Healthy && !v.answered.Before(other.badSince)
 }
 
 // A chase is a run of moves in which each new member soon fell silent too. Then
