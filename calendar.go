@@ -6,8 +6,7 @@ import (
 	"time"
 )
 
-// calendarStep is the calendar's precision. The leases of one step are renewed
-// together, which takes one write.
+// calendarStep is the calendar's precision.
 const calendarStep = 100 * time.Millisecond
 
 // A calendar has each lease in the slot of the next time at which it needs
@@ -34,9 +33,9 @@ func (c *calendar) before(l *lease, t time.Time) {
 	c.put(l, t.Sub(c.origin).Truncate(calendarStep))
 }
 
-// after puts l in the first slot that is after t.
-func (c *calendar) after(l *lease, t time.Time) {
-	c.before(l, t.Add(calendarStep))
+// after puts l at the first multiple of step that is after t.
+func (c *calendar) after(l *lease, t time.Time, step time.Duration) {
+	c.put(l, t.Sub(c.origin).Truncate(step)+step)
 }
 
 func (c *calendar) put(l *lease, at time.Duration) {

@@ -20,33 +20,33 @@ import (
 // caller's chained ones, so it sees each of clientv3's attempts once.
 func (c *client) interceptUnary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	if method == pb.Auth_Authenticate_FullMethodName {
-		c.conn.CompareAndSwap(nil, cc) // New's login is the first call of all
-		c.unaryDisplaced.Store(!insideClientv3(ctx))
-		err := c.login(ctx, cc, func(ctx context.Context) error { return invoker(ctx, method, req, reply, cc, opts...) })
-		c.rememberLogin(req, reply, err)
-		return err
+		return c.interceptLogin(ctx, req, reply, cc, invoker, opts)
 	}
-
 	ctx, call := c.prepare(ctx, cc)
 	picks := call.Picks()
-	err := invoker(ctx, method, req, reply, cc, opts...)
-	if err == nil {
-		call.Answered(takesLeader(method, req))
-		return nil
+	if err := invoker(ctx, method, req, reply, cc, opts...); err != nil {
+		unsent := call.Blocked() && call.Picks() == picks
+		return c.attemptFailed(ctx, err, unsent || mayRepeat(method, req))
 	}
+	call.Answered(takesLeader(method, req))
+	return nil
+}
+
+// attemptFailed returns the error that has clientv3 do the right thing next.
+func (c *client) attemptFailed(ctx context.Context, err error, repeatable bool) error {
 	if failure, ok := ctx.Value(quietKey{}).(*error); ok && insideClientv3(ctx) && !c.needsLogin(err) {
 		*failure = err
 		return nil
 	}
-	if spells(err, rpctypes.ErrGRPCNotSupportedForLearner) {
+	switch {
+	case spells(err, rpctypes.ErrGRPCNotSupportedForLearner):
 		// clientv3 tries another member only on this code, and older servers send another.
 		return rpctypes.ErrGRPCNotSupportedForLearner
-	}
-	unsent := call.Blocked() && call.Picks() == picks
-	if !unsent && wouldBeResent(ctx, err) && !mayRepeat(method, req) {
+	case !repeatable && wouldBeResent(ctx, err):
 		return &unansweredError{err}
+	default:
+		return err
 	}
-	return err
 }
 
 // prepare returns the record of a call that is about to be attempted on cc.

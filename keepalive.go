@@ -17,6 +17,10 @@ const (
 	// expiryMargin is how early a channel closes at least, to allow for a late
 	// timer and for the holder's own scheduling. The calendar adds up to a step.
 	expiryMargin = 50 * time.Millisecond
+	// Renewals go out in batches, and larger ones take less CPU for each. A lease
+	// with at least batchTTL to spare waits up to batchStep for the next batch.
+	batchTTL  = 10 * time.Second
+	batchStep = 500 * time.Millisecond
 	// lapsedWait is the first wait for a lease whose time has run out by this
 	// client's count. It is likely gone, but another may have renewed it.
 	lapsedWait = time.Second
@@ -232,16 +236,24 @@ func (k *keeper) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, no
 	default:
 		l.deadline = l.proven
 		k.settle(l)
-		// A third of the TTL after the reply is in step with grpc-proxy, which
-		// answers only when its own renewals are. A slow reply must not use up
-		// the time for the next one, though.
-		ttl := seconds(resp.TTL)
-		if renewAt, limit := now.Add(ttl/3), r.at.Add(ttl/2); renewAt.Add(calendarStep).Before(limit) {
-			k.calendar.after(l, renewAt)
-		} else {
-			k.calendar.before(l, limit)
-		}
+		k.scheduleRenewal(l, seconds(resp.TTL), r.at, now)
 		l.tell(resp)
+	}
+}
+
+// scheduleRenewal has l renewed a third of its TTL after the reply.
+func (k *keeper) scheduleRenewal(l *lease, ttl time.Duration, sent, now time.Time) {
+	// grpc-proxy answers only when its own renewal is, at the same third. One
+	// that comes just after that would wait for a whole cycle.
+	step := calendarStep
+	if ttl >= batchTTL && (k.primary == nil || !k.primary.call.Member().IsProxy()) {
+		step = batchStep
+	}
+	// A slow reply must not use up the time for the next one.
+	if at, limit := now.Add(ttl/3), sent.Add(ttl/2); at.Add(step).Before(limit) {
+		k.calendar.after(l, at, step)
+	} else {
+		k.calendar.before(l, limit)
 	}
 }
 

@@ -42,16 +42,25 @@ func loginPlanOf(ctx context.Context) *loginPlan {
 	return plan
 }
 
-// login makes an Authenticate call through send. Retrying here, inside
-// clientv3's interceptor, spares the log a line for each attempt.
-func (c *client) login(ctx context.Context, cc *grpc.ClientConn, send func(context.Context) error) error {
-	if c.cli.Load() == nil {
-		return c.firstLogin(ctx, cc, send)
+// interceptLogin makes an Authenticate call. Retrying here, inside clientv3's
+// interceptor, spares the log a line for each attempt.
+func (c *client) interceptLogin(ctx context.Context, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts []grpc.CallOption) error {
+	send := func(ctx context.Context) error {
+		return invoker(ctx, pb.Auth_Authenticate_FullMethodName, req, reply, cc, opts...)
 	}
-	if plan := loginPlanOf(ctx); plan != nil {
-		return c.retryLogin(ctx, cc, plan, send)
+	var err error
+	switch plan := loginPlanOf(ctx); {
+	case c.cli.Load() == nil:
+		c.conn.Store(cc)
+		c.unaryDisplaced.Store(!insideClientv3(ctx))
+		err = c.firstLogin(ctx, cc, send)
+	case plan != nil:
+		err = c.retryLogin(ctx, cc, plan, send)
+	default:
+		err = c.tryLogin(ctx, cc, send)
 	}
-	return c.tryLogin(ctx, cc, send)
+	c.rememberLogin(req, reply, err)
+	return err
 }
 
 // firstLogin is the login in clientv3.New, which bounds ctx by DialTimeout.
