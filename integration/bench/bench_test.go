@@ -54,16 +54,18 @@ func (k kind) connect(b *testing.B, c *cluster.Fixture) *clientv3.Client {
 func share(b *testing.B, goroutines, n int, f func(i int) error) {
 	var next atomic.Int64
 	var running sync.WaitGroup
-	for range goroutines {
-		running.Go(func() {
-			for i := int(next.Add(1)); i <= n; i = int(next.Add(1)) {
-				if err := f(i - 1); err != nil {
-					b.Error(err)
-					return
-				}
+	work := func() {
+		for i := int(next.Add(1)); i <= n; i = int(next.Add(1)) {
+			if err := f(i - 1); err != nil {
+				b.Error(err)
+				return
 			}
-		})
+		}
 	}
+	for range goroutines - 1 {
+		running.Go(work)
+	}
+	work() // so that a single caller is one goroutine, not a new one for each turn
 	running.Wait()
 	if b.Failed() {
 		b.FailNow()
