@@ -106,7 +106,8 @@ func (r *round) put(key string) int64 {
 func (r *round) readHistory() (history []event) {
 	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
 	defer cancel()
-	for resp := range r.cluster.Admin().Watch(ctx, r.prefix, clientv3.WithPrefix(), clientv3.WithRev(r.first)) {
+	// One member serves both login and watch. Another may not know the token yet.
+	for resp := range r.cluster.Leader().Client().Watch(ctx, r.prefix, clientv3.WithPrefix(), clientv3.WithRev(r.first)) {
 		if err := resp.Err(); err != nil {
 			r.t.Fatalf("reading the history: %v", err)
 		}
