@@ -39,6 +39,9 @@ type client struct {
 	// clientv3's, which is what logs in. These are set once that has been seen.
 	unaryDisplaced, streamDisplaced atomic.Bool
 
+	// freshRefusals counts the new tokens that were refused in a row.
+	freshRefusals atomic.Int32
+
 	token  tokenCache
 	leases leaseBook
 }

@@ -2,8 +2,6 @@ package etcdx
 
 import (
 	"context"
-	"errors"
-	"io"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -114,67 +112,3 @@ func insideClientv3(ctx context.Context) bool {
 type unansweredError struct{ err error }
 
 func (e *unansweredError) Error() string { return e.err.Error() }
-
-// interceptStream tethers watch and keep-alive streams to their member's
-// health. Working at this level reaches clientv3's own watcher and lessor too.
-func (c *client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	if plan := loginPlanOf(ctx); plan != nil && !insideClientv3(ctx) {
-		c.streamDisplaced.Store(true)
-		if plan.stale {
-			if err := c.provokeLogin(ctx, cc); err != nil {
-				return nil, err
-			}
-		}
-	}
-	ctx, call := c.prepare(ctx, cc)
-	s := &observedStream{ctx: ctx, call: call, release: func() {}}
-	if cc == c.conn.Load() && (method == pb.Watch_Watch_FullMethodName || method == pb.Lease_LeaseKeepAlive_FullMethodName) {
-		s.ctx, s.release = c.pool.Tether(ctx, call)
-	}
-	var err error
-	if s.ClientStream, err = streamer(s.ctx, desc, cc, method, opts...); err != nil {
-		return nil, s.ended(err)
-	}
-	return s, nil
-}
-
-// observedStream counts replies as signs of its member's health, and explains
-// its own end if the pool brought that about.
-type observedStream struct {
-	grpc.ClientStream
-	ctx     context.Context
-	call    *pool.Call
-	release func()
-}
-
-// errMoved is plain Unavailable, on which clientv3 reopens a stream and resumes.
-var errMoved = status.Error(codes.Unavailable, pool.ErrMoved.Error())
-
-func (s *observedStream) RecvMsg(m any) error {
-	if err := s.ClientStream.RecvMsg(m); err != nil {
-		return s.ended(err)
-	}
-	switch resp := m.(type) {
-	case *pb.WatchResponse:
-		s.call.Answered(len(resp.Events) > 0)
-	case *pb.LeaseKeepAliveResponse:
-		s.call.Answered(true)
-	default:
-		s.call.Answered(false)
-	}
-	return nil
-}
-
-func (s *observedStream) ended(err error) error {
-	s.release()
-	switch why := context.Cause(s.ctx); {
-	case errors.Is(err, io.EOF):
-		return err
-	case errors.Is(why, pool.ErrMoved):
-		return errMoved
-	case errors.Is(why, pool.ErrLeaderless):
-		return rpctypes.ErrGRPCNoLeader
-	default:
-		return err
-	}
-}

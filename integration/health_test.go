@@ -354,6 +354,9 @@ func TestAutoSyncFallsBackOnTheEndpointsGiven(t *testing.T) {
 
 func TestASlowLinkIsNoFault(t *testing.T) {
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		if c.ClientConfig().Username != "" {
+			skipBehindProxy(t, "renews without the user's token")
+		}
 		eachFront(c, func(p *proxy.Proxy) { p.Delay(400 * time.Millisecond) })
 		cfg := c.ClientConfig()
 		calls := countCalls(&cfg)

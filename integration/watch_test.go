@@ -15,6 +15,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -338,6 +339,37 @@ func TestAWatchWhoseContextHasEndedIsClosed(t *testing.T) {
 			}
 			return nil
 		})
+	}
+}
+
+// A member that has not applied a login yet refuses its token.
+func TestANewTokenThatIsRefusedOnceEndsNoWatch(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	var refusals atomic.Int32
+	cfg := c.ClientConfig()
+	tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+		err := s.RecvMsg(m)
+		if resp := m.(*pb.WatchResponse); resp.Created && refusals.Add(-1) >= 0 {
+			resp.WatchId, resp.Canceled, resp.CancelReason = clientv3.InvalidWatchID, true, rpctypes.ErrGRPCInvalidAuthToken.Error()
+		}
+		return err
+	})
+	cli := subject.Start(t, cfg)
+	theirs := clientv3.NewWatcher(cli)
+	defer func() { _ = theirs.Close() }()
+
+	refusals.Store(1000)
+	if err := expectEnd(t, theirs.Watch(t.Context(), "key")); etcdx.Classify(err) != etcdx.ClassStaleToken {
+		t.Errorf("a refusal that lasts gave %v", err)
+	}
+	for i, watcher := range []clientv3.Watcher{cli, theirs} {
+		refusals.Store(1)
+		key := strconv.Itoa(i)
+		// Its own metadata gives the watch a new stream.
+		watch := watcher.Watch(metadata.AppendToOutgoingContext(t.Context(), "watch", key), key)
+		put(t, c, key, "value")
+		expectEvent(t, watch, "value")
 	}
 }
 

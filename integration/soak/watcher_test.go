@@ -17,9 +17,10 @@ import (
 
 // A watch is what one Watch call asked for and delivered.
 type watch struct {
-	client string
-	prefix string
-	from   int64 // zero for a watch from now, until the server has confirmed it
+	client  string
+	prefix  string
+	fromNow bool
+	from    int64 // zero for a watch from now, until the server has confirmed it
 
 	events []event
 	// through is the revision up to which the watch has claimed to be complete.
@@ -57,7 +58,7 @@ func (r *round) watchBriefly(ctx context.Context, cli *client, random *rand.Rand
 
 // watch reads until the round's last write, or until ctx ends.
 func (r *round) watch(ctx context.Context, cli *client, random *rand.Rand, prefix string, from int64) {
-	w := &watch{client: cli.name, prefix: prefix, from: from}
+	w := &watch{client: cli.name, prefix: prefix, from: from, fromNow: from == 0}
 	defer r.watches.add(w)
 	random = fork(random) // how much is drawn here depends on timing
 	ctx, cancel := context.WithCancel(ctx)
@@ -113,6 +114,11 @@ func (w *watch) receive(resp clientv3.WatchResponse) error {
 		w.from = resp.Header.Revision + 1
 	case resp.IsProgressNotify():
 		w.through = max(w.through, resp.Header.Revision)
+	}
+	if w.fromNow && len(w.events) == 0 && len(resp.Events) > 0 {
+		// etcd starts the watch first, and only then reads the revision for its
+		// confirmation. A write can come between.
+		w.from = min(w.from, resp.Events[0].Kv.ModRevision)
 	}
 	for _, ev := range resp.Events {
 		// No call of the workload changes two keys, so revisions must rise.

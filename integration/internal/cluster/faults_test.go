@@ -47,7 +47,9 @@ func TestKilledMembersRefuseAndRestartWithTheirData(t *testing.T) {
 		t.Errorf("followers after the restart: %v", got)
 	}
 	wantKey(t, old, "key", true)
-	put(t, connect(t, c.ClientConfig()), "key")
+	cfg := c.ClientConfig()
+	cfg.Endpoints = []string{old.Endpoint()} // a grpc-proxy may not have reconnected yet
+	put(t, connect(t, cfg), "key")
 }
 
 func TestFrozenMemberIsSilentUntilThawed(t *testing.T) {
