@@ -3,6 +3,7 @@ package etcdx
 import (
 	"context"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -51,5 +52,21 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 			t.Errorf("for %v and %v, got %q and the log %v, want %q", tc.serving, tc.err, got, logs.All(), tc.want)
 		}
 		_ = cli.Close()
+	}
+}
+
+func TestPingsAreAddedOnlyWhereTheCallerHasSetNone(t *testing.T) {
+	pings := func(cfg clientv3.Config, opts ...Option) bool {
+		c := newClient(cfg, opts)
+		defer c.pool.Release()
+		// Coming first, it yields to a grpc.WithKeepaliveParams of the caller's.
+		_, none := c.dialOptions(true, true)[0].(grpc.EmptyDialOption)
+		return !none
+	}
+	if !pings(clientv3.Config{}) {
+		t.Error("there are no pings by default")
+	}
+	if pings(clientv3.Config{DialKeepAliveTime: time.Hour}) || pings(clientv3.Config{}, WithHealthInterval(0)) {
+		t.Error("there are pings against the caller's wish")
 	}
 }

@@ -29,7 +29,7 @@ func (c *client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 	s := &observedStream{ctx: ctx, call: call, release: func() {}}
 	if cc == c.conn.Load() && (method == pb.Watch_Watch_FullMethodName || method == pb.Lease_LeaseKeepAlive_FullMethodName) {
 		s.ctx, s.release = c.pool.Tether(ctx, call)
-		if s.ctx != ctx && loginPlanOf(ctx) == nil {
+		if c.healthInterval > 0 && loginPlanOf(ctx) == nil {
 			s.justLoggedIn = c
 		}
 	}

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -111,6 +113,31 @@ func TestStreamsLeaveABadMember(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestASnapshotStaysOnItsMember(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	const size = 1 << 20 // too much to be in flight all at once
+	put(t, c, "large", strings.Repeat("x", size))
+	bad := c.Followers()[0]
+	cfg := c.ClientConfig()
+	calls := countCalls(&cfg)
+	cli, spread := startOn(t, c, bad, cfg)
+	watch := cli.Watch(t.Context(), "key")
+	snapshot, err := cli.SnapshotWithVersion(t.Context())
+	check(t, err)
+	defer func() { _ = snapshot.Snapshot.Close() }()
+	spread()
+
+	bad.Isolate()
+	put(t, c, "key", "value")
+	expectEvent(t, watch, "value") // so the watch has moved
+	n, err := io.Copy(io.Discard, snapshot.Snapshot)
+	if streams := calls.of(pb.Maintenance_Snapshot_FullMethodName); err != nil || n < size || streams != 1 {
+		t.Errorf("got %d bytes and %v, on %d streams", n, err, streams)
 	}
 }
 

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"strings"
 	"testing"
@@ -16,6 +17,10 @@ const (
 	key         = "key"
 	manyCallers = 64
 )
+
+// Each turn starts its goroutines anew, so short turns include the growth of
+// their stacks, as a server that has a goroutine for each request does.
+var turnCalls = flag.Int("turn", 3, "calls that each goroutine makes in a turn of BenchmarkCallTimeRatio")
 
 var value = strings.Repeat("v", 256)
 
@@ -90,7 +95,7 @@ func BenchmarkCallTimeRatio(b *testing.B) {
 	eachLoad(b, func(b *testing.B, l load) {
 		takeTurns(b, func() time.Duration { return time.Since(start) }, func(k kind) func() {
 			cli := k.connect(b, c.For(b))
-			return func() { l.run(b, cli, 3*l.callers) }
+			return func() { l.run(b, cli, *turnCalls*l.callers) }
 		})
 	})
 }
