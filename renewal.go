@@ -116,7 +116,7 @@ func (k *keeper) manageStreams(now time.Time) time.Time {
 		newest = k.scouts[len(k.scouts)-1]
 	}
 	at := latest(k.since.Add(patience), k.scoutAt)
-	if !newest.isOpen {
+	if newest.opened.IsZero() {
 		at = latest(at, newest.began.Add(patience)) // it may be logging in
 	}
 	if now.Before(at) {

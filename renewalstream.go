@@ -36,8 +36,8 @@ type renewalStream struct {
 	queue []*lease
 	sent  []sentRenewal // and not answered, in order
 
-	opened, worked  time.Time
-	isOpen, retired bool
+	opened, worked time.Time // zero until it has
+	retired        bool
 }
 
 type sentRenewal struct {
@@ -76,7 +76,7 @@ func (s *renewalStream) run() error {
 		return err
 	}
 	s.k.mu.Lock()
-	s.isOpen, s.opened = true, time.Now()
+	s.opened = time.Now()
 	s.k.mu.Unlock()
 
 	go s.send(stream)
@@ -135,14 +135,7 @@ func (s *renewalStream) takeQueue() (requests []pb.LeaseKeepAliveRequest, retire
 
 func (s *renewalStream) enqueue(l *lease) {
 	s.queue = append(s.queue, l)
-	s.poke()
-}
-
-func (s *renewalStream) poke() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
+	poke(s.wake)
 }
 
 // takeSent removes and returns the oldest unanswered renewal of a lease. That is
@@ -166,7 +159,7 @@ func (s *renewalStream) retire() {
 		return
 	}
 	s.k.book.seeOff(s)
-	s.poke()
+	poke(s.wake)
 	timer := time.AfterFunc(lingerLimit, s.cancel)
 	context.AfterFunc(s.ctx, func() { timer.Stop() })
 }

@@ -58,10 +58,7 @@ func (s *watchStream) settle() {
 	if s.set.size == 0 {
 		s.stop()
 	} else if len(s.set.outbox) > 0 {
-		select {
-		case s.wake <- struct{}{}:
-		default:
-		}
+		poke(s.wake)
 	}
 }
 
