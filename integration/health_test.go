@@ -404,6 +404,22 @@ func TestASlowLinkIsNoFault(t *testing.T) {
 	})
 }
 
+// The event holds up the answer to a probe, on whichever member carries it.
+func TestALargeEventGetsThroughAThinLink(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	eachFront(c, func(p *proxy.Proxy) { p.Throttle(50_000) })
+	cfg := c.ClientConfig()
+	calls := countCalls(&cfg)
+	watch := subject.Start(t, cfg).Watch(t.Context(), "key")
+
+	value, began := strings.Repeat("x", 200_000), time.Now()
+	put(t, c, "key", value)
+	expectEvent(t, watch, value)
+	t.Logf("it took %v and %d streams", time.Since(began), calls.of(pb.Watch_Watch_FullMethodName))
+}
+
 func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 	needsMembers(t)
 	t.Parallel()

@@ -99,10 +99,17 @@ func (l *link) handshake() (stream, error) {
 // read never waits for the writer, so that a delay costs no throughput.
 func (l *link) read(src io.Reader, q *queue) {
 	buf := make([]byte, 16<<10)
+	var free time.Time // when all that was read has had its turn on the wire
 	for {
 		n, err := src.Read(buf)
+		if now := time.Now(); now.After(free) {
+			free = now
+		}
+		if rate := l.proxy.rate.Load(); rate > 0 {
+			free = free.Add(time.Duration(n) * time.Second / time.Duration(rate))
+		}
 		if !l.dark.Load() {
-			due := time.Now().Add(time.Duration(l.proxy.delay.Load()))
+			due := free.Add(time.Duration(l.proxy.delay.Load()))
 			q.push(chunk{data: bytes.Clone(buf[:n]), err: err, due: due})
 		}
 		if err != nil {

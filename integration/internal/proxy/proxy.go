@@ -20,6 +20,7 @@ type Proxy struct {
 	wg     sync.WaitGroup
 
 	delay              atomic.Int64 // a time.Duration
+	rate               atomic.Int64 // bytes a second, or 0 for no limit
 	toServer, toClient atomic.Int64
 
 	mu         sync.Mutex
@@ -63,6 +64,10 @@ func (p *Proxy) Addr() string { return p.port.Addr() }
 // Delay holds everything sent from now on for d in each direction, so a round
 // trip takes 2d. Throughput is not limited. Zero ends the delay.
 func (p *Proxy) Delay(d time.Duration) { p.delay.Store(int64(d)) }
+
+// Throttle limits each direction of each connection to so many bytes a second.
+// Zero ends the limit.
+func (p *Proxy) Throttle(bytesPerSecond int) { p.rate.Store(int64(bytesPerSecond)) }
 
 // Reset breaks every current connection with a TCP reset. New ones work.
 func (p *Proxy) Reset() {

@@ -110,6 +110,16 @@ func TestDelayAddsLatencyButKeepsThroughput(t *testing.T) {
 	}
 }
 
+func TestThrottleLimitsThroughput(t *testing.T) {
+	p := startEcho(t)
+	p.Throttle(100_000)
+	start := time.Now()
+	dial(t, p.Addr()).wantEcho(strings.Repeat("x", 50_000))
+	if took := time.Since(start); took < 500*time.Millisecond {
+		t.Errorf("half a second's worth took %v", took)
+	}
+}
+
 func TestResetBreaksOnlyCurrentConnections(t *testing.T) {
 	p := startEcho(t)
 	c := dial(t, p.Addr())
