@@ -2,6 +2,7 @@ package etcdx
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -21,8 +22,8 @@ const (
 	// with at least batchTTL to spare waits up to batchStep for the next batch.
 	batchTTL  = 10 * time.Second
 	batchStep = 500 * time.Millisecond
-	// lapsedWait is the first wait for a lease whose time has run out by this
-	// client's count. It is likely gone, but another may have renewed it.
+	// lapsedWait is how long KeepAlive blocks for a lease whose time has run out
+	// by this client's count. It is likely gone, but another may have renewed it.
 	lapsedWait = time.Second
 	// maxTTL keeps sums of times from overflowing. etcd allows 285 years.
 	maxTTL = 100 * 365 * 24 * 60 * 60
@@ -78,6 +79,8 @@ type lease struct {
 	// deadline is when its listeners are told that it may be gone. It differs
 	// from proven only before the first acknowledgement.
 	deadline time.Time
+	// verdict is set while a lease that had lapsed is not renewed or dropped.
+	verdict chan struct{}
 	// due is set while a renewal is wanted and not acknowledged. The lease is
 	// then in the calendar for its deadline, and otherwise for its next renewal.
 	due   bool
@@ -109,15 +112,28 @@ func (k *keeper) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<
 		slot:        claimCauseSlot(ctx),
 		needsLeader: requiresLeader(ctx),
 	}
+	verdict, err := k.join(ctx, id, ln)
+	if verdict != nil {
+		// An open channel would vouch for a lease that may have expired.
+		select {
+		case <-verdict:
+		case <-ctx.Done():
+		}
+	}
+	return ln.ch, err
+}
+
+// join adds ln to the lease, and returns the lease's verdict.
+func (k *keeper) join(ctx context.Context, id clientv3.LeaseID, ln *listener) (<-chan struct{}, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.halted {
 		close(ln.ch)
-		return ln.ch, errHalted
+		return nil, errHalted
 	}
 	if ctx.Err() != nil {
 		close(ln.ch)
-		return ln.ch, nil
+		return nil, nil
 	}
 
 	now := time.Now()
@@ -136,7 +152,7 @@ func (k *keeper) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<
 	}
 	k.renew(l, now)
 	k.advance(now)
-	return ln.ch, nil
+	return l.verdict, nil
 }
 
 func (k *keeper) admit(id clientv3.LeaseID, now time.Time) *lease {
@@ -148,7 +164,7 @@ func (k *keeper) admit(id clientv3.LeaseID, now time.Time) *lease {
 		case l.proven.After(now):
 			l.deadline = earliest(l.deadline, l.proven)
 		case !l.proven.IsZero():
-			l.deadline = now.Add(lapsedWait)
+			l.deadline, l.verdict = now.Add(lapsedWait), make(chan struct{})
 		}
 	}
 	k.leases[id] = l
@@ -172,9 +188,10 @@ func (k *keeper) dismiss(l *lease, why error, match func(*listener) bool) {
 	if len(l.listeners) > 0 || k.leases[l.id] != l {
 		return
 	}
-	if why == nil && !l.proven.IsZero() {
+	if !l.proven.IsZero() && (why == nil || errors.Is(why, ErrLeaseUncertain)) {
 		k.book.note(l.id, l.proven)
 	}
+	l.decide()
 	k.settle(l)
 	delete(k.leases, l.id)
 	k.calendar.remove(l)
@@ -238,6 +255,15 @@ func (k *keeper) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, no
 		k.settle(l)
 		k.scheduleRenewal(l, seconds(resp.TTL), r.at, now)
 		l.tell(resp)
+		l.decide()
+	}
+}
+
+// decide ends the wait for a lease that had lapsed.
+func (l *lease) decide() {
+	if l.verdict != nil {
+		close(l.verdict)
+		l.verdict = nil
 	}
 }
 

@@ -224,13 +224,40 @@ func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
 	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: never} }, func(s *leaseScript) {
 		s.book.note(1, expiry(s.start, 3))
 		s.book.note(2, expiry(s.start, 60))
-		s.book.note(3, expiry(s.start.Add(-time.Minute), 3))
 		s.runFor(time.Second)
-		short, long, lapsed, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3), s.hold(s.t.Context(), 4)
+		short, long, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3)
 		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
-		s.expectClosed(lapsed, 2*time.Second, 2*time.Second, ErrLeaseUncertain)
 		for _, h := range []*heldLease{long, foreign} {
 			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrLeaseUncertain)
+		}
+	})
+}
+
+func TestALapsedLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.id == 1 {
+			return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60}
+		}
+		return scriptedAnswer{after: never}
+	}, func(s *leaseScript) {
+		s.book.note(1, expiry(s.start, 3))
+		s.book.note(2, expiry(s.start, 3))
+		s.runFor(time.Minute)
+		for id := range clientv3.LeaseID(200) { // enough for a sweep
+			s.book.note(100+id, time.Now())
+		}
+		// The loss of lease 2 is remembered too.
+		for _, id := range []clientv3.LeaseID{1, 2, 2} {
+			began := time.Now()
+			ch, err := s.listen(s.t.Context(), id, 1)
+			select {
+			case _, renewed := <-ch:
+				if took := time.Since(began); err != nil || renewed != (id == 1) || took > lapsedWait {
+					s.t.Errorf("lease %d: got %v after %v, renewed: %t", id, err, took, renewed)
+				}
+			default:
+				s.t.Errorf("lease %d has an open channel and no renewal", id)
+			}
 		}
 	})
 }
@@ -482,10 +509,10 @@ func TestTheBookForgetsLeasesThatHaveRunOut(t *testing.T) {
 		var book leaseBook
 		for id := range clientv3.LeaseID(10000) {
 			book.note(id, expiry(time.Now(), 5))
-			time.Sleep(100 * time.Millisecond)
+			time.Sleep(time.Second)
 		}
 		if n := len(book.deadlines); n > 200 || book.take(9999).IsZero() {
-			t.Errorf("the book has %d entries for 50 live leases, or lost the newest", n)
+			t.Errorf("the book has %d entries for 65 live or recent leases, or lost the newest", n)
 		}
 	})
 }

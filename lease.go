@@ -16,7 +16,8 @@ import (
 // keep-alive stream of its own, which ends when it or c is closed.
 //
 // A channel from its KeepAlive closes before the lease can expire: no later
-// than the TTL after the last acknowledged renewal was sent.
+// than the TTL after the last acknowledged renewal was sent. If that time has
+// passed already, KeepAlive waits up to a second for a renewal before it returns.
 func NewLease(c *clientv3.Client) clientv3.Lease {
 	return clientOf(c).newLessor()
 }

@@ -9,6 +9,10 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
+// lapsedMemory is how long a lease is remembered at least, once its time has run
+// out. There has to be an end, since many leases are granted and left to expire.
+const lapsedMemory = time.Minute
+
 // A leaseBook is what all the lease clients of one client share. The zero
 // value is ready to use.
 type leaseBook struct {
@@ -16,7 +20,7 @@ type leaseBook struct {
 	// deadlines has the leases that were granted or renewed here, and that are
 	// not being kept alive.
 	deadlines map[clientv3.LeaseID]time.Time
-	sweepAt   int // the size at which to drop those that have passed
+	sweepAt   int // the size at which to drop those that lapsed long ago
 	// keepers are those behind KeepAlive that have leases or a stream.
 	keepers map[*keeper]struct{}
 	// leaving has the streams that have been told to end, and have not yet.
@@ -28,9 +32,9 @@ func (b *leaseBook) note(id clientv3.LeaseID, deadline time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.deadlines) >= b.sweepAt {
-		now, kept := time.Now(), make(map[clientv3.LeaseID]time.Time)
+		horizon, kept := time.Now().Add(-lapsedMemory), make(map[clientv3.LeaseID]time.Time)
 		for id, t := range b.deadlines {
-			if t.After(now) {
+			if t.After(horizon) {
 				kept[id] = t
 			}
 		}
