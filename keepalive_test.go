@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"slices"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,184 +12,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"go.uber.org/zap/zaptest/observer"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 )
-
-// A leaseScript plays the server for a keeper, on synctest's clock.
-type leaseScript struct {
-	*keeper
-	t     *testing.T
-	start time.Time
-	logs  *observer.ObservedLogs
-	// answer decides on each renewal. Streams are numbered from 0, and answer in
-	// order, so a delay holds up what follows.
-	answer func(r scriptedRenewal) scriptedAnswer
-
-	mu        sync.Mutex
-	streams   []*scriptedStream
-	seen      []scriptedRenewal
-	forgotten int
-}
-
-type scriptedRenewal struct {
-	stream int
-	id     clientv3.LeaseID
-	at     time.Duration // since the start
-}
-
-type scriptedAnswer struct {
-	after time.Duration
-	ttl   int64
-	err   error
-}
-
-const never = time.Hour
-
-func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, test func(*leaseScript)) {
-	synctest.Test(t, func(t *testing.T) {
-		core, logs := observer.New(zap.DebugLevel)
-		s := &leaseScript{t: t, start: time.Now(), logs: logs, answer: answer}
-		s.keeper = newKeeper(context.Background(), &keeperEnv{
-			open:       s.openScripted,
-			needsLogin: func(err error) bool { return Classify(err) == ClassStaleToken },
-			forgetToken: func(time.Time) {
-				s.mu.Lock()
-				defer s.mu.Unlock()
-				s.forgotten++
-			},
-			logger:    func() *zap.Logger { return zap.New(core) },
-			book:      new(leaseBook),
-			firstWait: 5 * time.Second,
-		}, false)
-		defer s.book.awaitStreams(closeWait)
-		defer s.halt()
-		test(s)
-	})
-}
-
-type scriptedStream struct {
-	grpc.ClientStream
-	ctx      context.Context
-	script   *leaseScript
-	number   int
-	requests chan scriptedRenewal
-	ended    error // guarded by script.mu
-}
-
-func (s *leaseScript) openScripted(ctx context.Context) (pb.Lease_LeaseKeepAliveClient, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	stream := &scriptedStream{ctx: ctx, script: s, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<14)}
-	s.streams = append(s.streams, stream)
-	return stream, nil
-}
-
-func (s *scriptedStream) Send(req *pb.LeaseKeepAliveRequest) error {
-	r := scriptedRenewal{stream: s.number, id: clientv3.LeaseID(req.ID), at: time.Since(s.script.start)}
-	s.script.mu.Lock()
-	s.script.seen = append(s.script.seen, r)
-	s.script.mu.Unlock()
-	s.requests <- r
-	return nil
-}
-
-func (s *scriptedStream) CloseSend() error {
-	close(s.requests)
-	return nil
-}
-
-func (s *scriptedStream) Recv() (resp *pb.LeaseKeepAliveResponse, err error) {
-	defer func() {
-		s.script.mu.Lock()
-		defer s.script.mu.Unlock()
-		s.ended = err
-	}()
-	select {
-	case r, ok := <-s.requests:
-		if !ok {
-			return nil, io.EOF
-		}
-		answer := s.script.answer(r)
-		if sleep(s.ctx, answer.after) {
-			return &pb.LeaseKeepAliveResponse{ID: int64(r.id), TTL: answer.ttl}, answer.err
-		}
-	case <-s.ctx.Done():
-	}
-	return nil, status.FromContextError(s.ctx.Err()).Err()
-}
-
-// A heldLease is a listener that reads its channel to the end.
-type heldLease struct {
-	slot   *causeSlot
-	cancel context.CancelFunc
-	closed chan time.Duration
-}
-
-func (s *leaseScript) hold(ctx context.Context, id clientv3.LeaseID) *heldLease {
-	h := &heldLease{closed: make(chan time.Duration, 1)}
-	ctx, h.cancel = context.WithCancel(ctx)
-	ctx, h.slot = withCauseSlot(ctx)
-	ch, err := s.listen(ctx, id, 16)
-	if err != nil {
-		s.t.Fatal(err)
-	}
-	go func() {
-		for range ch {
-		}
-		h.closed <- time.Since(s.start)
-	}()
-	return h
-}
-
-func (s *leaseScript) runFor(d time.Duration) {
-	time.Sleep(d)
-	synctest.Wait()
-}
-
-func (s *leaseScript) expectHeld(leases ...*heldLease) {
-	s.t.Helper()
-	for i, h := range leases {
-		if len(h.closed) > 0 {
-			s.t.Fatalf("lease %d was closed at %v: %v", i, <-h.closed, h.slot.get())
-		}
-	}
-}
-
-func (s *leaseScript) expectClosed(h *heldLease, from, to time.Duration, causes ...error) {
-	s.t.Helper()
-	if at := <-h.closed; at < from || at > to {
-		s.t.Errorf("the channel closed at %v, want from %v to %v", at, from, to)
-	}
-	for _, want := range causes {
-		if !errors.Is(h.slot.get(), want) {
-			s.t.Errorf("the cause is %v, want %v", h.slot.get(), want)
-		}
-	}
-}
-
-func (s *leaseScript) renewalsSeen() []scriptedRenewal {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Clone(s.seen)
-}
-
-// endings returns how each stream ended, with nil for those that are open.
-func (s *leaseScript) endings() (errs []error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, stream := range s.streams {
-		errs = append(errs, stream.ended)
-	}
-	return errs
-}
-
-func promptly(ttl int64) func(scriptedRenewal) scriptedAnswer {
-	return func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{ttl: ttl} }
-}
 
 func TestALeaseIsRenewedAtOnceAndThenAtAThirdOfItsTTL(t *testing.T) {
 	scriptLeases(t, promptly(30), func(s *leaseScript) {
@@ -210,146 +32,30 @@ func TestALeaseIsRenewedAtOnceAndThenAtAThirdOfItsTTL(t *testing.T) {
 }
 
 func TestTheTTLCountsFromWhenTheRenewalWasSent(t *testing.T) {
-	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		if r.at > 0 {
-			return scriptedAnswer{after: never}
-		}
-		return scriptedAnswer{after: 800 * time.Millisecond, ttl: 5}
-	}, func(s *leaseScript) {
+	scriptLeases(t, firstThen(scriptedAnswer{after: 800 * time.Millisecond, ttl: 5}, scriptedAnswer{after: never}), func(s *leaseScript) {
 		s.expectClosed(s.hold(s.t.Context(), 1), 4800*time.Millisecond, 5*time.Second-1, ErrLeaseUncertain)
 	})
 }
 
-func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
-	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: never} }, func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 3))
-		s.book.note(2, expiry(s.start, 60))
-		s.runFor(time.Second)
-		short, long, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3)
-		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
-		for _, h := range []*heldLease{long, foreign} {
-			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrLeaseUncertain)
-		}
+func TestAFirstAnswerThatComesAfterTheTTLClosesTheChannel(t *testing.T) {
+	const late = 2100 * time.Millisecond
+	scriptLeases(t, firstThen(scriptedAnswer{after: late, ttl: 2}, scriptedAnswer{after: never}), func(s *leaseScript) {
+		s.expectClosed(s.hold(s.t.Context(), 1), late, late, ErrLeaseUncertain)
 	})
 }
 
-func TestALapsedLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
+// Someone may revoke a lease, and grant its ID again.
+func TestAShorterTTLReplacesALongerOne(t *testing.T) {
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		if r.id == 1 {
-			return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60}
+		switch {
+		case r.at == 0:
+			return scriptedAnswer{ttl: 60}
+		case r.at < 21*time.Second:
+			return scriptedAnswer{ttl: 3}
 		}
 		return scriptedAnswer{after: never}
 	}, func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 3))
-		s.book.note(2, expiry(s.start, 3))
-		s.runFor(time.Minute)
-		for id := range clientv3.LeaseID(200) { // enough for a sweep
-			s.book.note(100+id, time.Now())
-		}
-		// The loss of lease 2 is remembered too.
-		for _, id := range []clientv3.LeaseID{1, 2, 2} {
-			began := time.Now()
-			ch, err := s.listen(s.t.Context(), id, 1)
-			select {
-			case _, renewed := <-ch:
-				if took := time.Since(began); err != nil || renewed != (id == 1) || took > lapsedWait {
-					s.t.Errorf("lease %d: got %v after %v, renewed: %t", id, err, took, renewed)
-				}
-			default:
-				s.t.Errorf("lease %d has an open channel and no renewal", id)
-			}
-		}
-	})
-}
-
-func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
-	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		if r.at > 0 {
-			return scriptedAnswer{after: never}
-		}
-		return scriptedAnswer{ttl: 3}
-	}, func(s *leaseScript) {
-		first := s.hold(s.t.Context(), 1)
-		s.runFor(500 * time.Millisecond)
-		first.cancel()
-		s.runFor(time.Second)
-		s.expectClosed(s.hold(s.t.Context(), 1), 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
-	})
-}
-
-func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
-	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60} }, func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 60))
-		s.hold(s.t.Context(), 1).cancel()
-		s.runFor(4500 * time.Millisecond)
-		h := s.hold(s.t.Context(), 1)
-		s.runFor(time.Minute)
-		s.expectHeld(h)
-	})
-}
-
-func TestBackingOffDoesNotSleepThroughALeasesLastChance(t *testing.T) {
-	for range 50 { // the pauses are random
-		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-			if r.at > 0 && r.at < 4300*time.Millisecond {
-				return scriptedAnswer{err: status.Error(codes.Unavailable, "no healthy upstream")}
-			}
-			return scriptedAnswer{ttl: 5}
-		}, func(s *leaseScript) {
-			h := s.hold(s.t.Context(), 1)
-			s.runFor(10 * time.Second)
-			s.expectHeld(h)
-		})
-	}
-}
-
-func TestAStreamOpenedAfterTheElectionTakesOver(t *testing.T) {
-	// The leader freezes at each point of the cycle in turn. What is sent before
-	// the next one is elected, 2.5 s later, hangs.
-	for frozen := 100 * time.Millisecond; frozen < 4*time.Second; frozen += 100 * time.Millisecond {
-		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-			if r.at >= frozen && r.at < frozen+2500*time.Millisecond {
-				return scriptedAnswer{after: 7 * time.Second, err: rpctypes.ErrGRPCTimeout}
-			}
-			return scriptedAnswer{ttl: 5}
-		}, func(s *leaseScript) {
-			a, b := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2)
-			s.runFor(30 * time.Second)
-			s.expectHeld(a, b)
-			if open := slices.DeleteFunc(s.endings(), func(err error) bool { return err != nil }); len(open) != 1 {
-				s.t.Errorf("%d streams are open, want 1", len(open))
-			}
-		})
-	}
-}
-
-func TestASlowStreamIsNeverGivenUp(t *testing.T) {
-	for roundTrip, maxStreams := range map[time.Duration]int{800 * time.Millisecond: 1, 2 * time.Second: 12} {
-		scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: roundTrip, ttl: 5} }, func(s *leaseScript) {
-			h := s.hold(s.t.Context(), 1)
-			s.runFor(time.Minute)
-			s.expectHeld(h)
-			if endings := s.endings(); endings[0] != nil || len(endings) > maxStreams {
-				s.t.Errorf("with a round trip of %v, the streams ended so: %v", roundTrip, endings)
-			}
-		})
-	}
-}
-
-func TestABurstOfRenewalsIsNotTakenForAStuckStream(t *testing.T) {
-	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 300 * time.Microsecond, ttl: 15} }, func(s *leaseScript) {
-		var channels []<-chan *clientv3.LeaseKeepAliveResponse
-		for id := range clientv3.LeaseID(10000) {
-			ch, _ := s.listen(context.Background(), id+1, 16)
-			channels = append(channels, ch)
-		}
-		s.runFor(9 * time.Second)
-		if i := slices.IndexFunc(channels, func(ch <-chan *clientv3.LeaseKeepAliveResponse) bool { return len(ch) != 2 }); i >= 0 {
-			s.t.Errorf("lease %d was renewed %d times, want 2", i, len(channels[i]))
-		}
-		if n := len(s.endings()); n != 1 {
-			s.t.Errorf("they took %d streams", n)
-		}
+		s.expectClosed(s.hold(s.t.Context(), 1), 21*time.Second, 24*time.Second, ErrLeaseUncertain)
 	})
 }
 
@@ -379,42 +85,6 @@ func TestOneLeaseEndsAlone(t *testing.T) {
 			}
 		}
 	})
-}
-
-func TestAStaleTokenCallsForALoginAndANewStream(t *testing.T) {
-	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		if r.stream == 0 && r.at > 0 {
-			return scriptedAnswer{err: rpctypes.ErrGRPCInvalidAuthToken}
-		}
-		return scriptedAnswer{ttl: 5}
-	}, func(s *leaseScript) {
-		h := s.hold(s.t.Context(), 1)
-		s.runFor(20 * time.Second)
-		s.expectHeld(h)
-		if streams := len(s.endings()); streams != 2 || s.forgotten != 1 {
-			s.t.Errorf("it took %d streams and %d logins, want 2 and 1", streams, s.forgotten)
-		}
-	})
-}
-
-func TestRetryingBacksOffAndNeverOutlastsTheLease(t *testing.T) {
-	for _, failure := range []error{rpctypes.ErrGRPCNoLeader, rpctypes.ErrGRPCAuthFailed, status.Error(codes.Unavailable, "reset")} {
-		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-			if r.at > 0 {
-				return scriptedAnswer{err: failure}
-			}
-			return scriptedAnswer{ttl: 15}
-		}, func(s *leaseScript) {
-			s.expectClosed(s.hold(s.t.Context(), 1), 14*time.Second, 15*time.Second-1, ErrLeaseUncertain, rpctypes.Error(failure))
-			s.runFor(time.Minute)
-			if n := len(s.endings()); n < 5 || n > 80 {
-				s.t.Errorf("10 s of %v took %d streams", failure, n)
-			}
-			if n := s.logs.Len(); n != 2 {
-				s.t.Errorf("%d lines were logged, want one for the trouble and one for the loss", n)
-			}
-		})
-	}
 }
 
 func TestOnlyListenersThatRequireALeaderEndWithoutOne(t *testing.T) {
@@ -455,6 +125,28 @@ func TestOnlyListenersThatRequireALeaderEndWithoutOne(t *testing.T) {
 	})
 }
 
+func TestOneRefusalIsNotTakenForAClusterWithNoLeader(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.id == 2 {
+			return scriptedAnswer{err: rpctypes.ErrGRPCNoLeader}
+		}
+		return scriptedAnswer{ttl: 60}
+	}, func(s *leaseScript) {
+		s.open = func(ctx context.Context) (pb.Lease_LeaseKeepAliveClient, error) {
+			time.Sleep(50 * time.Millisecond)
+			return s.openScripted(ctx)
+		}
+		strict := s.hold(clientv3.WithRequireLeader(s.t.Context()), 1)
+		s.runFor(5 * time.Second)
+		// The lease that was refused leaves before the next stream is open.
+		brief := s.hold(s.t.Context(), 2)
+		s.runFor(30 * time.Millisecond)
+		brief.cancel()
+		s.runFor(10 * time.Second)
+		s.expectHeld(strict)
+	})
+}
+
 func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 	scriptLeases(t, promptly(3), func(s *leaseScript) {
 		unreadCtx, stopUnread := context.WithCancel(s.t.Context())
@@ -487,7 +179,7 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 }
 
 func TestHaltingWaitsOnlyBrieflyForASilentMember(t *testing.T) {
-	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: never} }, func(s *leaseScript) {
+	scriptLeases(t, silent, func(s *leaseScript) {
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(2 * time.Second)
 		s.halt()
@@ -500,19 +192,6 @@ func TestHaltingWaitsOnlyBrieflyForASilentMember(t *testing.T) {
 		ch, err := s.listen(s.t.Context(), 1, 1)
 		if _, open := <-ch; open || !errors.Is(err, errHalted) {
 			s.t.Errorf("afterwards, got %v and a channel that is open: %t", err, open)
-		}
-	})
-}
-
-func TestTheBookForgetsLeasesThatHaveRunOut(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var book leaseBook
-		for id := range clientv3.LeaseID(10000) {
-			book.note(id, expiry(time.Now(), 5))
-			time.Sleep(time.Second)
-		}
-		if n := len(book.deadlines); n > 200 || book.take(9999).IsZero() {
-			t.Errorf("the book has %d entries for 65 live or recent leases, or lost the newest", n)
 		}
 	})
 }

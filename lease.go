@@ -75,7 +75,7 @@ func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResp
 func (l *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
 	resp, err := l.Lease.Revoke(ctx, id)
 	if err == nil {
-		l.c.leases.take(id)
+		l.c.leases.forget(id)
 		for _, k := range l.c.leases.enrolled() {
 			k.revoked(id)
 		}

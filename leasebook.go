@@ -17,9 +17,10 @@ const lapsedMemory = time.Minute
 // value is ready to use.
 type leaseBook struct {
 	mu sync.Mutex
-	// deadlines has the leases that were granted or renewed here, and that are
-	// not being kept alive.
-	deadlines map[clientv3.LeaseID]time.Time
+	// deadlines has the leases that were granted or renewed here. They count from
+	// origin, which takes a third of the memory of a time.Time.
+	deadlines map[clientv3.LeaseID]time.Duration
+	origin    time.Time
 	sweepAt   int // the size at which to drop those that lapsed long ago
 	// keepers are those behind KeepAlive that have leases or a stream.
 	keepers map[*keeper]struct{}
@@ -31,25 +32,39 @@ type leaseBook struct {
 func (b *leaseBook) note(id clientv3.LeaseID, deadline time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.deadlines == nil {
+		b.origin = time.Now()
+	}
 	if len(b.deadlines) >= b.sweepAt {
-		horizon, kept := time.Now().Add(-lapsedMemory), make(map[clientv3.LeaseID]time.Time)
-		for id, t := range b.deadlines {
-			if t.After(horizon) {
-				kept[id] = t
+		horizon, kept := time.Since(b.origin)-lapsedMemory, make(map[clientv3.LeaseID]time.Duration)
+		for id, at := range b.deadlines {
+			if at > horizon {
+				kept[id] = at
 			}
 		}
 		b.deadlines, b.sweepAt = kept, 2*len(kept)+64
 	}
-	b.deadlines[id] = latest(b.deadlines[id], deadline)
+	at := deadline.Sub(b.origin)
+	if known, ok := b.deadlines[id]; !ok || at > known {
+		b.deadlines[id] = at
+	}
 }
 
-// take removes and returns what was noted of the lease, or zero.
-func (b *leaseBook) take(id clientv3.LeaseID) time.Time {
+// recall returns what was noted of the lease, or zero.
+func (b *leaseBook) recall(id clientv3.LeaseID) time.Time {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	deadline := b.deadlines[id]
+	if at, ok := b.deadlines[id]; ok {
+		return b.origin.Add(at)
+	}
+	return time.Time{}
+}
+
+// forget drops a lease that is gone. Its deadline may be years away.
+func (b *leaseBook) forget(id clientv3.LeaseID) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	delete(b.deadlines, id)
-	return deadline
 }
 
 func (b *leaseBook) enroll(k *keeper) {

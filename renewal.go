@@ -98,15 +98,15 @@ func (k *keeper) manageStreams(now time.Time) time.Time {
 		if now.Before(k.retryAt) {
 			return k.retryAt
 		}
-		if k.outstanding == 0 {
-			l, _ := k.calendar.first()
-			k.renew(l, now) // only an answer shows that a stream works
-		}
 		k.primary = k.openStream(now, k.dueLeases())
 		k.scoutAt = now.Add(minScoutGap)
 	}
 	if k.outstanding == 0 {
-		return time.Time{}
+		if k.lastErr == nil {
+			return time.Time{}
+		}
+		l, _ := k.calendar.first()
+		k.renew(l, now) // only an answer shows that a stream works
 	}
 
 	// One slow answer does not make a slow link.
@@ -179,6 +179,11 @@ func (k *keeper) answered(s *renewalStream, resp *pb.LeaseKeepAliveResponse) {
 	took := now.Sub(latest(request.at, s.worked)) // not counting its turn in a burst
 	s.worked = now
 
+	if resp.TTL > 0 {
+		k.book.note(request.lease.id, expiry(request.at, resp.TTL))
+	} else {
+		k.book.forget(request.lease.id)
+	}
 	if len(request.lease.listeners) > 0 {
 		k.acknowledged(request, resp, now)
 	}
@@ -208,9 +213,6 @@ func (k *keeper) working(s *renewalStream, now time.Time) {
 	}
 	k.since, k.lastErr, k.stale, k.avoid = now, nil, 0, nil
 	k.leader.reset()
-	if now.Sub(s.began) > steadyAfter || k.outstanding == 0 {
-		k.pause = backoff{}
-	}
 }
 
 // ended takes the end of s.
@@ -249,6 +251,9 @@ func (k *keeper) ended(s *renewalStream, err error) {
 	}
 	k.failed(err, s.worked, now)
 	if wasPrimary {
+		if !s.worked.IsZero() && now.Sub(s.began) > steadyAfter {
+			k.pause = backoff{}
+		}
 		k.retryAt = now.Add(k.pause.after(err, leasePause))
 	}
 }

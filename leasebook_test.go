@@ -1,0 +1,123 @@
+package etcdx
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
+	scriptLeases(t, silent, func(s *leaseScript) {
+		s.book.note(1, expiry(s.start, 3))
+		s.book.note(2, expiry(s.start, 60))
+		s.runFor(time.Second)
+		short, long, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3)
+		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
+		for _, h := range []*heldLease{long, foreign} {
+			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrLeaseUncertain)
+		}
+	})
+}
+
+func TestALapsedLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.id == 1 {
+			return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60}
+		}
+		return scriptedAnswer{after: never}
+	}, func(s *leaseScript) {
+		s.book.note(1, expiry(s.start, 3))
+		s.book.note(2, expiry(s.start, 3))
+		s.runFor(time.Minute)
+		for id := range clientv3.LeaseID(200) { // enough for a sweep
+			s.book.note(100+id, time.Now())
+		}
+		// The loss of lease 2 is remembered too.
+		for _, id := range []clientv3.LeaseID{1, 2, 2} {
+			began := time.Now()
+			ch, err := s.listen(s.t.Context(), id, 1)
+			select {
+			case _, renewed := <-ch:
+				if took := time.Since(began); err != nil || renewed != (id == 1) || took > lapsedWait {
+					s.t.Errorf("lease %d: got %v after %v, renewed: %t", id, err, took, renewed)
+				}
+			default:
+				s.t.Errorf("lease %d has an open channel and no renewal", id)
+			}
+		}
+	})
+}
+
+func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
+	for name, holdBriefly := range map[string]func(*leaseScript){
+		"after its listener left": func(s *leaseScript) {
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(time.Second)
+			h.cancel()
+		},
+		"after there was no leader": func(s *leaseScript) {
+			s.expectClosed(s.hold(clientv3.WithRequireLeader(s.t.Context()), 1), 0, 4*time.Second, rpctypes.ErrNoLeader)
+		},
+		"after another lease client was closed": func(s *leaseScript) {
+			s.holdElsewhere(1).halt()
+		},
+		"while another lease client holds it": func(s *leaseScript) {
+			s.t.Cleanup(s.holdElsewhere(1).halt)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			scriptLeases(t, firstThen(scriptedAnswer{ttl: 5}, scriptedAnswer{err: rpctypes.ErrGRPCNoLeader}), func(s *leaseScript) {
+				holdBriefly(s)
+				s.expectClosed(s.hold(s.t.Context(), 1), 4800*time.Millisecond, 5*time.Second-1, ErrLeaseUncertain)
+			})
+		})
+	}
+}
+
+// holdElsewhere has a second keeper of the same client hold a lease for a second.
+func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *keeper {
+	other := newKeeper(context.Background(), s.keeperEnv, false)
+	if _, err := other.listen(context.Background(), id, 1); err != nil {
+		s.t.Fatal(err)
+	}
+	s.runFor(time.Second)
+	return other
+}
+
+func TestALeaseInItsLastMomentIsStillTried(t *testing.T) {
+	scriptLeases(t, promptly(5), func(s *leaseScript) {
+		s.book.note(1, expiry(s.start, 5))
+		s.runFor(4910 * time.Millisecond)
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
+	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60} }, func(s *leaseScript) {
+		s.book.note(1, expiry(s.start, 60))
+		s.hold(s.t.Context(), 1).cancel()
+		s.runFor(4500 * time.Millisecond)
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+func TestTheBookForgetsLeasesThatHaveRunOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var book leaseBook
+		for id := range clientv3.LeaseID(10000) {
+			book.note(id, expiry(time.Now(), 5))
+			time.Sleep(time.Second)
+		}
+		if n := len(book.deadlines); n > 200 || book.recall(9999).IsZero() {
+			t.Errorf("the book has %d entries for 65 live or recent leases, or lost the newest", n)
+		}
+	})
+}

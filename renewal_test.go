@@ -1,0 +1,122 @@
+package etcdx
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+func TestBackingOffDoesNotSleepThroughALeasesLastChance(t *testing.T) {
+	for range 50 { // the pauses are random
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+			if r.at > 0 && r.at < 4300*time.Millisecond {
+				return scriptedAnswer{err: status.Error(codes.Unavailable, "no healthy upstream")}
+			}
+			return scriptedAnswer{ttl: 5}
+		}, func(s *leaseScript) {
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(10 * time.Second)
+			s.expectHeld(h)
+		})
+	}
+}
+
+func TestAStreamOpenedAfterTheElectionTakesOver(t *testing.T) {
+	// The leader freezes at each point of the cycle in turn. What is sent before
+	// the next one is elected, 2.5 s later, hangs.
+	for frozen := 100 * time.Millisecond; frozen < 4*time.Second; frozen += 100 * time.Millisecond {
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+			if r.at >= frozen && r.at < frozen+2500*time.Millisecond {
+				return scriptedAnswer{after: 7 * time.Second, err: rpctypes.ErrGRPCTimeout}
+			}
+			return scriptedAnswer{ttl: 5}
+		}, func(s *leaseScript) {
+			a, b := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2)
+			s.runFor(30 * time.Second)
+			s.expectHeld(a, b)
+			if open := slices.DeleteFunc(s.endings(), func(err error) bool { return err != nil }); len(open) != 1 {
+				s.t.Errorf("%d streams are open, want 1", len(open))
+			}
+		})
+	}
+}
+
+func TestASlowStreamIsNeverGivenUp(t *testing.T) {
+	for roundTrip, maxStreams := range map[time.Duration]int{800 * time.Millisecond: 1, 2 * time.Second: 12} {
+		scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: roundTrip, ttl: 5} }, func(s *leaseScript) {
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(time.Minute)
+			s.expectHeld(h)
+			if endings := s.endings(); endings[0] != nil || len(endings) > maxStreams {
+				s.t.Errorf("with a round trip of %v, the streams ended so: %v", roundTrip, endings)
+			}
+		})
+	}
+}
+
+func TestABurstOfRenewalsIsNotTakenForAStuckStream(t *testing.T) {
+	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 300 * time.Microsecond, ttl: 15} }, func(s *leaseScript) {
+		var channels []<-chan *clientv3.LeaseKeepAliveResponse
+		for id := range clientv3.LeaseID(10000) {
+			ch, _ := s.listen(context.Background(), id+1, 16)
+			channels = append(channels, ch)
+		}
+		s.runFor(9 * time.Second)
+		if i := slices.IndexFunc(channels, func(ch <-chan *clientv3.LeaseKeepAliveResponse) bool { return len(ch) != 2 }); i >= 0 {
+			s.t.Errorf("lease %d was renewed %d times, want 2", i, len(channels[i]))
+		}
+		if n := len(s.endings()); n != 1 {
+			s.t.Errorf("they took %d streams", n)
+		}
+	})
+}
+
+func TestAStaleTokenCallsForALoginAndANewStream(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.stream == 0 && r.at > 0 {
+			return scriptedAnswer{err: rpctypes.ErrGRPCInvalidAuthToken}
+		}
+		return scriptedAnswer{ttl: 5}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(20 * time.Second)
+		s.expectHeld(h)
+		if streams := len(s.endings()); streams != 2 || s.forgotten != 1 {
+			s.t.Errorf("it took %d streams and %d logins, want 2 and 1", streams, s.forgotten)
+		}
+	})
+}
+
+func TestRetryingBacksOffAndNeverOutlastsTheLease(t *testing.T) {
+	for _, failure := range []error{rpctypes.ErrGRPCNoLeader, rpctypes.ErrGRPCAuthFailed, status.Error(codes.Unavailable, "reset")} {
+		scriptLeases(t, firstThen(scriptedAnswer{ttl: 15}, scriptedAnswer{err: failure}), func(s *leaseScript) {
+			s.expectClosed(s.hold(s.t.Context(), 1), 14*time.Second, 15*time.Second-1, ErrLeaseUncertain, rpctypes.Error(failure))
+			s.runFor(time.Minute)
+			if n := len(s.endings()); n < 5 || n > 80 {
+				s.t.Errorf("10 s of %v took %d streams", failure, n)
+			}
+			if n := s.logs.Len(); n != 2 {
+				s.t.Errorf("%d lines were logged, want one for the trouble and one for the loss", n)
+			}
+		})
+	}
+}
+
+func TestStreamsThatEndAfterOneAnswerAreNotReopenedInATightLoop(t *testing.T) {
+	scriptLeases(t, func(scriptedRenewal) scriptedAnswer {
+		return scriptedAnswer{after: time.Millisecond, ttl: 60, last: true}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(10 * time.Second)
+		s.expectHeld(h)
+		if n := len(s.endings()); n > 80 {
+			s.t.Errorf("10 s took %d streams", n)
+		}
+	})
+}
