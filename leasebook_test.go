@@ -121,3 +121,12 @@ func TestTheBookForgetsLeasesThatHaveRunOut(t *testing.T) {
 		}
 	})
 }
+
+func TestTheBookForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3600}, scriptedAnswer{ttl: 0}), func(s *leaseScript) {
+		s.expectClosed(s.hold(s.t.Context(), 1), 20*time.Minute, 21*time.Minute, rpctypes.ErrLeaseNotFound)
+		if !s.book.recall(1).IsZero() {
+			s.t.Error("the lease is still in the book")
+		}
+	})
+}
