@@ -116,9 +116,9 @@ func (k *keeper) halt() {
 	}
 }
 
-// acknowledged takes the server's answer to a renewal.
-func (k *keeper) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, now time.Time) {
-	l, deadline := r.lease, expiry(r.at, resp.TTL)
+// acknowledged takes the server's answer to a renewal, which holds until deadline.
+func (k *keeper) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, deadline, now time.Time) {
+	l := r.lease
 	if resp.TTL > 0 && deadline.After(now) && deadline.After(l.proven) {
 		l.proven, l.deadline = deadline, deadline
 	}

@@ -179,13 +179,14 @@ func (k *keeper) answered(s *renewalStream, resp *pb.LeaseKeepAliveResponse) {
 	took := now.Sub(latest(request.at, s.worked)) // not counting its turn in a burst
 	s.worked = now
 
+	deadline := expiry(request.at, resp.TTL)
 	if resp.TTL > 0 {
-		k.book.note(request.lease.id, expiry(request.at, resp.TTL))
+		k.book.note(request.lease.id, deadline)
 	} else {
 		k.book.forget(request.lease.id)
 	}
 	if len(request.lease.listeners) > 0 {
-		k.acknowledged(request, resp, now)
+		k.acknowledged(request, resp, deadline, now)
 	}
 	if !s.retired {
 		k.latency = [2]time.Duration{took, k.latency[0]}

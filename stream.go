@@ -17,7 +17,8 @@ import (
 // interceptStream tethers watch and keep-alive streams to their member's
 // health. Working at this level reaches clientv3's own watcher and lessor too.
 func (c *client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	if plan := loginPlanOf(ctx); plan != nil && !insideClientv3(ctx) {
+	plan := loginPlanOf(ctx)
+	if plan != nil && !insideClientv3(ctx) {
 		c.streamDisplaced.Store(true)
 		if plan.stale {
 			if err := c.provokeLogin(ctx, cc); err != nil {
@@ -26,12 +27,10 @@ func (c *client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 		}
 	}
 	ctx, call := c.prepare(ctx, cc)
-	s := &observedStream{ctx: ctx, call: call, release: func() {}}
+	s := &observedStream{c: c, ctx: ctx, call: call, release: func() {}}
 	if cc == c.conn.Load() && (method == pb.Watch_Watch_FullMethodName || method == pb.Lease_LeaseKeepAlive_FullMethodName) {
 		s.ctx, s.release = c.pool.Tether(ctx, call)
-		if c.healthInterval > 0 && loginPlanOf(ctx) == nil {
-			s.justLoggedIn = c
-		}
+		s.justLoggedIn = c.healthInterval > 0 && plan == nil
 	}
 	var err error
 	if s.ClientStream, err = streamer(s.ctx, desc, cc, method, opts...); err != nil {
@@ -44,11 +43,12 @@ func (c *client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 // its own end if the pool brought that about.
 type observedStream struct {
 	grpc.ClientStream
+	c       *client
 	ctx     context.Context
 	call    *pool.Call
 	release func()
 	// justLoggedIn is set until the first response, on a stream of clientv3's own.
-	justLoggedIn *client
+	justLoggedIn bool
 }
 
 // These are plain Unavailable, on which clientv3 reopens a stream and resumes.
@@ -64,11 +64,11 @@ func (s *observedStream) RecvMsg(m any) error {
 	switch resp := m.(type) {
 	case *pb.WatchResponse:
 		s.call.Answered(len(resp.Events) > 0)
-		if c := s.justLoggedIn; c != nil {
-			if s.justLoggedIn = nil; c.tokenCameTooSoon(resp) {
-				s.release()
-				return errTokenTooNew
-			}
+		first := s.justLoggedIn
+		s.justLoggedIn = false
+		if first && s.c.tokenCameTooSoon(resp) {
+			s.release()
+			return errTokenTooNew
 		}
 	case *pb.LeaseKeepAliveResponse:
 		s.call.Answered(true)
