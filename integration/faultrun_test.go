@@ -19,12 +19,15 @@ import (
 )
 
 // runFaults kills, freezes and isolates a member in turn, the one that victim
-// names, and resets all client connections after each.
-func runFaults(t *testing.T, c *cluster.Fixture, victim func() *cluster.Member) {
+// names, and resets all client connections after each. A fault lasts for 3 s,
+// and until during has returned.
+func runFaults(t *testing.T, c *cluster.Fixture, victim func() *cluster.Member, during func()) {
 	for _, f := range []fault{kill, freeze, isolate} {
 		m := victim()
 		f.inflict(m)
-		time.Sleep(3 * time.Second) // how long a fault lasts
+		over := time.After(3 * time.Second)
+		during()
+		<-over
 		check(t, f.undo(m))
 		c.Leader()
 		eachFront(c, (*proxy.Proxy).Reset)
@@ -55,13 +58,16 @@ func TestWatchesEqualTheStoresHistoryUnderFaults(t *testing.T) {
 		var writer sync.WaitGroup
 		defer writer.Wait()
 		defer stop()
-		writer.Go(func() { scribble(writing, c.Admin()) })
-		runFaults(t, c, func() *cluster.Member {
+		var written atomic.Int64
+		writer.Go(func() { scribble(writing, c.Admin(), &written) })
+		victim := func() *cluster.Member {
 			if m := c.Member(serving.Load()); m != nil {
 				return m
 			}
 			return c.Leader()
-		})
+		}
+		// An election can take all of a fault's 3 s, and leave nothing to miss.
+		runFaults(t, c, victim, func() { awaitMore(t, &written, 75, "writes") })
 		stop()
 		writer.Wait()
 		put(t, c, endKey, "")
@@ -101,8 +107,21 @@ func eventsToEnd(t *testing.T, watch clientv3.WatchChan, serving *atomic.Uint64)
 	return events
 }
 
-// scribble writes under the watched prefix and beside it, until ctx ends.
-func scribble(ctx context.Context, kv clientv3.KV) {
+// awaitMore waits until count has grown by n.
+func awaitMore(t *testing.T, count *atomic.Int64, n int64, what string) {
+	t.Helper()
+	from := count.Load()
+	cluster.Eventually(t, patience, func() error {
+		if got := count.Load() - from; got < n {
+			return fmt.Errorf("got %d more %s, want %d", got, what, n)
+		}
+		return nil
+	})
+}
+
+// scribble writes under the watched prefix and beside it, until ctx ends. It
+// counts the writes that are acknowledged; others may take effect too.
+func scribble(ctx context.Context, kv clientv3.KV, written *atomic.Int64) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	key := func() string { return fmt.Sprintf("%c/%d", "wwx"[rng.IntN(3)], rng.IntN(4)) }
 	for i := 0; ctx.Err() == nil; i++ {
@@ -114,7 +133,9 @@ func scribble(ctx context.Context, kv clientv3.KV) {
 			op = clientv3.OpTxn(nil, []clientv3.Op{op, clientv3.OpPut("w/txn", fmt.Sprint(i))}, nil)
 		}
 		ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
-		_, _ = kv.Do(ctx, op) // the store's history says which ones counted
+		if _, err := kv.Do(ctx, op); err == nil {
+			written.Add(1)
+		}
 		cancel()
 		time.Sleep(10 * time.Millisecond)
 	}
@@ -149,7 +170,7 @@ func TestNoTwoClientsEverHoldOneLock(t *testing.T) {
 		for range 2 {
 			l.cutOffHolder()
 		}
-		runFaults(t, c, c.Leader)
+		runFaults(t, c, c.Leader, func() {})
 		l.cutOffHolder()
 	})
 }
@@ -209,15 +230,9 @@ func (l *lockRun) contend(ctx context.Context, who *contender) {
 func (l *lockRun) cutOffHolder() {
 	l.stay.Store(true)
 	who, _ := receive(l.t, l.holding)
-	turns := l.turns.Load()
 	for _, link := range who.links {
 		link.Pause()
 		defer link.Resume()
 	}
-	cluster.Eventually(l.t, patience, func() error {
-		if l.turns.Load() == turns {
-			return fmt.Errorf("nobody else has got the lock")
-		}
-		return nil
-	})
+	awaitMore(l.t, &l.turns, 1, "turns at the lock")
 }
