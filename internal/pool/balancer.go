@@ -317,6 +317,9 @@ func (b *members) endpoints() ([]Endpoint, <-chan struct{}) {
 	for i, m := range b.list {
 		eps[i] = m.dial
 	}
+	if b.ctx.Err() != nil {
+		return eps, nil // Close has sent the last signal
+	}
 	return eps, b.changed
 }
 

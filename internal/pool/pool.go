@@ -113,8 +113,8 @@ func ChoosesPolicy(opts []grpc.DialOption) bool {
 }
 
 // Endpoints returns the state of each endpoint, in the resolver's order, and a
-// channel that is closed when that changes. Both are nil if p is not under a
-// connection that is in use.
+// channel that is closed when that changes. The channel is nil if p is not under
+// a connection that is in use.
 func (p *Pool) Endpoints() ([]Endpoint, <-chan struct{}) {
 	return p.current.Load().endpoints()
 }
