@@ -109,6 +109,17 @@ func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 	})
 }
 
+// Renewals on different streams can be answered in any order.
+func TestAnOlderRenewalDoesNotShortenWhatTheBookKnows(t *testing.T) {
+	var book leaseBook
+	newer := time.Now().Add(time.Minute)
+	book.note(1, newer)
+	book.note(1, newer.Add(-time.Second))
+	if got := book.recall(1); !got.Equal(newer) {
+		t.Errorf("the deadline moved by %v", got.Sub(newer))
+	}
+}
+
 func TestTheBookForgetsLeasesThatHaveRunOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var book leaseBook

@@ -3,6 +3,7 @@ package etcdx
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -117,6 +118,24 @@ func TestStreamsThatEndAfterOneAnswerAreNotReopenedInATightLoop(t *testing.T) {
 		s.expectHeld(h)
 		if n := len(s.endings()); n > 80 {
 			s.t.Errorf("10 s took %d streams", n)
+		}
+	})
+}
+
+func TestBackingOffStartsOverAfterAStreamHasWorked(t *testing.T) {
+	const again = 20 * time.Second
+	var failedAgain atomic.Bool
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.at < 3*time.Second || r.at >= again && !failedAgain.Swap(true) {
+			return scriptedAnswer{err: status.Error(codes.Unavailable, "reset")}
+		}
+		return scriptedAnswer{ttl: 5}
+	}, func(s *leaseScript) {
+		s.hold(s.t.Context(), 1)
+		s.runFor(again + 5*time.Second)
+		seen := slices.DeleteFunc(s.renewalsSeen(), func(r scriptedRenewal) bool { return r.at < again })
+		if pause := seen[1].at - seen[0].at; pause > firstPause {
+			s.t.Errorf("the first pause of a new outage was %v", pause)
 		}
 	})
 }
