@@ -50,6 +50,23 @@ func awaitServers(t *testing.T, cli *clientv3.Client, want int) {
 	})
 }
 
+// startNearby returns a client that knows its members to be within 50 ms, since
+// no other checks on them after a pause. A crowded machine can make them look
+// further off. A client's first call waits for a probe, and so bounds its time.
+func startNearby(t *testing.T, c *cluster.Fixture) (cli *clientv3.Client) {
+	t.Helper()
+	cluster.Eventually(t, patience, func() error {
+		cli = subject.Start(t, c.ClientConfig())
+		began := time.Now()
+		_, err := cli.Get(bounded(t), "key", clientv3.WithSerializable())
+		if took := time.Since(began); err == nil && took > 50*time.Millisecond {
+			err = fmt.Errorf("the first call took %v", took)
+		}
+		return err
+	})
+	return cli
+}
+
 func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 	needsMembers(t)
 	t.Parallel()
@@ -57,7 +74,7 @@ func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{Size: 3})
-			busy, idle := subject.Start(t, c.ClientConfig()), subject.Start(t, c.ClientConfig())
+			busy, idle := subject.Start(t, c.ClientConfig()), startNearby(t, c)
 			awaitServers(t, idle, 3)
 			awaitServers(t, busy, 3)
 
