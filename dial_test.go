@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -222,6 +223,32 @@ func TestACallThatWasSentBeforeTheConnectionBrokeMayHaveBeenApplied(t *testing.T
 	for range 2 {
 		checkEverySpelling(t, <-errs, answers{class: "unavailable", code: codes.Unavailable, transient: true, maybeApplied: true})
 	}
+}
+
+func TestReconnectsAreSpreadOutAndUnderTwoSecondsApart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dials := make(chan time.Time, 100)
+		cli := mustNew(t, dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
+			dials <- time.Now()
+			return refuseDial(ctx, addr)
+		}, "127.0.0.1:2379"))
+		cli.ActiveConnection().Connect()
+
+		for range 10 { // until the pauses have stopped growing
+			<-dials
+		}
+		pauses, last := make(map[time.Duration]bool), <-dials
+		for range 10 {
+			now := <-dials
+			if now.Sub(last) >= 2*time.Second {
+				t.Errorf("the client waited %v to dial again", now.Sub(last))
+			}
+			pauses[now.Sub(last)], last = true, now
+		}
+		if len(pauses) < 5 {
+			t.Errorf("10 pauses took %v", pauses)
+		}
+	})
 }
 
 func TestWaitReadyReturnsOnceAnEndpointComesUp(t *testing.T) {
