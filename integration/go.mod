@@ -13,7 +13,10 @@ require (
 	google.golang.org/grpc v1.83.2
 )
 
-require github.com/anishathalye/porcupine v1.3.1
+require (
+	github.com/anishathalye/porcupine v1.3.1
+	go.etcd.io/etcd/etcdutl/v3 v3.7.4
+)
 
 require (
 	github.com/beorn7/perks v1.0.1 // indirect

@@ -58,7 +58,7 @@ func (c *Cluster) ClientConfig() clientv3.Config {
 // Admin returns a plain clientv3 client, logged in as root, that bypasses the
 // client proxies. The cluster owns it.
 //
-// It sends no new call to a member that is killed, frozen or isolated, and goes
+// It sends no new call to a member that is under a fault, and goes
 // back to that member once Leader has seen it recover. A write during an election
 // can still be lost, so call Leader first if the leader was hit.
 func (c *Cluster) Admin() *clientv3.Client { return c.admin }
@@ -79,18 +79,19 @@ func (c *Cluster) steerAdmin() {
 
 // dial returns a client for the harness's own use, which logs in as root when
 // it has to.
-func (c *Cluster) dial(urls []string) (*clientv3.Client, error) {
+func (c *Cluster) dial(urls []string, opts ...grpc.DialOption) (*clientv3.Client, error) {
 	cfg := c.ClientConfig()
 	cfg.Endpoints = urls
 	cfg.Username, cfg.Password = "", ""
 	if cfg.TLS != nil {
 		cfg.TLS.InsecureSkipVerify = true // Config.ServerCert may be flawed on purpose
 	}
-	login := &rootLogin{cluster: c}
+	login := c.newLogin()
 	cfg.DialOptions = append(login.dialOptions(), grpc.WithConnectParams(grpc.ConnectParams{
 		Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},
 		MinConnectTimeout: patience,
 	}))
+	cfg.DialOptions = append(cfg.DialOptions, opts...)
 
 	client, err := clientv3.New(cfg)
 	if err != nil {

@@ -25,8 +25,9 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 )
 
-// A Cluster is a set of running etcd members. Its fields never change, and its
-// methods other than AddLearner and Close are safe for concurrent use.
+// A Cluster is a set of running etcd members. Its fields never change. Its
+// methods are safe for concurrent use, except Close and those that change the
+// membership or replace the data.
 type Cluster struct {
 	// Members are the voting members that the cluster started with.
 	Members []*Member
@@ -46,12 +47,14 @@ type Cluster struct {
 	dir         string
 	serverFiles certs.Files
 	admin       *clientv3.Client
+	rebuilds    int
 
 	steering sync.Mutex // orders the changes to admin's endpoints
 
 	mu       sync.Mutex
 	learners []*Member
 	auth     bool
+	logins   []*rootLogin
 	logs     []string // paths
 	cleanups []func()
 }
@@ -205,7 +208,7 @@ func (c *Cluster) AtLeast(major, minor, patch int64) bool {
 func (c *Cluster) AddLearner() (*Member, error) {
 	others := c.all()
 	if slices.ContainsFunc(others, (*Member).faulted) {
-		return nil, errors.New("adding a learner: a member is killed, frozen or isolated")
+		return nil, errors.New("adding a learner: a member is under a fault")
 	}
 	m, err := c.newMember(fmt.Sprintf("m%d", len(others)))
 	if err != nil {

@@ -35,6 +35,9 @@ type Config struct {
 	// AdvertiseClientURL is what every member advertises in place of its proxy.
 	AdvertiseClientURL string
 
+	// Fsync has the members sync what they write, which HangDisk needs.
+	Fsync bool
+
 	// Flags are passed to every member last, so they override the harness's own.
 	Flags []string
 }
@@ -75,9 +78,10 @@ func (m *Member) flags(initialCluster, state string) []string {
 	}
 	flags := []string{
 		"--name=" + m.Name,
-		"--data-dir=" + c.path(m.Name),
+		"--data-dir=" + m.dataDir(),
 		"--initial-cluster=" + initialCluster,
 		"--initial-cluster-state=" + state,
+		"--initial-cluster-token=" + c.token(),
 		"--listen-client-urls=" + m.DirectEndpoint(),
 		"--advertise-client-urls=" + advertised,
 		"--listen-metrics-urls=http://" + m.MetricsAddr(),
@@ -95,7 +99,7 @@ func (m *Member) flags(initialCluster, state string) []string {
 
 		// What is written outlives SIGKILL without fsync, and a busy disk then
 		// causes no elections.
-		"--unsafe-no-fsync=true",
+		"--unsafe-no-fsync=" + strconv.FormatBool(!cfg.Fsync),
 		"--bcrypt-cost=4",
 		"--enable-grpc-gateway=false",
 		// The check refuses a new member for the cluster's first five seconds.

@@ -1,5 +1,7 @@
 package cluster
 
+import "syscall"
+
 // Every fault is in force when its method returns, and repeating one is harmless.
 // Different members may be faulted concurrently; one member, by one goroutine at
 // a time.
@@ -10,7 +12,17 @@ func (m *Member) Kill() {
 	m.fault(&m.killed)
 	m.Proxy.Refuse()
 	m.peerProxy.Refuse()
+	m.process().signal(syscall.SIGKILL)
+	m.releaseStorage()
 	m.process().kill()
+}
+
+// Terminate sends SIGTERM, and returns while the member shuts down. It refuses new
+// clients at once, and waits some seconds for open streams to end. Restart undoes it.
+func (m *Member) Terminate() {
+	m.fault(&m.killed)
+	m.Proxy.Refuse()
+	m.process().signal(syscall.SIGTERM)
 }
 
 // Restart starts a killed member again, with its data and addresses. It returns
@@ -79,7 +91,18 @@ func (m *Member) faulted() bool {
 	return m.faultedLocked()
 }
 
-func (m *Member) faultedLocked() bool { return m.killed || m.frozen || m.isolated }
+func (m *Member) faultedLocked() bool { return m.locked || m.outOfRaftLocked() }
+
+// outOfRaft reports whether a fault keeps the member from leading its peers.
+func (m *Member) outOfRaft() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.outOfRaftLocked()
+}
+
+func (m *Member) outOfRaftLocked() bool {
+	return m.killed || m.frozen || m.isolated || m.diskHung || m.stray
+}
 
 func (m *Member) suspect() bool {
 	m.mu.Lock()

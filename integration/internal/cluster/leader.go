@@ -13,10 +13,10 @@ import (
 // probeTimeout cuts short a read that an election has orphaned.
 const probeTimeout = 2 * time.Second
 
-// Leader waits until all voters that are not killed, frozen or isolated name the
-// same one of themselves as leader, and have applied all that was committed before
-// the call. That makes it the way to wait for recovery, too. Without a quorum it
-// fails after 30 s.
+// Leader waits until all voters that are under no fault name the same leader, and
+// have applied all that was committed before the call. That makes it the way to
+// wait for recovery, too. The leader is one of them, or has a locked backend, which
+// causes no election. Without a quorum it fails after 30 s.
 func (c *Cluster) Leader() (*Member, error) {
 	var leader *Member
 	err := Wait(patience, func() (err error) {
@@ -39,6 +39,21 @@ func (c *Cluster) Followers() ([]*Member, error) {
 	return slices.DeleteFunc(c.unfaulted(), func(m *Member) bool { return m == leader }), nil
 }
 
+// MoveLeader hands the leadership to m, and waits as Leader does.
+func (c *Cluster) MoveLeader(m *Member) error {
+	leader, err := c.Leader()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := patiently()
+	defer cancel()
+	if _, err := leader.client.MoveLeader(ctx, m.ID); err != nil {
+		return fmt.Errorf("moving the leadership from %v to %v: %w", leader, m, err)
+	}
+	_, err = c.Leader()
+	return err
+}
+
 func (c *Cluster) unfaulted() []*Member {
 	return slices.DeleteFunc(slices.Clone(c.Members), (*Member).faulted)
 }
@@ -46,7 +61,7 @@ func (c *Cluster) unfaulted() []*Member {
 func (c *Cluster) agreedLeader() (*Member, error) {
 	members := c.unfaulted()
 	if len(members) == 0 {
-		return nil, errors.New("every member is killed, frozen or isolated")
+		return nil, errors.New("every member is under a fault")
 	}
 	var leader *Member
 	for _, m := range members {
@@ -58,7 +73,7 @@ func (c *Cluster) agreedLeader() (*Member, error) {
 		switch {
 		case named == nil:
 			return nil, fmt.Errorf("%v has no leader", m)
-		case named.faulted():
+		case named.outOfRaft():
 			return nil, fmt.Errorf("%v still follows %v", m, named)
 		case leader != nil && named != leader:
 			return nil, fmt.Errorf("%v follows %v, and others follow %v", m, named, leader)

@@ -25,6 +25,24 @@ type rootLogin struct {
 	token   atomic.Pointer[string]
 }
 
+func (c *Cluster) newLogin() *rootLogin {
+	l := &rootLogin{cluster: c}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.logins = append(c.logins, l)
+	return l
+}
+
+// forgetTokens is for when the raft index goes back. A member does not refuse a
+// simple token from a later index, but waits until it has reached that index.
+func (c *Cluster) forgetTokens() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.logins {
+		l.token.Store(nil)
+	}
+}
+
 func (l *rootLogin) dialOptions() []grpc.DialOption {
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(l.unary), grpc.WithChainStreamInterceptor(l.stream)}
 }

@@ -24,6 +24,22 @@ func (c *Cluster) openLog(name string) (*os.File, error) {
 	return os.OpenFile(path, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
 }
 
+// timesLogged counts text in the log of the processes with this name.
+func (c *Cluster) timesLogged(name, text string) int {
+	log, _ := os.ReadFile(c.path(name + ".log")) // there is none before the first run
+	return strings.Count(string(log), text)
+}
+
+// awaitLogged waits until text is in p's log more often than before.
+func (c *Cluster) awaitLogged(p *process, text string, before int) error {
+	return p.await(func() error {
+		if c.timesLogged(p.name, text) == before {
+			return fmt.Errorf("%s is not in its log", text)
+		}
+		return nil
+	})
+}
+
 // LogTails returns the last lines that each of the cluster's processes logged.
 func (c *Cluster) LogTails() string {
 	c.mu.Lock()

@@ -13,6 +13,7 @@ import (
 )
 
 // A Member is one etcd server. Its fields and addresses outlive a restart.
+// Only Cluster.Rebuild and Cluster.Replace change its ID.
 type Member struct {
 	Name string
 	ID   uint64
@@ -34,7 +35,11 @@ type Member struct {
 	killed    bool
 	frozen    bool
 	isolated  bool
-	suspected bool // faulted since Leader last saw it work
+	stray     bool
+	diskHung  bool
+	locked    bool
+	release   func() // ends HangDisk or LockBackend
+	suspected bool   // faulted since Leader last saw it work
 }
 
 func (c *Cluster) newMember(name string) (_ *Member, err error) {
@@ -72,6 +77,8 @@ func (m *Member) DirectEndpoint() string { return m.cluster.clientURL(m.clientPo
 // MetricsAddr returns the host:port of the member's plain HTTP metrics listener.
 func (m *Member) MetricsAddr() string { return m.metricsPort.Addr() }
 
+func (m *Member) dataDir() string { return m.cluster.path(m.Name) }
+
 func (m *Member) peerURL() string { return "https://" + m.peerProxy.Addr() }
 
 // Client returns a plain clientv3 client to DirectEndpoint alone. The cluster
@@ -98,6 +105,9 @@ func (m *Member) launch() error {
 	if !m.killed {
 		return nil
 	}
+	if m.proc != nil {
+		m.proc.kill() // after Terminate it may still be shutting down
+	}
 	p, err := m.cluster.spawn(m.Name, m.args)
 	if err != nil {
 		return err
@@ -108,20 +118,34 @@ func (m *Member) launch() error {
 
 // open lets the proxies accept, once the process listens behind them.
 func (m *Member) open() error {
+	if err := m.openToPeers(); err != nil {
+		return err
+	}
+	return m.Proxy.Accept()
+}
+
+func (m *Member) openToPeers() error {
 	// etcd opens its peer port before its client port.
 	if err := m.process().awaitListening(m.clientPort.Addr()); err != nil {
 		return err
 	}
-	if err := m.peerProxy.Accept(); err != nil {
-		return err
-	}
-	return m.Proxy.Accept()
+	return m.peerProxy.Accept()
 }
 
 // connect waits until the member serves, and creates its client.
 func (m *Member) connect() (err error) {
 	m.client, err = m.cluster.awaitServing(m.process(), m.DirectEndpoint())
 	return err
+}
+
+// ClusterID asks the member which cluster it belongs to.
+func (m *Member) ClusterID() (id uint64, err error) {
+	err = m.process().await(func() error {
+		status, err := m.status()
+		id = status.GetHeader().GetClusterId()
+		return err
+	})
+	return id, err
 }
 
 // identify learns the member's ID and the cluster's version.

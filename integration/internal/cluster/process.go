@@ -47,7 +47,7 @@ func childEnviron() []string {
 	return append(env, childEnv+"=1", "GORACE=report_bugs=0 halt_on_error=0 exitcode=0")
 }
 
-// A process is one run of etcd.
+// A process is one run of etcd, or of strace.
 type process struct {
 	name   string
 	cmd    *exec.Cmd
@@ -60,6 +60,10 @@ func (c *Cluster) spawn(name string, args []string) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
+	return c.run(name, bin, args)
+}
+
+func (c *Cluster) run(name, bin string, args []string) (*process, error) {
 	log, err := c.openLog(name)
 	if err != nil {
 		return nil, err
@@ -106,7 +110,9 @@ func (p *process) freeze() {
 	}
 }
 
-func (p *process) thaw() { _ = p.cmd.Process.Signal(syscall.SIGCONT) }
+func (p *process) thaw() { p.signal(syscall.SIGCONT) }
+
+func (p *process) signal(s syscall.Signal) { _ = p.cmd.Process.Signal(s) }
 
 // await is Wait, but gives up as soon as the process exits.
 func (p *process) await(condition func() error) error {

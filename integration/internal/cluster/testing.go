@@ -1,15 +1,19 @@
 package cluster
 
 import (
+	"errors"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/gateway"
 )
 
 // A Fixture is a Cluster whose methods fail the test instead of returning an
 // error. Call those from the test's own goroutine; other goroutines, subtests
-// included, use the embedded Cluster or For.
+// included, use the embedded Cluster or For. What this machine or this release of
+// etcd cannot do skips the test, with the reason.
 type Fixture struct {
 	*Cluster
 	t testing.TB
@@ -46,6 +50,9 @@ func Eventually(t testing.TB, timeout time.Duration, condition func() error) {
 
 func (f *Fixture) check(err error) {
 	f.t.Helper()
+	if errors.Is(err, errors.ErrUnsupported) {
+		f.t.Skip(err)
+	}
 	if err != nil {
 		f.t.Fatal(err)
 	}
@@ -121,4 +128,98 @@ func (f *Fixture) MetricSum(name string, labels ...string) (sum float64) {
 		sum += f.Metric(m, name, labels...)
 	}
 	return sum
+}
+
+// HangDisk is [Member.HangDisk].
+func (f *Fixture) HangDisk(m *Member) {
+	f.t.Helper()
+	f.check(m.HangDisk())
+}
+
+// LockBackend is [Member.LockBackend].
+func (f *Fixture) LockBackend(m *Member) {
+	f.t.Helper()
+	f.check(m.LockBackend())
+}
+
+// RestartAlone is [Member.RestartAlone].
+func (f *Fixture) RestartAlone(m *Member) {
+	f.t.Helper()
+	f.check(m.RestartAlone())
+}
+
+// RestartAsMember is [Member.RestartAsMember].
+func (f *Fixture) RestartAsMember(m *Member) {
+	f.t.Helper()
+	f.check(m.RestartAsMember())
+}
+
+// ClusterID is [Member.ClusterID].
+func (f *Fixture) ClusterID(m *Member) uint64 {
+	f.t.Helper()
+	id, err := m.ClusterID()
+	f.check(err)
+	return id
+}
+
+// MoveLeader is [Cluster.MoveLeader].
+func (f *Fixture) MoveLeader(m *Member) {
+	f.t.Helper()
+	f.check(f.Cluster.MoveLeader(m))
+}
+
+// Replace is [Cluster.Replace].
+func (f *Fixture) Replace(m *Member) {
+	f.t.Helper()
+	f.check(f.Cluster.Replace(m))
+}
+
+// Rebuild is [Cluster.Rebuild].
+func (f *Fixture) Rebuild() {
+	f.t.Helper()
+	f.check(f.Cluster.Rebuild())
+}
+
+// CopyFolders is [Cluster.CopyFolders].
+func (f *Fixture) CopyFolders() string {
+	f.t.Helper()
+	path, err := f.Cluster.CopyFolders()
+	f.check(err)
+	return path
+}
+
+// RestoreFolders is [Cluster.RestoreFolders].
+func (f *Fixture) RestoreFolders(path string) {
+	f.t.Helper()
+	f.check(f.Cluster.RestoreFolders(path))
+}
+
+// SaveSnapshot is [Cluster.SaveSnapshot].
+func (f *Fixture) SaveSnapshot() string {
+	f.t.Helper()
+	path, err := f.Cluster.SaveSnapshot()
+	f.check(err)
+	return path
+}
+
+// RestoreSnapshot is [Cluster.RestoreSnapshot].
+func (f *Fixture) RestoreSnapshot(path string, bump uint64) {
+	f.t.Helper()
+	f.check(f.Cluster.RestoreSnapshot(path, bump))
+}
+
+// StartBalancer is [Cluster.StartBalancer].
+func (f *Fixture) StartBalancer() *Balancer {
+	f.t.Helper()
+	b, err := f.Cluster.StartBalancer()
+	f.check(err)
+	return b
+}
+
+// StartGateway is [Cluster.StartGateway].
+func (f *Fixture) StartGateway(rules gateway.Rules) *gateway.Gateway {
+	f.t.Helper()
+	g, err := f.Cluster.StartGateway(rules)
+	f.check(err)
+	return g
 }

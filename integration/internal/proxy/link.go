@@ -68,7 +68,7 @@ func (l *link) run() {
 	if !l.await(time.Time{}) {
 		return
 	}
-	conn, err := new(net.Dialer).DialContext(l.ctx, "tcp", l.proxy.target)
+	conn, err := new(net.Dialer).DialContext(l.ctx, "tcp", l.proxy.target())
 	if err != nil {
 		return
 	}
@@ -77,8 +77,8 @@ func (l *link) run() {
 	readers.Go(func() { l.read(server, down) })
 
 	var writer sync.WaitGroup
-	writer.Go(func() { l.write(server, up, &l.proxy.toServer) })
-	l.write(client, down, &l.proxy.toClient)
+	writer.Go(func() { l.write(server, up, upstream, &l.proxy.toServer) })
+	l.write(client, down, downstream, &l.proxy.toClient)
 	writer.Wait()
 }
 
@@ -118,20 +118,28 @@ func (l *link) read(src io.Reader, q *queue) {
 	}
 }
 
-func (l *link) write(dst stream, q *queue, count *atomic.Int64) {
+func (l *link) write(dst stream, q *queue, dir direction, count *atomic.Int64) {
 	for {
 		c, ok := q.pop(l.ctx)
 		if !ok || !l.await(c.due) {
 			return
 		}
-		if len(c.data) > 0 {
+		for len(c.data) > 0 {
+			n := len(c.data)
+			if b := l.proxy.bottleneck.Load(); b != nil {
+				var due time.Time
+				if n, due = b.reserve(dir, n); !l.await(due) {
+					return
+				}
+			}
 			// Counted first, so that whoever has the bytes also sees the count.
-			count.Add(int64(len(c.data)))
-			if _, err := dst.Write(c.data); err != nil {
+			count.Add(int64(n))
+			if _, err := dst.Write(c.data[:n]); err != nil {
 				// The other direction ends the link, once it has delivered
 				// dst's last words. They may be a TLS alert.
 				return
 			}
+			c.data = c.data[n:]
 		}
 		switch {
 		case errors.Is(c.err, io.EOF):

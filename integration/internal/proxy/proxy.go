@@ -14,13 +14,14 @@ import (
 // A Proxy forwards connections to one target. Its faults are independent of
 // each other, and its methods are safe for concurrent use.
 type Proxy struct {
-	target string
-	tls    *tls.Config // nil unless the proxy terminates TLS
+	target func() string // chooses for each new connection
+	tls    *tls.Config   // nil unless the proxy terminates TLS
 	port   *port.Port
 	wg     sync.WaitGroup
 
 	delay              atomic.Int64 // a time.Duration
 	rate               atomic.Int64 // bytes a second, or 0 for no limit
+	bottleneck         atomic.Pointer[Bottleneck]
 	toServer, toClient atomic.Int64
 
 	mu         sync.Mutex
@@ -39,6 +40,10 @@ func New(target string) (*Proxy, error) { return NewTLS(target, nil) }
 // NewTLS starts a proxy that terminates TLS and forwards plain TCP to target.
 // It knows each caller by its certificate, which is what PauseFrom needs.
 func NewTLS(target string, cfg *tls.Config) (*Proxy, error) {
+	return newProxy(func() string { return target }, cfg)
+}
+
+func newProxy(target func() string, cfg *tls.Config) (*Proxy, error) {
 	reserved, err := port.Reserve()
 	if err != nil {
 		return nil, err
@@ -68,6 +73,10 @@ func (p *Proxy) Delay(d time.Duration) { p.delay.Store(int64(d)) }
 // Throttle limits each direction of each connection to so many bytes a second.
 // Zero ends the limit.
 func (p *Proxy) Throttle(bytesPerSecond int) { p.rate.Store(int64(bytesPerSecond)) }
+
+// Share sends all of the proxy's traffic through b, which other proxies may use
+// too. Nil ends the limit.
+func (p *Proxy) Share(b *Bottleneck) { p.bottleneck.Store(b) }
 
 // Reset breaks every current connection with a TCP reset. New ones work.
 func (p *Proxy) Reset() {

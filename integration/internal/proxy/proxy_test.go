@@ -202,3 +202,25 @@ func TestStandIns(t *testing.T) {
 	http1.send(preface)
 	http1.want("HTTP/1.1")
 }
+
+func TestABottleneckIsSharedBetweenProxies(t *testing.T) {
+	b := NewBottleneck(100_000)
+	data := strings.Repeat("x", 25_000)
+	start := time.Now()
+	var clients []client
+	for range 2 {
+		p := startEcho(t)
+		p.Share(b)
+		c := dial(t, p.Addr())
+		c.send(data)
+		clients = append(clients, c)
+	}
+	for _, c := range clients {
+		if _, err := c.read(len(data), 10*time.Second); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if took := time.Since(start); took < 500*time.Millisecond {
+		t.Errorf("half a second's worth took %v", took)
+	}
+}

@@ -1,0 +1,147 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+)
+
+// These faults leave a member answering gRPC and believing in its leader, while it
+// completes no work. A member takes one of them at a time, and Kill ends it.
+
+// HangDisk blocks the member's every fsync and fdatasync, and then sends it a
+// request that must be synced and changes nothing. A leader is then replaced.
+//
+// It needs Config.Fsync. It also needs strace and the right to attach it, and
+// without those returns an error that is [errors.ErrUnsupported].
+func (m *Member) HangDisk() error {
+	c := m.cluster
+	if !c.cfg.Fsync {
+		return errors.New("hanging a disk: the cluster was started without Config.Fsync")
+	}
+	m.releaseStorage()
+	strace, err := exec.LookPath("strace")
+	if err != nil {
+		return fmt.Errorf("%w: a hung disk needs strace: %w", errors.ErrUnsupported, err)
+	}
+	const attached = " attached"
+	name := m.Name + "-strace"
+	before := c.timesLogged(name, attached)
+	tracer, err := c.run(name, strace, []string{
+		"-f", "-p", strconv.Itoa(m.PID()), "-o", os.DevNull,
+		"-e", "trace=fdatasync,fsync", "-e", "inject=fdatasync,fsync:delay_enter=600s",
+	})
+	if err != nil {
+		return err
+	}
+	if err := c.awaitLogged(tracer, attached, before); err != nil {
+		tracer.kill()
+		said, _ := os.ReadFile(c.path(name + ".log"))
+		return fmt.Errorf("%w: a hung disk needs strace, which cannot attach: %w: %q", errors.ErrUnsupported, err, said)
+	}
+
+	ctx, cancel := context.WithCancel(context.Background())
+	var request sync.WaitGroup
+	request.Go(func() { _, _ = m.client.Delete(ctx, "\xffabsent") })
+	m.holdStorage(&m.diskHung, func() {
+		tracer.kill() // the kernel detaches it, and the blocked calls go on
+		cancel()
+		request.Wait()
+	})
+	return nil
+}
+
+// ReleaseDisk undoes HangDisk.
+func (m *Member) ReleaseDisk() { m.releaseStorage() }
+
+const (
+	// BallastKey is the key that LockBackend writes.
+	BallastKey = "\xffballast"
+	// ballastSize makes a snapshot larger than snapshotWindow and the server's buffers.
+	ballastSize    = 512 << 10
+	snapshotWindow = 64 << 10
+)
+
+// LockBackend starts a defragmentation that cannot finish, because a snapshot is
+// left unread. The member then reads and applies nothing, but stays in raft, so a
+// leader stays the leader. It first writes BallastKey, which takes a quorum.
+func (m *Member) LockBackend() error {
+	m.releaseStorage()
+	release, err := m.lockBackend()
+	if err != nil {
+		return fmt.Errorf("locking the backend of %v: %w", m, err)
+	}
+	m.holdStorage(&m.locked, release)
+	return nil
+}
+
+func (m *Member) lockBackend() (release func(), err error) {
+	c := m.cluster
+	ctx, cancel := patiently()
+	defer cancel()
+	if _, err := m.client.Put(ctx, BallastKey, strings.Repeat("x", ballastSize)); err != nil {
+		return nil, err
+	}
+
+	reader, err := c.dial([]string{m.DirectEndpoint()}, grpc.WithStaticStreamWindowSize(snapshotWindow))
+	if err != nil {
+		return nil, err
+	}
+	closeReader := func() { _ = reader.Close() }
+	defer context.AfterFunc(ctx, closeReader)()
+	snapshot, err := pb.NewMaintenanceClient(reader.ActiveConnection()).Snapshot(reader.Ctx(), &pb.SnapshotRequest{})
+	if err == nil {
+		_, err = snapshot.Recv()
+	}
+	if err != nil {
+		closeReader()
+		return nil, err
+	}
+
+	const holdsLocks = `"msg":"defragmenting"`
+	before := c.timesLogged(m.Name, holdsLocks)
+	defragCtx, stop := context.WithCancel(context.Background())
+	var defrag sync.WaitGroup
+	defrag.Go(func() {
+		_, _ = pb.NewMaintenanceClient(m.client.ActiveConnection()).Defragment(defragCtx, &pb.DefragmentRequest{})
+	})
+	release = func() {
+		closeReader()
+		stop() // the member finishes all the same
+		defrag.Wait()
+	}
+	if err := c.awaitLogged(m.process(), holdsLocks, before); err != nil {
+		release()
+		return nil, err
+	}
+	return release, nil
+}
+
+// UnlockBackend undoes LockBackend. Cluster.Leader waits for the member to catch up.
+func (m *Member) UnlockBackend() { m.releaseStorage() }
+
+func (m *Member) holdStorage(flag *bool, release func()) {
+	m.mu.Lock()
+	m.release = release
+	m.mu.Unlock()
+	m.cluster.onClose(m.releaseStorage)
+	m.fault(flag)
+}
+
+func (m *Member) releaseStorage() {
+	m.mu.Lock()
+	release := m.release
+	m.release, m.diskHung, m.locked = nil, false, false
+	m.mu.Unlock()
+	if release != nil {
+		release()
+	}
+}
