@@ -30,10 +30,11 @@ type survey struct {
 	incomplete bool // there may be URLs that further lacks
 }
 
-// surveyCluster returns within its round, although a server that has stopped
-// reading can delay the closing of a client.
+// surveyCluster lists the members and compares their URLs with cfg's. It does not
+// wait beyond s.totalTimeout for the client to close, which a server that has
+// stopped reading can delay.
 func surveyCluster(s settings, cfg clientv3.Config) survey {
-	ctx, cancel := context.WithTimeout(context.Background(), s.round())
+	ctx, cancel := context.WithTimeout(context.Background(), s.totalTimeout())
 	defer cancel()
 	done := make(chan survey, 1)
 	go func() {
@@ -52,7 +53,8 @@ func surveyCluster(s settings, cfg clientv3.Config) survey {
 }
 
 func listMembers(ctx context.Context, cfg clientv3.Config, limit time.Duration) ([]*pb.Member, error) {
-	cfg.Context, cfg.MaxCallRecvMsgSize = ctx, maxListSize
+	cfg.Context = ctx
+	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 0, maxListSize // clientv3 refuses a send limit above the other
 	cli, err := etcdx.New(cfg)
 	if err != nil {
 		return nil, err
@@ -67,7 +69,7 @@ func listMembers(ctx context.Context, cfg clientv3.Config, limit time.Duration) 
 	return resp.Members, nil
 }
 
-// failedSurvey gives the error's class and not its text, which may be anyone's.
+// failedSurvey gives the error's class and not its text, which is untrusted.
 // The endpoints' own stages have the details.
 func failedSurvey(err error) survey {
 	why := strings.ReplaceAll(etcdx.Classify(err).String(), "_", " ")
@@ -112,7 +114,7 @@ func compare(given []string, hasTLSConfig bool, members []*pb.Member) survey {
 				known[key] = true
 				s.further = append(s.further, u)
 				warn(u, fmt.Sprintf("member %.64s advertises this URL, which is not among those given", m.Name),
-					"clients that auto-sync will use it; if it is wrong, mend the member's --advertise-client-urls")
+					"clients that auto-sync will use it; if it is wrong, correct the member's --advertise-client-urls")
 			}
 		}
 	}

@@ -2,21 +2,32 @@ package main
 
 import (
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/etcdx/etcdx"
 )
 
 // environment looks up variables in a list of NAME=value.
-func environment(list string) func(string) string {
-	return func(name string) string {
+func environment(list string) func(string) (string, bool) {
+	return func(name string) (string, bool) {
 		for pair := range strings.FieldsSeq(list) {
 			if value, ok := strings.CutPrefix(pair, name+"="); ok {
-				return value
+				return value, true
 			}
 		}
-		return ""
+		return "", false
+	}
+}
+
+// checkWarnings checks that the cause of each warning holds its part of want.
+func checkWarnings(t *testing.T, name string, s settings, want ...string) {
+	t.Helper()
+	if !slices.EqualFunc(s.warnings, want, func(w etcdx.Warning, part string) bool { return strings.Contains(w.Cause, part) }) {
+		t.Errorf("%s: warnings %q, want %q", name, s.warnings, want)
 	}
 }
 
@@ -36,6 +47,19 @@ func TestFlagsAndVariablesMeanWhatTheyDoInEtcdctl(t *testing.T) {
 		{"--write-out json --", "", asJSON},
 		{"-wsimple --write-out=json", "ETCDCTL_WRITE_OUT=table", asJSON},
 		{"", "ETCDCTL_WRITE_OUT=json", asJSON},
+		{"-wjson -wfields -wprotobuf --debug --hex", "", func(*settings) {}},
+		{"", "ETCDCTL_WRITE_OUT=table", func(*settings) {}},
+		{"--insecure-transport", "", func(*settings) {}},
+		{"--insecure-transport=false", "", func(s *settings) { s.insecureTransport = false }},
+		{"", "ETCDCTL_INSECURE_TRANSPORT=0", func(s *settings) { s.insecureTransport = false }},
+		{"", "ETCDCTL_INSECURE_TRANSPORT=yes", func(s *settings) { s.insecureTransport = false }},
+		{"--auth-jwt-token t --user a", "ETCDCTL_PASSWORD=b", func(s *settings) { s.token = "t" }},
+		{"-d a.test --discovery-srv-name b", "ETCDCTL_INSECURE_DISCOVERY=false", func(s *settings) {
+			s.srvDomain, s.srvName, s.insecureDiscovery = "a.test", "b", false
+		}},
+		{"--keepalive-time=1m --keepalive-timeout 1s", "", func(s *settings) { s.keepAliveTime, s.keepAliveTimeout = time.Minute, time.Second }},
+		{"--max-request-bytes=0x10", "ETCDCTL_MAX_RECV_BYTES=32", func(s *settings) { s.maxSendBytes, s.maxRecvBytes = 16, 32 }},
+		{"--dial-timeout=0", "", func(s *settings) { s.dialTimeout = s.commandTimeout }},
 		{"--user=a:b:c", "", login("a", "b:c")},
 		{"--user a:b --password c", "", login("a:b", "c")},
 		{"--user a --password --b", "", login("a", "--b")},
@@ -51,9 +75,14 @@ func TestFlagsAndVariablesMeanWhatTheyDoInEtcdctl(t *testing.T) {
 		}},
 	}
 	for _, tt := range tests {
-		want := settings{endpoints: []string{"127.0.0.1:2379"}, dialTimeout: 2 * time.Second, commandTimeout: 5 * time.Second}
+		want := settings{
+			endpoints: []string{"127.0.0.1:2379"}, dialTimeout: 2 * time.Second, commandTimeout: 5 * time.Second,
+			insecureTransport: true, insecureDiscovery: true,
+		}
 		tt.change(&want)
-		if got, err := parseSettings(strings.Fields(tt.args), environment(tt.env)); err != nil || !reflect.DeepEqual(got, want) {
+		got, err := parseSettings(strings.Fields(tt.args), environment(tt.env))
+		got.warnings = nil
+		if err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s %s:\n got %+v, %v\nwant %+v", tt.env, tt.args, got, err, want)
 		}
 	}
@@ -75,7 +104,10 @@ func TestAWrongCallIsNamedWithoutRepeatingAPassword(t *testing.T) {
 		{"-w hunter", "", "simple or json"},
 		{"--cert=", "", "--cert is empty"},
 		{"--key=-----BEGIN,hunter", "", "not its contents"},
-		{"--dial-timeout=0", "", "above zero"},
+		{"--command-timeout=0", "", "above zero"},
+		{"--dial-timeout=2", "", "with its unit"},
+		{"--max-recv-bytes=hunter", "", "a number of bytes"},
+		{"--auth-jwt-tokenhunter", "", "argument 1 is not"},
 		{"", "ETCDCTL_COMMAND_TIMEOUT=5", "ETCDCTL_COMMAND_TIMEOUT must be a time"},
 		{"--cluster=hunter", "", "true or false"},
 		{"--endpoints=,", "", "names no endpoint"},
@@ -92,7 +124,7 @@ func TestAWrongCallIsNamedWithoutRepeatingAPassword(t *testing.T) {
 
 func TestHelpNamesEveryFlagWithinThePage(t *testing.T) {
 	for _, o := range new(settings).options() {
-		if !strings.Contains(usage, "--"+o.name+" ") {
+		if !regexp.MustCompile("--" + o.name + "[ =,]").MatchString(usage) {
 			t.Errorf("--%s is missing", o.name)
 		}
 	}
@@ -111,5 +143,45 @@ func TestEndpointsAreReadAsPeopleWriteThem(t *testing.T) {
 		if got, err := splitEndpoints(list); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%q: got %q, %v, want %q", list, got, err, want)
 		}
+	}
+}
+
+func TestAListThatEtcdctlCannotReadDrawsAWarning(t *testing.T) {
+	for list, readable := range map[string]bool{
+		"a:1,b:2":                  true,
+		"a:1,b:2\r\n":              true,
+		"a:1, b:2":                 false,
+		`"a:1","b:2"`:              true,
+		"HTTP://a:1/,https://b:2/": true,
+		"unix:///run/my etcd.sock": true,
+		"a:1/":                     false,
+		"a:1 b:2":                  false,
+		"a:1,\nb:2":                false,
+		"a:1\nb:2":                 false,
+		"a:1,":                     false,
+		"'a:1'":                    false,
+		`"a:1,b:2"`:                false,
+		`"a:1", "b:2"`:             false,
+		"UNIX:///run/etcd.sock":    false,
+	} {
+		s, err := parseSettings([]string{"--endpoints", list}, environment(""))
+		if err != nil || (len(s.warnings) == 0) != readable {
+			t.Errorf("%q: got %v and warnings %q", list, err, s.warnings)
+		}
+	}
+}
+
+func TestAVariableThatEtcdctlWouldTripOverDrawsAWarning(t *testing.T) {
+	for env, want := range map[string][]string{
+		"ETCDCTL_CLUSTER=true ETCDCTL_API=3": nil,
+		"ETCDCTL_USER=a:b":                   {"--user overrides ETCDCTL_USER here, but etcdctl would refuse"},
+		"ETCDCTL_USER=":                      {"--user overrides ETCDCTL_USER"},
+		"ETCDCTL_KEEPALIVE_TIME=30":          {"ETCDCTL_KEEPALIVE_TIME must be a time with its unit"},
+	} {
+		s, err := parseSettings([]string{"--user=c:d", "--cluster"}, environment(env))
+		if err != nil {
+			t.Errorf("%s: %v", env, err)
+		}
+		checkWarnings(t, env, s, want...)
 	}
 }

@@ -1,6 +1,6 @@
 // Command etcdx-doctor checks etcd endpoints, and says what is wrong with each.
 //
-// It takes etcdctl's connection flags and ETCDCTL_* variables:
+// It takes etcdctl's global flags and ETCDCTL_* variables:
 //
 //	etcdx-doctor --endpoints=https://10.0.0.1:2379,https://10.0.0.2:2379 --cacert=ca.crt
 //
@@ -15,6 +15,7 @@ import (
 	"os"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/srv"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -32,15 +33,15 @@ const (
 
 func main() {
 	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard))
-	os.Exit(run(os.Args[1:], os.Getenv, os.Stdout, os.Stderr))
+	os.Exit(run(os.Args[1:], os.LookupEnv, os.Stdout, os.Stderr))
 }
 
-func run(args []string, getenv func(string) string, stdout, stderr io.Writer) int {
+func run(args []string, lookupEnv func(string) (string, bool), stdout, stderr io.Writer) int {
 	complain := func(code int, err error) int {
 		_, _ = fmt.Fprintln(stderr, "etcdx-doctor:", cause.Escape(err.Error()))
 		return code
 	}
-	s, err := parseSettings(args, getenv)
+	s, err := parseSettings(args, lookupEnv)
 	if err != nil {
 		return complain(exitWrongCall, fmt.Errorf("%w (see --help)", err))
 	}
@@ -48,20 +49,28 @@ func run(args []string, getenv func(string) string, stdout, stderr io.Writer) in
 		_, _ = io.WriteString(stdout, usage)
 		return exitHealthy
 	}
-	tlsConfig, fileWarnings, err := loadTLS(s, time.Now())
+	tlsConfig, err := s.loadTLS(time.Now())
 	if err != nil {
+		return complain(exitWrongCall, err)
+	}
+	if err := s.discover(srv.GetClient); err != nil {
 		return complain(exitWrongCall, err)
 	}
 
 	report := diagnose(s, clientv3.Config{
-		Endpoints:   s.endpoints,
-		TLS:         tlsConfig,
-		Username:    s.user,
-		Password:    s.password,
-		DialTimeout: s.dialTimeout,
-		Logger:      zap.NewNop(),
+		Endpoints:            s.endpoints,
+		TLS:                  tlsConfig,
+		Username:             s.user,
+		Password:             s.password,
+		Token:                s.token,
+		DialTimeout:          s.dialTimeout,
+		DialKeepAliveTime:    s.keepAliveTime,
+		DialKeepAliveTimeout: s.keepAliveTimeout,
+		MaxCallSendMsgSize:   s.maxSendBytes,
+		MaxCallRecvMsgSize:   s.maxRecvBytes,
+		Logger:               zap.NewNop(),
 	})
-	report.Warnings = append(report.Warnings, fileWarnings...)
+	report.Warnings = append(report.Warnings, s.warnings...)
 
 	write := writeText
 	if s.json {
@@ -76,7 +85,8 @@ func run(args []string, getenv func(string) string, stdout, stderr io.Writer) in
 	return exitHealthy
 }
 
-// diagnose takes one round of the timeouts, after another for --cluster.
+// diagnose checks the endpoints within s.totalTimeout. With --cluster, listing
+// the members first may take as long again.
 func diagnose(s settings, cfg clientv3.Config) etcdx.Report {
 	var found survey
 	if s.cluster {
@@ -85,7 +95,7 @@ func diagnose(s settings, cfg clientv3.Config) etcdx.Report {
 	}
 
 	cfg.DialOptions = []grpc.DialOption{limitCalls(s.commandTimeout)}
-	ctx, cancel := context.WithTimeout(context.Background(), s.round())
+	ctx, cancel := context.WithTimeout(context.Background(), s.totalTimeout())
 	defer cancel()
 	report := etcdx.Diagnose(ctx, cfg)
 	report.Warnings = append(report.Warnings, found.warnings...)

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"bytes"
-	"encoding/binary"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -12,7 +10,9 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"unicode/utf16"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 const (
@@ -51,8 +51,10 @@ type pemFile struct {
 	file
 	text   []byte
 	blocks []*pem.Block
-	// mended is set if some block could be read only after tidying.
-	mended bool
+	// damaged is set if a block begins that cannot be decoded.
+	damaged bool
+	// regular is false for a pipe or a device.
+	regular bool
 }
 
 var blockStart = regexp.MustCompile(`(?m)^-----BEGIN `)
@@ -62,63 +64,45 @@ func readPEM(f file) (pemFile, error) {
 	if !f.given() {
 		return pemFile{}, nil
 	}
-	raw, err := readLimited(f.path)
+	text, err := readText(f.path)
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
 	}
 	if err != nil {
 		return pemFile{}, fmt.Errorf("cannot read %s: %w", f, err)
 	}
-	p := pemFile{file: f, text: tidyPEM(raw)}
+	p := pemFile{file: f, text: tidyPEM(text)}
 	p.blocks = decodeAll(p.text)
-	p.mended = len(decodeAll(raw)) < len(p.blocks)
-	if len(blockStart.FindAllIndex(p.text, -1)) > len(p.blocks) {
-		return pemFile{}, fmt.Errorf("%s has a PEM block that is cut short or damaged", f)
-	}
+	p.damaged = len(blockStart.FindAllIndex(p.text, -1)) > len(p.blocks)
+	info, err := os.Stat(f.path)
+	p.regular = err == nil && info.Mode().IsRegular()
 	return p, nil
 }
 
-func readLimited(path string) ([]byte, error) {
+// readText reads UTF-16 too, which is what Windows PowerShell's > writes.
+func readText(path string) (string, error) {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return "", err
 	}
 	defer func() { _ = f.Close() }()
-	raw, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
-	if len(raw) > maxFileSize {
-		return nil, errors.New("it is too large for a PEM file")
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), maxFileSize+1))
+	if len(text) > maxFileSize {
+		return "", errors.New("it is too large for a PEM file")
 	}
-	return raw, err
+	return string(text), err
 }
 
-// pemMarks undoes what editors and cat do around the blocks: byte-order marks,
-// lone carriage returns, and a missing newline between two files.
+// pemMarks undoes what editors and cat do around the blocks: lone carriage
+// returns, and between two files a byte-order mark or a missing newline.
 var pemMarks = strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n", "----------BEGIN", "-----\n-----BEGIN")
 
-func tidyPEM(raw []byte) []byte {
-	var text []byte
-	for line := range strings.Lines(pemMarks.Replace(decodeText(raw))) {
-		text = append(append(text, strings.TrimSpace(line)...), '\n')
+func tidyPEM(text string) []byte {
+	var tidied []byte
+	for line := range strings.Lines(pemMarks.Replace(text)) {
+		tidied = append(append(tidied, strings.TrimSpace(line)...), '\n')
 	}
-	return text
-}
-
-// decodeText reads UTF-16 too, which is what Windows PowerShell's > writes.
-func decodeText(raw []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(raw, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(raw, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	default:
-		return string(raw)
-	}
-	units := make([]uint16, len(raw)/2)
-	for i := range units {
-		units[i] = order.Uint16(raw[2*i:])
-	}
-	return string(utf16.Decode(units))
+	return tidied
 }
 
 func decodeAll(text []byte) []*pem.Block {
@@ -143,4 +127,12 @@ func (f pemFile) lacks(what string) error {
 		return fmt.Errorf("%s holds no %s in PEM form (-----BEGIN ...)", f, what)
 	}
 	return fmt.Errorf("%s holds no %s, but a block of type %.40q", f, what, f.blocks[0].Type)
+}
+
+// damage returns an error if the file has a block that cannot be decoded.
+func (f pemFile) damage() error {
+	if !f.damaged {
+		return nil
+	}
+	return fmt.Errorf("%s has a PEM block that is cut short or damaged", f)
 }

@@ -9,65 +9,56 @@ import (
 	"strings"
 	"time"
 
-	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/cause"
 )
 
-// loadTLS returns the TLS config that s asks for, and warnings about its files.
-// As in etcdctl there is none unless a TLS flag is set, and an endpoint with no
-// scheme then stays plain.
-func loadTLS(s settings, now time.Time) (*tls.Config, []etcdx.Warning, error) {
+// loadTLS returns the TLS config that s asks for, and adds warnings about its
+// files. As in etcdctl there is none unless a TLS flag is set, and an endpoint
+// with no scheme then stays plain.
+func (s *settings) loadTLS(now time.Time) (*tls.Config, error) {
 	switch {
 	case s.cert.given() && !s.key.given():
-		return nil, nil, fmt.Errorf("%s needs --key as well", s.cert.origin)
+		return nil, fmt.Errorf("%s needs --key as well", s.cert.origin)
 	case s.key.given() && !s.cert.given():
-		return nil, nil, fmt.Errorf("%s needs --cert as well", s.key.origin)
-	case !s.cacert.given() && !s.cert.given() && !s.skipVerify:
-		return nil, nil, nil
+		return nil, fmt.Errorf("%s needs --cert as well", s.key.origin)
+	case !s.cacert.given() && !s.cert.given() && !s.skipVerify && s.insecureTransport && s.serverName() == "":
+		return nil, nil
 	}
 
 	ca, caErr := readPEM(s.cacert)
 	cert, certErr := readPEM(s.cert)
 	key, keyErr := readPEM(s.key)
 	if err := cmp.Or(caErr, certErr, keyErr); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 
-	cfg := &tls.Config{InsecureSkipVerify: s.skipVerify}
+	cfg := &tls.Config{InsecureSkipVerify: s.skipVerify, ServerName: s.serverName()}
 	if ca.given() {
-		roots, err := ca.certificates()
+		roots, err := ca.certificates(isRoot)
 		if err != nil {
-			return nil, nil, err
+			return nil, cmp.Or(ca.damage(), err)
 		}
 		cfg.RootCAs = x509.NewCertPool()
 		for _, root := range roots {
 			cfg.RootCAs.AddCert(root)
 		}
+		s.compareRoots(ca, cfg.RootCAs)
 	}
 	if cert.given() {
 		pair, err := keyPair(cert, key, now)
 		if err != nil {
-			return nil, nil, err
+			return nil, cmp.Or(cert.damage(), key.damage(), err)
 		}
 		// etcdctl too presents it whichever CAs the server asks for.
 		cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
+		s.comparePair(cert, key, pair)
 	}
-	return cfg, mendedWarnings(ca, cert, key), nil
-}
-
-// mendedWarnings keeps a clean bill of health from vouching for files that the
-// programs which use them next cannot read.
-func mendedWarnings(files ...pemFile) []etcdx.Warning {
-	var warnings []etcdx.Warning
-	for _, f := range files {
-		if f.mended {
-			warnings = append(warnings, etcdx.Warning{
-				Cause: cause.Escape(f.String() + " was read here, but etcd and etcdctl would miss some or all of it"),
-				Hint:  "save it as plain ASCII, with no byte-order mark and no indentation",
-			})
+	for _, f := range []pemFile{ca, cert, key} {
+		if err := f.damage(); err != nil {
+			s.warn(err.Error(), "etcd and etcdctl skip that block too: copy the file again")
 		}
 	}
-	return warnings
+	return cfg, nil
 }
 
 func keyPair(cert, key pemFile, now time.Time) (tls.Certificate, error) {
@@ -75,7 +66,7 @@ func keyPair(cert, key pemFile, now time.Time) (tls.Certificate, error) {
 	if cert.first(isCertificate) == nil && cert.first(isKey) != nil && key.first(isCertificate) != nil {
 		return none, fmt.Errorf("%s holds a key and %s a certificate: they are swapped", cert, key)
 	}
-	chain, err := cert.certificates()
+	chain, err := cert.certificates(isCertificate)
 	if err != nil {
 		return none, err
 	}
@@ -104,11 +95,19 @@ func keyPair(cert, key pemFile, now time.Time) (tls.Certificate, error) {
 func isCertificate(b *pem.Block) bool { return b.Type == "CERTIFICATE" }
 func isKey(b *pem.Block) bool         { return strings.HasSuffix(b.Type, "PRIVATE KEY") }
 
-// certificates returns at least one certificate, or an error.
-func (f pemFile) certificates() ([]*x509.Certificate, error) {
+// isRoot follows etcd's loader, which ignores the type of a block in a CA file.
+// OpenSSL also writes TRUSTED CERTIFICATE and X509 CERTIFICATE.
+func isRoot(b *pem.Block) bool {
+	_, err := x509.ParseCertificate(b.Bytes)
+	return err == nil || isCertificate(b)
+}
+
+// certificates parses the blocks that match. It returns at least one certificate,
+// or an error.
+func (f pemFile) certificates(matches func(*pem.Block) bool) ([]*x509.Certificate, error) {
 	var certs []*x509.Certificate
 	for _, block := range f.blocks {
-		if !isCertificate(block) {
+		if !matches(block) {
 			continue
 		}
 		cert, err := x509.ParseCertificate(block.Bytes)
@@ -118,6 +117,9 @@ func (f pemFile) certificates() ([]*x509.Certificate, error) {
 		certs = append(certs, cert)
 	}
 	if len(certs) == 0 {
+		if f.first(func(b *pem.Block) bool { return b.Type == "TRUSTED CERTIFICATE" }) != nil {
+			return nil, fmt.Errorf("%s is in OpenSSL's trusted form, which etcd cannot read here: convert it with openssl x509", f)
+		}
 		return nil, f.lacks("certificate")
 	}
 	return certs, nil

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
@@ -43,8 +44,37 @@ func TestInputWorksAsPeopleGiveIt(t *testing.T) {
 		"ETCDCTL_API=3",
 	}
 	out := run(t, env, "--key", fromWindows(c.ClientCert.KeyPEM))
-	if out.code != 0 || !strings.HasSuffix(out.stdout, "Healthy endpoints: 4 of 4. Warnings: 2.\n") {
+	// etcdctl would fail on the list, the CA file, the key and the key's variable.
+	if out.code != 0 || !strings.HasSuffix(out.stdout, "Healthy endpoints: 4 of 4. Warnings: 4.\n") {
 		t.Errorf("exit code %d:\n%s%s", out.code, out.stdout, out.stderr)
+	}
+}
+
+func TestEtcdctlsOtherFlagsWork(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{TLS: true, Auth: true, JWT: true})
+	login, err := c.Admin().Authenticate(t.Context(), cluster.RootUser, cluster.RootPassword)
+	if err != nil {
+		t.Fatal(err)
+	}
+	addr := hostPort(c.Endpoints()[0])
+	trusted := filepath.Join(t.TempDir(), "ca.pem")
+	if err := os.WriteFile(trusted, []byte(strings.ReplaceAll(string(c.CA.CertPEM), "CERT", "TRUSTED CERT")), 0o600); err != nil {
+		t.Fatal(err)
+	}
+
+	report := examine(t, at(addr, "--cacert", trusted, "--auth-jwt-token", login.Token, "--user=nobody", "--debug", "--hex",
+		"--keepalive-time=30s", "--keepalive-timeout=10s", "--max-request-bytes=4000000", "--max-recv-bytes=8000000", "--cluster")...)
+	expect(t, report, finding{marks: "++++++"})
+	if slices.ContainsFunc(report.Warnings, func(w etcdx.Warning) bool { return w.Endpoint == "" }) {
+		t.Errorf("warnings: %q", report.Warnings)
+	}
+	expect(t, examine(t, at(addr, "--cacert", trusted, "--auth-jwt-token=hunter2")...), finding{"+++++!", "refused the token"})
+
+	// Only a TLS handshake can find that the system's CAs lack the cluster's.
+	out := run(t, []string{"ETCDCTL_INSECURE_TRANSPORT=false", "ETCDCTL_WRITE_OUT=table"}, at(addr)...)
+	if out.code != 1 || !strings.Contains(out.stdout, "signed by an unknown authority") {
+		t.Errorf("with TLS turned on by its variable: %+v", out)
 	}
 }
 
@@ -54,6 +84,7 @@ func TestAWrongCallExitsWith2BeforeDialing(t *testing.T) {
 	ca := certs.MustCA(t)
 	good, other := write(t, ca.MustIssue(t, certs.Spec{})), write(t, ca.MustIssue(t, certs.Spec{}))
 	for want, args := range map[string][]string{
+		"SRV records":          {"-d", "etcd..invalid"}, // Go's resolver rejects it without a query
 		"has no password":      {"--user=root"},
 		"is not a known flag":  {"--user", "root", "hunter2"},
 		"cannot read --cacert": {"--cacert", good.Cert + ".missing"},

@@ -1,0 +1,64 @@
+package main
+
+// The doctor reads more kinds of input than etcdctl does. This file finds out
+// whether etcdctl would read the same, so that a healthy report does not vouch
+// for input that the next program fails on.
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/csv"
+	"fmt"
+	"net/url"
+	"slices"
+	"strings"
+
+	"go.etcd.io/etcd/client/pkg/v3/tlsutil"
+)
+
+const plainTextHint = "save it as plain ASCII, with no byte-order mark and no indentation, and start each block on a new line"
+
+// etcdctlReads reports whether etcdctl finds endpoints in list. It takes the
+// list's first line as CSV. Its endpoint commands keep the blanks around an
+// entry, and then fail.
+func etcdctlReads(list string, endpoints []string) bool {
+	entries, err := csv.NewReader(strings.NewReader(list)).Read()
+	return err == nil && slices.EqualFunc(entries, endpoints, func(entry, endpoint string) bool {
+		// clientv3 parses an HTTP URL, and dials anything else as it is written.
+		u, err := url.Parse(entry)
+		if err == nil && (u.Scheme == "http" || u.Scheme == "https") {
+			entry = u.Scheme + strings.TrimRight(entry[len(u.Scheme):], "/")
+		}
+		return entry == endpoint
+	})
+}
+
+// compareRoots warns unless etcd's own loader finds roots in ca.
+func (s *settings) compareRoots(ca pemFile, roots *x509.CertPool) {
+	if !ca.regular {
+		return // a pipe cannot be read a second time
+	}
+	switch loaded, err := tlsutil.NewCertPool([]string{ca.path}); {
+	case err != nil:
+		s.warn(fmt.Sprintf("%s was read here, but etcd and etcdctl would refuse it (%v)", ca, err),
+			"keep only plain certificates in it: no key, revocation list or trust settings")
+	case !loaded.Equal(roots):
+		s.warn(fmt.Sprintf("%s was read here, but etcd and etcdctl would miss some or all of it", ca), plainTextHint)
+	}
+}
+
+// comparePair warns unless etcd's own loader finds pair in cert and key.
+func (s *settings) comparePair(cert, key pemFile, pair tls.Certificate) {
+	refused := fmt.Sprintf("%s and %s were read here, but etcd and etcdctl would refuse them", cert, key)
+	if !cert.regular || !key.regular {
+		s.warn(refused, "they read both again for each connection, so give files and not pipes")
+		return
+	}
+	switch loaded, err := tlsutil.NewCert(cert.path, key.path, nil); {
+	case err != nil:
+		s.warn(fmt.Sprintf("%s (%v)", refused, err), plainTextHint)
+	case !slices.EqualFunc(loaded.Certificate, pair.Certificate, bytes.Equal):
+		s.warn(fmt.Sprintf("%s was read here, but etcd and etcdctl would miss some or all of it", cert), plainTextHint)
+	}
+}
