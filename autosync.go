@@ -142,14 +142,14 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 // withSchemeOf gives a URL the scheme of model. The first endpoint that a
 // client was created with decides for good whether it speaks TLS.
 func withSchemeOf(model, endpoint string) string {
-	if !hasScheme(endpoint, "http") && !hasScheme(endpoint, "https") {
+	if !cause.HasScheme(endpoint, "http") && !cause.HasScheme(endpoint, "https") {
 		return endpoint
 	}
 	_, rest, _ := strings.Cut(endpoint, "://")
 	switch {
-	case hasScheme(model, "http"):
+	case cause.HasScheme(model, "http"):
 		return "http://" + rest
-	case hasScheme(model, "https"), strings.HasPrefix(model, "unixs:"):
+	case cause.HasScheme(model, "https"), strings.HasPrefix(model, "unixs:"):
 		return "https://" + rest
 	default:
 		return strings.TrimSuffix(rest, "/")

@@ -42,6 +42,7 @@ type client struct {
 	// freshRefusals counts the new tokens that were refused in a row.
 	freshRefusals atomic.Int32
 
+	opener opener
 	token  tokenCache
 	leases leaseBook
 }
@@ -55,6 +56,7 @@ func newClient(cfg clientv3.Config, opts []Option) *client {
 			opt(&c.options)
 		}
 	}
+	c.opener.c = c
 	c.closed, c.markClosed = context.WithCancel(context.Background())
 	c.pool = pool.New(pool.Config{Interval: c.healthInterval, Probe: c.probe, Changed: c.logMember})
 	return c
@@ -70,6 +72,7 @@ func clientOf(cli *clientv3.Client) *client {
 		}
 	}
 	c := &client{pool: new(pool.Pool), closed: context.Background()}
+	c.opener.c = c
 	c.cli.Store(cli)
 	c.conn.Store(cli.ActiveConnection())
 	return c

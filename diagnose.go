@@ -2,24 +2,11 @@ package etcdx
 
 import (
 	"context"
-	"crypto/x509"
-	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/status"
 
-	"github.com/etcdx/etcdx/internal/cause"
-)
-
-const (
-	// defaultAskTimeout is what a connected endpoint gets for its answers if the
-	// context has no deadline. It is etcdctl's limit for a command.
-	defaultAskTimeout = 5 * time.Second
-	// longestQuote bounds a server's own words in a report, in bytes.
-	longestQuote = 300
+	"github.com/etcdx/etcdx/internal/diagnose"
 )
 
 // Diagnose checks all of cfg's endpoints at once, each as a client from [New]
@@ -35,129 +22,94 @@ const (
 // nothing, contacts only the endpoints given and leaves cfg as it is.
 func Diagnose(ctx context.Context, cfg clientv3.Config) Report {
 	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
-	report := Report{Healthy: len(cfg.Endpoints) > 0, Endpoints: []EndpointReport{}}
-	if len(cfg.Endpoints) == 0 {
-		report.Warnings = []Warning{{Cause: "the config has no endpoints"}}
-		return report
-	}
+	found := diagnose.Run(ctx, cfg, diagnose.Dialer{New: newUndialed, Wait: awaitConnection})
 
-	exams := make([]*exam, len(cfg.Endpoints))
-	var wg sync.WaitGroup
-	for i, endpoint := range cfg.Endpoints {
-		exams[i] = newExam(cfg, endpoint)
-		wg.Go(func() { exams[i].run(ctx) })
+	report := Report{Healthy: found.Healthy, Endpoints: []EndpointReport{}}
+	for _, e := range found.Endpoints {
+		ep := EndpointReport{
+			Endpoint: e.Endpoint, Healthy: e.Healthy, MemberID: e.MemberID, ClusterID: e.ClusterID, Version: e.Version,
+			RoundTrip: e.RoundTrip, Alarms: e.Alarms, CertNames: e.CertNames, CertExpiry: e.CertExpiry,
+		}
+		for _, s := range e.Stages {
+			ep.Stages = append(ep.Stages, Stage{Name: s.Name, Result: StageResult(s.Result), Cause: s.Cause, Hint: s.Hint})
+		}
+		report.Endpoints = append(report.Endpoints, ep)
 	}
-	wg.Wait()
-
-	for _, e := range exams {
-		report.Endpoints = append(report.Endpoints, e.report)
-		report.Healthy = report.Healthy && e.report.Healthy
+	for _, w := range found.Warnings {
+		report.Warnings = append(report.Warnings, Warning(w))
 	}
-	report.Warnings = warningsOf(exams, time.Now())
 	return report
 }
 
-// stageID is a stage's place in EndpointReport.Stages.
-type stageID int
+// A Report is what [Diagnose] found. Its JSON form is the output of
+// etcdx-doctor.
+//
+// Its text is safe to print: it holds no password or token, and what came from
+// a server or certificate is escaped. Causes and hints are for people, and
+// their wording may change.
+type Report struct {
+	// Healthy is set if there are endpoints, and all of them are healthy.
+	Healthy bool `json:"healthy"`
+	// Endpoints is in the order in which the endpoints were given.
+	Endpoints []EndpointReport `json:"endpoints"`
+	// Warnings need attention, but make no endpoint unhealthy.
+	Warnings []Warning `json:"warnings,omitempty"`
+}
 
+// An EndpointReport is what was found at one endpoint. The fields after Stages
+// are zero where they could not be learned.
+type EndpointReport struct {
+	// Endpoint is as the caller wrote it, less any password.
+	Endpoint string `json:"endpoint"`
+	// Healthy is set if the check ran to its end and no stage failed.
+	Healthy bool `json:"healthy"`
+	// Stages holds address, connection, tls, etcd, leader and login, in that
+	// order.
+	Stages []Stage `json:"stages"`
+
+	// MemberID and ClusterID are in hexadecimal, as etcd logs them.
+	MemberID  string `json:"member_id,omitempty"`
+	ClusterID string `json:"cluster_id,omitempty"`
+	// Version is the member's etcd release.
+	Version string `json:"version,omitempty"`
+	// RoundTrip is how long one request took on the open connection.
+	RoundTrip time.Duration `json:"round_trip_ns,omitempty"`
+	// Alarms names the cluster's alarms, such as NOSPACE. Any alarm fails the
+	// etcd stage.
+	Alarms []string `json:"alarms,omitempty"`
+	// CertNames are the names and addresses in the server's certificate, and
+	// CertExpiry is when it expires.
+	CertNames  []string  `json:"cert_names,omitempty"`
+	CertExpiry time.Time `json:"cert_expiry,omitzero"`
+}
+
+// A Stage is one step on the way to a working client.
+type Stage struct {
+	Name   string      `json:"name"`
+	Result StageResult `json:"result"`
+	// Cause says why the stage failed. For one that was not checked, it gives
+	// the reason unless that is plain from the config or an earlier failure.
+	Cause string `json:"cause,omitempty"`
+	// Hint says what to check. It may be empty.
+	Hint string `json:"hint,omitempty"`
+}
+
+// StageResult is the outcome of a [Stage].
+type StageResult string
+
+// The outcomes. A stage is not checked if it does not apply, as TLS on a plain
+// connection, or if the check did not get that far.
 const (
-	stageAddress stageID = iota
-	stageConnection
-	stageTLS
-	stageEtcd
-	stageLeader
-	stageLogin
+	StagePassed     StageResult = "passed"
+	StageFailed     StageResult = "failed"
+	StageNotChecked StageResult = "not_checked"
 )
 
-var stageNames = [...]string{"address", "connection", "tls", "etcd", "leader", "login"}
-
-// An exam is the check of one endpoint.
-type exam struct {
-	cfg      clientv3.Config // the program's, with all of its endpoints
-	endpoint string
-	report   EndpointReport
-
-	// The rest is evidence for the warnings.
-	plain       bool // it answered without TLS
-	learner     bool
-	serverChain []*x509.Certificate              // the server's own comes first
-	clientCert  atomic.Pointer[x509.Certificate] // set during a handshake
-}
-
-func newExam(cfg clientv3.Config, endpoint string) *exam {
-	e := &exam{cfg: cfg, endpoint: endpoint}
-	e.report = EndpointReport{Endpoint: cause.Escape(cause.Redact(endpoint, endpoint)), Healthy: true}
-	for _, name := range stageNames {
-		e.report.Stages = append(e.report.Stages, Stage{Name: name, Result: StageNotChecked})
-	}
-	return e
-}
-
-func (e *exam) run(ctx context.Context) {
-	if ctx.Err() != nil {
-		e.abandon(stageAddress, ctx.Err())
-		return
-	}
-	cli, err := e.newClient(ctx)
-	if err != nil {
-		e.failConfig(err)
-		return
-	}
-	defer closeSoon(cli)
-	if !e.connect(ctx, cli) {
-		return
-	}
-
-	if _, bounded := ctx.Deadline(); !bounded {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, defaultAskTimeout)
-		defer cancel()
-	}
-	(&interview{exam: e, conn: cli.ActiveConnection()}).run(ctx)
-}
-
-func (e *exam) pass(stages ...stageID) {
-	for _, id := range stages {
-		e.record(id, StagePassed, "", "")
-	}
-}
-
-func (e *exam) fail(id stageID, why, hint string) {
-	e.report.Healthy = false
-	e.record(id, StageFailed, why, hint)
-}
-
-// abandon ends the exam without blaming the endpoint.
-func (e *exam) abandon(id stageID, ctxErr error) {
-	e.report.Healthy = false
-	e.record(id, StageNotChecked, "the check was cut short: "+ctxErr.Error(), "")
-}
-
-func (e *exam) record(id stageID, result StageResult, why, hint string) {
-	e.report.Stages[id] = Stage{Name: stageNames[id], Result: result, Cause: cause.Escape(why), Hint: cause.Escape(hint)}
-}
-
-// quoteError returns the words of an error that may be anyone's. A gateway may
-// repeat the credentials that it refuses.
-func (e *exam) quoteError(err error, token string) string {
-	if known := inspect(err).known; known != nil && known.fromServer {
-		return known.text
-	}
-	text := status.Convert(err).Message()
-	for _, endpoint := range e.cfg.Endpoints {
-		text = cause.Redact(text, endpoint)
-	}
-	for _, secret := range []string{token, e.cfg.Token, e.cfg.Password} {
-		if secret != "" {
-			text = strings.ReplaceAll(text, secret, "xxxxx")
-		}
-	}
-	return clipQuote(text)
-}
-
-func clipQuote(s string) string {
-	if len(s) <= longestQuote {
-		return s
-	}
-	return strings.ToValidUTF8(s[:longestQuote], "") + "..."
+// A Warning is about something that works now, but is likely a mistake or will
+// soon stop working.
+type Warning struct {
+	// Endpoint is empty if the warning is not about one endpoint.
+	Endpoint string `json:"endpoint,omitempty"`
+	Cause    string `json:"cause"`
+	Hint     string `json:"hint,omitempty"`
 }

@@ -15,14 +15,13 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
 // noAnswerAfter is how long an attempt to connect must have lasted for its
 // silence to be a cause. Before that, the deadline was simply short.
 const noAnswerAfter = 100 * time.Millisecond
-
-var errClientClosed = errors.New("the client is closed")
 
 // WaitReady returns nil once c is connected to one of its endpoints. If ctx
 // ends first, or c is closed, or every endpoint fails on a certificate, it
@@ -50,7 +49,7 @@ func (c *client) waitReady(ctx context.Context) error {
 		eps, changed := c.pool.Endpoints()
 		switch {
 		case state == connectivity.Shutdown:
-			return c.sharedDialError(errClientClosed, errClientClosed)
+			return c.sharedDialError(errclass.ErrClientClosed, errclass.ErrClientClosed)
 		case state == connectivity.Ready, anyConnected(eps):
 			return nil
 		case ctx.Err() != nil && changed == nil:
@@ -120,13 +119,9 @@ func (c *client) endpointError(endpoint string, a cause.Attempt) EndpointError {
 	if text := cause.Redact(err.Error(), endpoint); text != err.Error() {
 		err = errors.New(text)
 	}
-	droppedTLS := len(c.cfg.Endpoints) > 0 && hasScheme(c.cfg.Endpoints[0], "http") &&
-		(c.cfg.TLS != nil || hasScheme(endpoint, "https"))
+	droppedTLS := len(c.cfg.Endpoints) > 0 && cause.HasScheme(c.cfg.Endpoints[0], "http") &&
+		(c.cfg.TLS != nil || cause.HasScheme(endpoint, "https"))
 	return EndpointError{Endpoint: cause.Redact(endpoint, endpoint), Err: err, Hint: a.Hint(endpoint, droppedTLS)}
-}
-
-func hasScheme(endpoint, scheme string) bool {
-	return strings.HasPrefix(strings.ToLower(endpoint), scheme+"://")
 }
 
 // sharedDialError gives all endpoints one cause, for want of their own.
@@ -135,7 +130,7 @@ func (c *client) sharedDialError(err, stopped error) *DialError {
 	endpoints := c.endpoints()
 	for _, endpoint := range endpoints {
 		ep := c.endpointError(endpoint, cause.Attempt{Err: err, HasWorked: true})
-		if len(endpoints) > 1 && err != nil && !errors.Is(err, errClientClosed) {
+		if len(endpoints) > 1 && err != nil && !errors.Is(err, errclass.ErrClientClosed) {
 			ep.Hint = "this is the latest failure of any endpoint, and may not be this one's"
 		}
 		e.Endpoints = append(e.Endpoints, ep)
@@ -160,4 +155,22 @@ func latestFailure(conn *grpc.ClientConn) error {
 		text = strings.TrimSuffix(quoted, `"`)
 	}
 	return errors.New(text)
+}
+
+func newUndialed(cfg clientv3.Config) (*clientv3.Client, error) {
+	return New(cfg, WithLazyDial(), WithHealthInterval(0))
+}
+
+func awaitConnection(ctx context.Context, cli *clientv3.Client) (causes []cause.Endpoint, connected bool) {
+	c := clientOf(cli)
+	ctx, cancel := context.WithTimeout(ctx, c.openTimeout())
+	defer cancel()
+	dialErr, failed := errors.AsType[*DialError](c.waitReady(ctx))
+	if !failed {
+		return nil, true
+	}
+	for _, ep := range dialErr.Endpoints {
+		causes = append(causes, cause.Endpoint(ep))
+	}
+	return causes, false
 }

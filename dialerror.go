@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // A DialError says why there is no connection to etcd, endpoint by endpoint.
@@ -38,30 +39,12 @@ type EndpointError struct {
 	Hint string
 }
 
-// The heading holds all that Classify and the predicates need, so that they
-// give the same answers after the error has been flattened to text.
-const (
-	dialHeading     = "etcdx: no connection to etcd"
-	dialHeadingTLS  = ", TLS failed"
-	dialHeadingSent = ", after an attempt may have been sent"
-	dialIndent      = "  "
-)
-
 // Error returns a heading, and then a line for each endpoint.
 func (e *DialError) Error() string {
 	var b strings.Builder
-	b.WriteString(dialHeading)
-	if e.failedTLS() {
-		b.WriteString(dialHeadingTLS)
-	}
-	if e.sent {
-		b.WriteString(dialHeadingSent)
-	}
-	if e.stopped != nil {
-		b.WriteString(": " + e.stopped.Error())
-	}
+	b.WriteString(errclass.Heading{Subject: errclass.NoConnection, TLS: e.failedTLS(), Sent: e.sent, Stopped: e.stopped}.String())
 	for _, ep := range e.Endpoints {
-		b.WriteString("\n" + dialIndent + ep.line())
+		b.WriteString("\n" + errclass.Indent + ep.line())
 	}
 	return b.String()
 }
@@ -102,20 +85,4 @@ func (e *DialError) Timeout() bool {
 func (e *DialError) failedTLS() bool {
 	return e.tls || len(e.Endpoints) > 0 &&
 		!slices.ContainsFunc(e.Endpoints, func(ep EndpointError) bool { return !cause.KindOf(ep.Err).TLS() })
-}
-
-func (e *DialError) verdict() verdict {
-	closed := errors.Is(e.stopped, errClientClosed)
-	return dialVerdict(e.failedTLS(), e.sent, e.stopped != nil && !closed, closed)
-}
-
-func dialVerdict(tls, sent, expired, closed bool) verdict {
-	v := verdict{class: ClassUnavailable, fate: fate(sent), code: codes.Unavailable, expired: expired}
-	switch {
-	case closed:
-		v.class = ClassClosed
-	case tls:
-		v.class = ClassTLS
-	}
-	return v
 }

@@ -314,6 +314,7 @@ func TestClassLabelsNeverChange(t *testing.T) {
 		etcdx.ClassDeadlineExceeded: "deadline_exceeded",
 		etcdx.ClassCanceled:         "canceled",
 		etcdx.ClassClosed:           "closed",
+		etcdx.ClassClusterChanged:   "cluster_changed",
 	}
 	if etcdx.ClassUnknown != 0 {
 		t.Error("the zero Class is not ClassUnknown")

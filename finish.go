@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -48,7 +49,7 @@ func (c *client) whatBlocked(call *pool.Call) *DialError {
 // present is finish for an error that may be in any spelling.
 func (c *client) present(err error) error {
 	if c.plainErrors {
-		return sentinelOf(err)
+		return errclass.Sentinel(err)
 	}
 	return Wrap(err)
 }
@@ -71,5 +72,5 @@ func (c *client) timedOut(ctxErr error, doing string, last error) error {
 	if last == nil || c.plainErrors || err != context.DeadlineExceeded { //nolint:errorlint // A DialError says enough.
 		return err
 	}
-	return fmt.Errorf("etcdx: %s: %w, after: %w", doing, ctxErr, sentinelOf(last))
+	return fmt.Errorf("etcdx: %s: %w, after: %w", doing, ctxErr, errclass.Sentinel(last))
 }

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -37,7 +38,7 @@ func (c *client) attemptFailed(ctx context.Context, err error, repeatable bool) 
 		return nil
 	}
 	switch {
-	case spells(err, rpctypes.ErrGRPCNotSupportedForLearner):
+	case errclass.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
 		// clientv3 tries another member only on this code, and older servers send another.
 		return rpctypes.ErrGRPCNotSupportedForLearner
 	case !repeatable && wouldBeResent(ctx, err):
@@ -67,7 +68,7 @@ func takesLeader(method string, req any) bool {
 	case *pb.RangeRequest:
 		return !r.Serializable
 	case *pb.TxnRequest:
-		return !onlyReads(method, r)
+		return !errclass.ReadOnly(method, r)
 	case *pb.PutRequest, *pb.DeleteRangeRequest, *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest:
 		return true
 	default:
@@ -83,7 +84,7 @@ func mayRepeat(method string, req any) bool {
 		pb.Maintenance_Alarm_FullMethodName, pb.Maintenance_MoveLeader_FullMethodName:
 		return true
 	default:
-		return onlyReads(method, req)
+		return errclass.ReadOnly(method, req)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/forward"
 	"github.com/etcdx/etcdx/internal/pool"
 )
@@ -103,7 +104,7 @@ func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clien
 	case ok:
 		return resp, l.c.present(rpctypes.ErrLeaseNotFound)
 	case err != nil:
-		return nil, l.c.present(sentinelOf(err))
+		return nil, l.c.present(errclass.Sentinel(err))
 	default:
 		return nil, l.c.withDialCauses(ctx.Err())
 	}

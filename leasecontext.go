@@ -7,6 +7,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // ErrLeaseUncertain means that a lease was not renewed in time, so that the
@@ -16,8 +18,9 @@ var ErrLeaseUncertain = errors.New("etcdx: lease can no longer be relied on")
 
 type uncertainError struct{ cause error }
 
-func (e *uncertainError) Error() string   { return ErrLeaseUncertain.Error() + ": " + e.cause.Error() }
-func (e *uncertainError) Unwrap() []error { return []error{ErrLeaseUncertain, e.cause} }
+func (e *uncertainError) Error() string        { return ErrLeaseUncertain.Error() + ": " + e.cause.Error() }
+func (e *uncertainError) Unwrap() error        { return e.cause }
+func (e *uncertainError) Is(target error) bool { return target == ErrLeaseUncertain }
 
 // LeaseContext keeps a lease alive, and returns a context that ends when the
 // lease can no longer be relied on. Work that the lease guards should run under
@@ -92,7 +95,7 @@ func (h *holder) awaitLoss() error {
 			}
 			late.Reset(seconds(resp.TTL) - expiryMargin)
 		case <-late.C:
-			return h.uncertain(errNotAcknowledged)
+			return h.uncertain(errclass.ErrNotAcknowledged)
 		}
 	}
 }
@@ -111,7 +114,7 @@ func (h *holder) whyClosed() error {
 	case h.c.isClosing():
 		return errHalted
 	case requiresLeader(h.ctx) || h.c.dialCauses(nil) != nil:
-		return h.uncertain(errNotAcknowledged)
+		return h.uncertain(errclass.ErrNotAcknowledged)
 	default:
 		return h.c.present(rpctypes.ErrLeaseNotFound)
 	}

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -94,12 +95,12 @@ func (c *client) retryLogin(ctx context.Context, cc *grpc.ClientConn, plan *logi
 		call := pool.NewCall(ctx, route)
 		err := c.tryLogin(call, cc, send)
 		switch {
-		case err == nil || spells(err, rpctypes.ErrAuthNotEnabled):
+		case err == nil || errclass.Is(err, rpctypes.ErrAuthNotEnabled):
 			plan.observe(nil)
 			return err
 		case ctx.Err() != nil || !worthReopening(err):
 			return err
-		case !inspect(err).expired:
+		case !errclass.Inspect(err).Expired:
 			plan.observe(err)
 		}
 		if !plan.giveUp.IsZero() && time.Now().After(plan.giveUp) {
@@ -165,7 +166,7 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 func (c *client) rememberLogin(req, reply any, err error) {
 	login, _ := req.(*pb.AuthenticateRequest)
 	resp, _ := reply.(*pb.AuthenticateResponse)
-	if login.GetName() == c.cfg.Username && (err == nil || spells(err, rpctypes.ErrAuthNotEnabled)) {
+	if login.GetName() == c.cfg.Username && (err == nil || errclass.Is(err, rpctypes.ErrAuthNotEnabled)) {
 		c.token.put(login.GetName(), login.GetPassword(), resp.GetToken())
 	}
 }
@@ -179,11 +180,11 @@ func (c *client) needsLogin(err error) bool {
 		return false
 	case cli.Username == "" || cli.Password == "":
 		// Under certificate auth this one passes even without a login.
-		return spells(err, rpctypes.ErrAuthOldRevision)
+		return errclass.Is(err, rpctypes.ErrAuthOldRevision)
 	case c.unaryDisplaced.Load() && c.streamDisplaced.Load():
 		return false
 	default:
-		return Classify(err) == ClassStaleToken || spells(err, rpctypes.ErrUserEmpty)
+		return Classify(err) == ClassStaleToken || errclass.Is(err, rpctypes.ErrUserEmpty)
 	}
 }
 
@@ -196,7 +197,7 @@ func (c *client) provokeLogin(ctx context.Context, cc *grpc.ClientConn) error {
 		_, err := pb.NewKVClient(cc).Range(ctx, &pb.RangeRequest{Key: []byte{0}, Serializable: true, CountOnly: true})
 		return err
 	})
-	if spells(err, rpctypes.ErrAuthFailed) {
+	if errclass.Is(err, rpctypes.ErrAuthFailed) {
 		return err
 	}
 	return nil // the stream will show whether it helped

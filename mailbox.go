@@ -10,6 +10,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // A mailbox hands responses to one watch's reader, in order, however long the
@@ -113,7 +115,7 @@ func (m *mailbox) send(resp clientv3.WatchResponse, backlog int) bool {
 // failedResponse returns a watch's last response, whose Err is err, or the
 // sentinel that err spells.
 func failedResponse(err error) clientv3.WatchResponse {
-	if sentinel, ok := errors.AsType[rpctypes.EtcdError](sentinelOf(err)); ok {
+	if sentinel, ok := errors.AsType[rpctypes.EtcdError](errclass.Sentinel(err)); ok {
 		return clientv3.WatchResponse{Header: &pb.ResponseHeader{}, Canceled: true, CancelReason: sentinel.Error()}
 	}
 	// Any other error lives in a private field, which only clientv3's watcher

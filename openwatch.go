@@ -8,6 +8,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // OpenWatch is like c.Watch, but returns an error if the watch cannot start:
@@ -29,7 +31,7 @@ func OpenWatch(ctx context.Context, c *clientv3.Client, key string, opts ...clie
 	created, ok := <-ch
 	err := created.Err()
 	if !ok {
-		err = errWatcherClosed
+		err = errclass.ErrWatcherClosed
 	}
 	if err == nil && op.Rev() > 0 {
 		err = checkNotCompacted(life, c, op)

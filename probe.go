@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -31,18 +32,18 @@ func (c *client) probe(ctx context.Context) pool.Condition {
 		resp, err = healthpb.NewHealthClient(c.conn.Load()).Check(ctx, &healthpb.HealthCheckRequest{})
 		return err
 	})
-	switch v := inspect(err); {
+	switch v := errclass.Inspect(err); {
 	case err == nil && resp.Status == healthpb.HealthCheckResponse_NOT_SERVING:
 		return pool.NotServing
-	case v.expired || v.class == ClassClosed:
+	case v.Expired || v.Class == errclass.Closed:
 		return pool.Silent
-	case v.class == ClassLeaderChange:
+	case v.Class == errclass.LeaderChange:
 		return pool.Leaderless
-	case spells(err, rpctypes.ErrGRPCNotSupportedForLearner):
+	case errclass.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
 		return pool.Learner
-	case v.class == ClassUnavailable:
+	case v.Class == errclass.Unavailable:
 		return pool.NotServing
-	case v.code == codes.Unimplemented:
+	case v.Code == codes.Unimplemented:
 		return pool.Proxy
 	default:
 		return pool.Healthy // a gateway that refuses the question is alive too

@@ -9,6 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -205,7 +206,7 @@ func (k *keeper) working(s *renewalStream, now time.Time) {
 			s.enqueue(l)
 		}
 		if k.lastErr == nil {
-			k.lastErr = errNotAcknowledged
+			k.lastErr = errclass.ErrNotAcknowledged
 		}
 	}
 	k.retireScouts()
@@ -234,7 +235,7 @@ func (k *keeper) ended(s *renewalStream, err error) {
 
 	k.avoid = nil
 	switch {
-	case len(s.sent) > 0 && spells(err, rpctypes.ErrPermissionDenied):
+	case len(s.sent) > 0 && errclass.Is(err, rpctypes.ErrPermissionDenied):
 		// The server answers in order, and ends the stream at the first refusal.
 		k.drop(s.sent[0].lease, rpctypes.ErrPermissionDenied)
 		return
@@ -266,7 +267,7 @@ func (k *keeper) failed(err error, worked, now time.Time) {
 		k.mu.Defer(func() { k.logger().Info("etcdx: lease renewals interrupted, retrying", zap.Error(err)) })
 	}
 	k.lastErr = err
-	if spells(err, rpctypes.ErrNoLeader) {
+	if errclass.Is(err, rpctypes.ErrNoLeader) {
 		k.leader.refused(worked, now)
 	}
 }
@@ -274,7 +275,7 @@ func (k *keeper) failed(err error, worked, now time.Time) {
 // lastFailure returns why renewals are not getting through.
 func (k *keeper) lastFailure() error {
 	if k.lastErr == nil {
-		return errNotAcknowledged
+		return errclass.ErrNotAcknowledged
 	}
-	return sentinelOf(k.lastErr)
+	return errclass.Sentinel(k.lastErr)
 }

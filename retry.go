@@ -5,12 +5,12 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
-	"slices"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // IsLeaderChange reports whether err is of [ClassLeaderChange].
@@ -21,7 +21,7 @@ func IsLeaderChange(err error) bool {
 // IsTransient reports whether the condition behind err may pass by itself. It
 // says nothing about the fate of a write: see [MaybeApplied].
 func IsTransient(err error) bool {
-	return Classify(err).transient()
+	return errclass.Of(err).Transient()
 }
 
 // MaybeApplied reports whether a write that failed with err may have taken
@@ -33,7 +33,7 @@ func IsTransient(err error) bool {
 // the caller's. A no proves nothing for Grant and Revoke, which clientv3
 // resends, or for MemberPromote, which a follower resends.
 func MaybeApplied(err error) bool {
-	return inspect(err).fate == maybeApplied
+	return errclass.Inspect(err).MaybeApplied()
 }
 
 // SafeToRetry reports whether a gRPC interceptor may send req again after it
@@ -45,66 +45,26 @@ func MaybeApplied(err error) bool {
 // which clientv3 renews outside the interceptor, for an ended context, and for
 // a health probe, whose failure is its result.
 func SafeToRetry(method string, req any, err error) bool {
-	v := inspect(err)
-	if !v.class.transient() || v.class == ClassStaleToken || v.expired || method == healthpb.Health_Check_FullMethodName {
+	v := errclass.Inspect(err)
+	if !v.Class.Transient() || v.Class == errclass.StaleToken || v.Expired || method == healthpb.Health_Check_FullMethodName {
 		return false
 	}
-	return v.fate == notApplied || onlyReads(method, req)
-}
-
-func onlyReads(method string, req any) bool {
-	switch method {
-	case pb.KV_Range_FullMethodName,
-		pb.KV_RangeStream_FullMethodName,
-		pb.Watch_Watch_FullMethodName,
-		pb.Lease_LeaseTimeToLive_FullMethodName,
-		pb.Lease_LeaseLeases_FullMethodName,
-		pb.Cluster_MemberList_FullMethodName,
-		pb.Maintenance_Status_FullMethodName,
-		pb.Maintenance_Hash_FullMethodName,
-		pb.Maintenance_HashKV_FullMethodName,
-		pb.Maintenance_Snapshot_FullMethodName,
-		pb.Auth_AuthStatus_FullMethodName,
-		pb.Auth_UserGet_FullMethodName,
-		pb.Auth_UserList_FullMethodName,
-		pb.Auth_RoleGet_FullMethodName,
-		pb.Auth_RoleList_FullMethodName:
-		return true
-	case pb.KV_Txn_FullMethodName:
-		txn, _ := req.(*pb.TxnRequest)
-		return txn != nil && !txnWrites(txn)
-	case pb.Maintenance_Alarm_FullMethodName:
-		alarm, _ := req.(*pb.AlarmRequest)
-		return alarm != nil && alarm.Action == pb.AlarmRequest_GET
-	default:
-		return false
-	}
-}
-
-func txnWrites(txn *pb.TxnRequest) bool {
-	return slices.ContainsFunc(txn.Success, opWrites) || slices.ContainsFunc(txn.Failure, opWrites)
-}
-
-func opWrites(op *pb.RequestOp) bool {
-	if txn := op.GetRequestTxn(); txn != nil {
-		return txnWrites(txn)
-	}
-	return op.GetRequestRange() == nil
+	return !v.MaybeApplied() || errclass.ReadOnly(method, req)
 }
 
 // worthReopening reports whether a watch or keep-alive stream that failed with
 // err, while its owner still wants it, may work if it is opened again as it
 // was. The same answer holds on opening and mid-stream.
 func worthReopening(err error) bool {
-	v := inspect(err)
-	switch v.class {
-	case ClassStaleToken, ClassClosed:
+	v := errclass.Inspect(err)
+	switch v.Class {
+	case errclass.StaleToken, errclass.Closed:
 		return false
-	case ClassCanceled, ClassDeadlineExceeded:
+	case errclass.Canceled, errclass.DeadlineExceeded:
 		return true // by a server that is stopping, or by an interceptor
 	default:
 		// clientv3 reopens on both of these codes, whatever the text.
-		return v.class.transient() || v.code == codes.Unavailable || v.code == codes.Internal || errors.Is(err, io.EOF)
+		return v.Class.Transient() || v.Code == codes.Unavailable || v.Code == codes.Internal || errors.Is(err, io.EOF)
 	}
 }
 

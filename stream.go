@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -84,7 +85,7 @@ func (s *observedStream) RecvMsg(m any) error {
 func (c *client) tokenCameTooSoon(first *pb.WatchResponse) bool {
 	if first.Canceled {
 		refusal := errors.New(first.CancelReason)
-		if spells(refusal, rpctypes.ErrInvalidAuthToken) && c.needsLogin(refusal) && c.freshRefusals.Add(1) <= maxFreshRefusals {
+		if errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && c.needsLogin(refusal) && c.freshRefusals.Add(1) <= maxFreshRefusals {
 			return true
 		}
 	}

@@ -7,9 +7,9 @@ import (
 	"sync"
 
 	"github.com/coreos/go-semver/semver"
-	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -33,7 +33,7 @@ func (c *client) checkVersions(cli *clientv3.Client) error {
 			call := pool.NewCall(ctx, pool.Route{})
 			resp, err := maintenance.Status(call, endpoint)
 			if err == nil {
-				err = checkVersion(resp.Version)
+				err = compat.CheckVersion(resp.Version)
 			}
 			if errs[i] = err; errors.Is(err, context.DeadlineExceeded) {
 				down[i] = call.BlockedBy()
@@ -55,20 +55,6 @@ func (c *client) checkVersions(cli *clientv3.Client) error {
 	}
 	if errors.Join(errs...) != nil {
 		return context.Cause(ctx)
-	}
-	return nil
-}
-
-// checkVersion applies clientv3's rule: a server may be one minor release
-// behind the client.
-func checkVersion(server string) error {
-	v, err := semver.NewVersion(server)
-	if err != nil {
-		return err
-	}
-	own := semver.New(version.Version)
-	if v.LessThan(semver.Version{Major: own.Major, Minor: own.Minor - 1}) {
-		return clientv3.ErrOldCluster
 	}
 	return nil
 }

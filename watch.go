@@ -14,6 +14,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // NewWatcher is the counterpart of clientv3.NewWatcher: a watcher with streams
@@ -118,7 +120,7 @@ func (w *watcher) add(ctx context.Context, wt *watch, box *mailbox) *watchStream
 	join(s)
 	w.streams[key] = s
 	w.running.Go(func() {
-		unhook := context.AfterFunc(w.c.closed, func() { s.endAll(errConnClosing) })
+		unhook := context.AfterFunc(w.c.closed, func() { s.endAll(errclass.ErrConnClosing) })
 		s.run()
 		unhook()
 		w.mu.Lock()
@@ -138,7 +140,7 @@ func (w *watcher) RequestProgress(ctx context.Context) error {
 	s, closed := w.streams[streamKey(ctx)], w.streams == nil
 	w.mu.Unlock()
 	if closed {
-		return errWatcherClosed
+		return errclass.ErrWatcherClosed
 	}
 	if s != nil {
 		s.update((*watchSet).requestProgress)

@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -187,7 +188,7 @@ func (l *watchLink) ordersProgress(memberID uint64) (orders, known bool) {
 	})
 	if err != nil {
 		// Only servers newer than the fix keep their status from a user.
-		return true, member != nil && spells(err, rpctypes.ErrPermissionDenied)
+		return true, member != nil && errclass.Is(err, rpctypes.ErrPermissionDenied)
 	}
 	// Behind a load balancer another member may have answered.
 	return ordersProgress(resp.Version), resp.GetHeader().GetMemberId() == memberID

@@ -7,6 +7,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // maxStaleRefusals is how many logins in a row one watch may call for. If none
@@ -277,7 +279,7 @@ func (s *watchSet) refused(w *watch, reason string) error {
 		if w.refusals++; w.refusals < maxStaleRefusals {
 			return err
 		}
-	} else if worthReopening(err) && !inspect(err).expired {
+	} else if worthReopening(err) && !errclass.Inspect(err).Expired {
 		return err
 	}
 	s.end(w, err)

@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.uber.org/zap"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/later"
 	"github.com/etcdx/etcdx/internal/pool"
 )
@@ -189,7 +190,7 @@ func (s *watchStream) failed(err error, worked time.Time) {
 		s.mu.Defer(func() { s.owner.c.logger().Info("etcdx: watches interrupted, retrying", zap.Error(err)) })
 	}
 	s.lastErr = err
-	if !s.needsLeader || !spells(err, rpctypes.ErrNoLeader) || !s.leader.deadline.IsZero() {
+	if !s.needsLeader || !errclass.Is(err, rpctypes.ErrNoLeader) || !s.leader.deadline.IsZero() {
 		return
 	}
 	// This takes a timer, since the next attempt may hang on a silent member.

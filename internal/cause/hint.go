@@ -15,6 +15,9 @@ type Attempt struct {
 	TLS bool
 	// HasWorked is set if the same settings have connected there before.
 	HasWorked bool
+	// CustomDialer is set if the caller dials, and so may give an endpoint any
+	// meaning.
+	CustomDialer bool
 }
 
 // FailedTLS reports whether TLS is what failed, certainly or likely. If only

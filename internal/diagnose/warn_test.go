@@ -1,4 +1,4 @@
-package etcdx
+package diagnose
 
 import (
 	"crypto/x509"

@@ -1,4 +1,4 @@
-package etcdx
+package diagnose
 
 import (
 	"crypto/x509"
@@ -38,7 +38,7 @@ func (e *exam) warnings(now time.Time) []Warning {
 		ws = append(ws, Warning{name, "the member is a learner, which refuses logins, writes, watches and most reads",
 			"promote it, or leave it out of the endpoints"})
 	}
-	if e.plain && (e.cfg.TLS != nil || hasScheme(e.endpoint, "https")) {
+	if e.plain && (e.cfg.TLS != nil || cause.HasScheme(e.endpoint, "https")) {
 		ws = append(ws, Warning{name, "TLS was asked for, but the connection is in plain text",
 			"the first endpoint decides on TLS for all: make it an https:// URL"})
 	}

@@ -1,7 +1,4 @@
-package etcdx
-
-// This file holds the stages up to an open connection: address, connection and
-// TLS.
+package diagnose
 
 import (
 	"context"
@@ -21,6 +18,9 @@ import (
 	"github.com/etcdx/etcdx/internal/cause"
 )
 
+// This file holds the stages up to an open connection: address, connection and
+// TLS.
+
 // closePatience bounds the wait for a connection to close. gRPC spends up to
 // 5 s on its farewell to a server that has stopped reading.
 const closePatience = 250 * time.Millisecond
@@ -36,7 +36,7 @@ func (e *exam) newClient(ctx context.Context) (*clientv3.Client, error) {
 	if cfg.Token == "" { // with both, let clientv3 object
 		cfg.Username, cfg.Password = "", ""
 	}
-	cli, err := New(cfg, WithLazyDial(), WithHealthInterval(0))
+	cli, err := e.dialer.New(cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -101,17 +101,14 @@ func (e *exam) failConfig(err error) {
 
 // connect waits for a connection as New does, and reports whether there is one.
 func (e *exam) connect(ctx context.Context, cli *clientv3.Client) bool {
-	c := clientOf(cli)
-	dialCtx, cancel := context.WithTimeout(ctx, c.openTimeout())
-	defer cancel()
-	dialErr, failed := errors.AsType[*DialError](c.waitReady(dialCtx))
-	if !failed {
+	causes, connected := e.dialer.Wait(ctx, cli)
+	if connected {
 		e.pass(stageAddress, stageConnection)
 		return true
 	}
-	ep := EndpointError{Err: cause.ErrNoAnswer} // the caller's resolver may have named none
-	if len(dialErr.Endpoints) > 0 {
-		ep = dialErr.Endpoints[0]
+	ep := cause.Endpoint{Err: cause.ErrNoAnswer} // the caller's resolver may have named none
+	if len(causes) > 0 {
+		ep = causes[0]
 	}
 	if errors.Is(ctx.Err(), context.Canceled) && errors.Is(ep.Err, cause.ErrNoAnswer) {
 		e.abandon(stageConnection, ctx.Err())
@@ -123,7 +120,7 @@ func (e *exam) connect(ctx context.Context, cli *clientv3.Client) bool {
 
 // failDial puts a failure to connect down to its stage, and passes the stages
 // that it proves to work.
-func (e *exam) failDial(ep EndpointError) {
+func (e *exam) failDial(ep cause.Endpoint) {
 	var failed stageID
 	switch kind := cause.KindOf(ep.Err); {
 	case kind == cause.BadAddress, kind == cause.UnknownHost:

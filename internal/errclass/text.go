@@ -1,11 +1,6 @@
-package etcdx
-
-// This file holds all searching of error text for a verdict. That is fragile
-// by nature, so it comes last, after types and exact messages, and what it
-// does not recognize gets the cautious answer.
+package errclass
 
 import (
-	"context"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -13,30 +8,34 @@ import (
 	"github.com/etcdx/etcdx/internal/cause"
 )
 
+// This file holds all searching of error text for a classification. That is fragile
+// by nature, so it comes last, after types and exact messages, and what it
+// does not recognize gets the cautious answer.
+
 // inspectLine judges one line of an error that travelled under code.
-func inspectLine(code codes.Code, line string) verdict {
+func inspectLine(code codes.Code, line string) Classification {
 	if flattened, ok := statusCodeIn(line); ok {
 		code = flattened
 	}
 	known := knownIn(line)
-	if known.class.weight() > ClassDeadlineExceeded.weight() {
+	if known.Class.weight() > DeadlineExceeded.weight() {
 		return known
 	}
 	byCode := inspectCode(code)
 	if v, ok := inspectNetworkText(line); ok {
-		v.expired = byCode.expired || known.expired
+		v.Expired = byCode.Expired || known.Expired
 		return v
 	}
-	if known.class == ClassOK || byCode.class == ClassUnavailable {
+	if known.Class == OK || byCode.Class == Unavailable {
 		return byCode
 	}
 	return known
 }
 
-// knownIn joins the verdicts of the known errors in line, from left to right.
+// knownIn joins the classifications of the known errors in line, from left to right.
 // Where two start together, the longer counts: one may be the other's prefix.
-func knownIn(line string) verdict {
-	v := verdictOK
+func knownIn(line string) Classification {
+	v := noError
 	for {
 		var first *knownError
 		at := len(line)
@@ -50,7 +49,7 @@ func knownIn(line string) verdict {
 		if first == nil {
 			return v
 		}
-		v = v.join(first.verdict())
+		v = v.join(first.classification())
 		line = line[at+len(first.text):]
 	}
 }
@@ -72,35 +71,21 @@ func statusCodeIn(line string) (codes.Code, bool) {
 
 // inspectNetworkText recognizes failures to connect, as net, crypto/tls and
 // gRPC word them.
-func inspectNetworkText(line string) (verdict, bool) {
+func inspectNetworkText(line string) (Classification, bool) {
 	// gRPC uses these words only for a connection that carried no request.
 	neverSent := containsAny(line, "transport: Error while dialing", "transport: authentication handshake failed",
 		"error reading server preface", "transport: failed to write client preface")
 
-	v := verdict{class: ClassUnavailable, fate: fate(!neverSent), code: codes.Unavailable}
+	v := Classification{Class: Unavailable, outcome: outcome(!neverSent), Code: codes.Unavailable}
 	switch {
 	case containsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"),
 		strings.Contains(line, cause.AlertText) && (neverSent || strings.Contains(line, "certificate")):
-		v.class = ClassTLS
+		v.Class = TLS
 	case neverSent, containsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"):
 	default:
-		return verdict{}, false
+		return Classification{}, false
 	}
 	return v, true
-}
-
-// inspectDialHeading recognizes the first line of a flattened DialError.
-func inspectDialHeading(line string) (verdict, bool) {
-	_, rest, found := strings.Cut(line, dialHeading)
-	if !found {
-		return verdict{}, false
-	}
-	return dialVerdict(
-		strings.Contains(rest, dialHeadingTLS),
-		strings.Contains(rest, dialHeadingSent),
-		containsAny(rest, context.DeadlineExceeded.Error(), context.Canceled.Error()),
-		strings.Contains(rest, errClientClosed.Error()),
-	), true
 }
 
 func containsAny(s string, parts ...string) bool {

@@ -1,6 +1,4 @@
-package etcdx
-
-// This file holds the stages on an open connection: etcd, leader and login.
+package diagnose
 
 import (
 	"context"
@@ -21,7 +19,11 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
 )
+
+// This file holds the stages on an open connection: etcd, leader and login.
 
 const (
 	// healthKey is the key that "etcdctl endpoint health" reads.
@@ -62,8 +64,8 @@ func (v *interview) run(ctx context.Context) {
 // served reports whether etcd took up a request, if only to find that this user
 // may not make it.
 func served(err error) bool {
-	class := Classify(err)
-	return class == ClassOK || class == ClassStaleToken || class == ClassDenied && inspect(err).known != nil
+	class := errclass.Of(err)
+	return class == errclass.OK || class == errclass.StaleToken || class == errclass.Denied && errclass.Inspect(err).ServerText() != ""
 }
 
 // checkEtcd reports whether further questions are of any use.
@@ -79,7 +81,7 @@ func (v *interview) checkEtcd(ctx context.Context) bool {
 		v.pass(stageEtcd)
 		v.noteStatus(resp)
 		return true
-	case Classify(err) == ClassDenied:
+	case errclass.Of(err) == errclass.Denied:
 		return true // a gateway may hide the status and pass all else
 	case status.Code(err) == codes.Unimplemented:
 		v.fail(stageEtcd, "the server speaks HTTP/2, but does not serve etcd's API",
@@ -117,7 +119,7 @@ func (v *interview) noteStatus(resp *pb.StatusResponse) {
 	switch alarms := v.report.Alarms; {
 	case len(alarms) > 0:
 		v.fail(stageEtcd, "the cluster has raised an alarm: "+clipQuote(strings.Join(alarms, ", ")), alarmHint(alarms))
-	case v.cfg.RejectOldCluster && checkVersion(resp.Version) != nil:
+	case v.cfg.RejectOldCluster && compat.CheckVersion(resp.Version) != nil:
 		v.fail(stageEtcd, "the member is too old for RejectOldCluster", "upgrade etcd, or unset RejectOldCluster")
 	}
 }
@@ -150,7 +152,7 @@ func (v *interview) read(ctx context.Context) error {
 	ctx = clientv3.WithRequireLeader(ctx)
 	resp, err := pb.NewKVClient(v.conn).Range(ctx, &pb.RangeRequest{Key: []byte(healthKey), CountOnly: true})
 	v.noteHeader(resp.GetHeader())
-	if spells(err, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)) {
+	if errclass.Is(err, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)) {
 		v.learner = true
 		_, err = v.askStatus(ctx)
 	}
@@ -163,9 +165,9 @@ func (v *interview) checkLeader(ctx context.Context, readErr error) bool {
 	case served(readErr):
 		v.pass(stageLeader)
 		return true
-	case IsLeaderChange(readErr):
+	case errclass.Of(readErr) == errclass.LeaderChange:
 		v.fail(stageLeader, "the member has no leader", quorumHint)
-	case Classify(readErr) == ClassDenied:
+	case errclass.Of(readErr) == errclass.Denied:
 		v.fail(stageLogin, "the request was refused, and not by etcd: "+v.quoteError(readErr, ""),
 			"check the credentials that a gateway on the way expects")
 	default:
@@ -185,9 +187,9 @@ func (v *interview) checkPassword(ctx context.Context) {
 		if v.status == nil {
 			v.retryStatus(metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, v.token))
 		}
-	case spells(err, rpctypes.ErrAuthNotEnabled):
+	case errclass.Is(err, rpctypes.ErrAuthNotEnabled):
 		v.record(stageLogin, StageNotChecked, "auth is off, so etcd ignores the user and password", "")
-	case spells(err, rpctypes.ErrAuthFailed):
+	case errclass.Is(err, rpctypes.ErrAuthFailed):
 		hint := "check both; etcd does not say which is wrong"
 		if strings.Contains(v.cfg.Username, ":") {
 			hint = "the user name holds a colon, and a password was given apart from it: give the password only once"
@@ -201,7 +203,7 @@ func (v *interview) checkPassword(ctx context.Context) {
 // retryStatus asks for the status as the user, who may not be allowed to see it.
 func (v *interview) retryStatus(ctx context.Context) {
 	resp, err := v.askStatus(ctx)
-	if !served(err) && Classify(err) != ClassDenied {
+	if !served(err) && errclass.Of(err) != errclass.Denied {
 		v.failCall(ctx, stageEtcd, err, unanswered, memberHint)
 	}
 	v.noteStatus(resp)
@@ -211,10 +213,10 @@ func (v *interview) retryStatus(ctx context.Context) {
 // by how etcd took the read.
 func (v *interview) checkOtherLogin(readErr error) {
 	switch {
-	case spells(readErr, rpctypes.ErrUserEmpty):
+	case errclass.Is(readErr, rpctypes.ErrUserEmpty):
 		v.fail(stageLogin, "auth is on, and the client has no login",
 			"give a user and a password, or a client certificate whose common name is a user")
-	case Classify(readErr) == ClassStaleToken:
+	case errclass.Of(readErr) == errclass.StaleToken:
 		v.fail(stageLogin, "etcd refused the token", "get a new one: it may have expired, or be older than a change to users or roles")
 	case v.cfg.Token != "":
 		v.pass(stageLogin)
@@ -227,7 +229,7 @@ func (v *interview) failCall(ctx context.Context, id stageID, err error, silence
 	switch {
 	case errors.Is(ctx.Err(), context.Canceled):
 		v.abandon(id, ctx.Err())
-	case Classify(err) == ClassDeadlineExceeded, spells(err, rpctypes.ErrTimeout):
+	case errclass.Of(err) == errclass.DeadlineExceeded, errclass.Is(err, rpctypes.ErrTimeout):
 		v.fail(id, silence, hint)
 	default:
 		v.fail(id, "the request failed: "+v.quoteError(err, v.token), hint)

@@ -1,0 +1,165 @@
+// Package diagnose checks endpoints stage by stage, for Diagnose and the doctor.
+package diagnose
+
+import (
+	"context"
+	"crypto/x509"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/errclass"
+)
+
+const (
+	// defaultAskTimeout is what a connected endpoint gets for its answers if the
+	// context has no deadline. It is etcdctl's limit for a command.
+	defaultAskTimeout = 5 * time.Second
+	// longestQuote bounds a server's own words in a report, in bytes.
+	longestQuote = 300
+)
+
+// A Dialer connects as the root package's New does, in two steps.
+type Dialer struct {
+	// New returns a client that has not dialed, and sends no probes.
+	New func(clientv3.Config) (*clientv3.Client, error)
+	// Wait waits up to the dial timeout for the client to connect. If it does
+	// not, Wait reports false and the cause for each endpoint.
+	Wait func(context.Context, *clientv3.Client) (causes []cause.Endpoint, connected bool)
+}
+
+// Run checks all of cfg's endpoints at once.
+func Run(ctx context.Context, cfg clientv3.Config, dialer Dialer) Report {
+	report := Report{Healthy: len(cfg.Endpoints) > 0, Endpoints: []EndpointReport{}}
+	if len(cfg.Endpoints) == 0 {
+		report.Warnings = []Warning{{Cause: "the config has no endpoints"}}
+		return report
+	}
+
+	exams := make([]*exam, len(cfg.Endpoints))
+	var wg sync.WaitGroup
+	for i, endpoint := range cfg.Endpoints {
+		exams[i] = newExam(cfg, endpoint)
+		exams[i].dialer = dialer
+		wg.Go(func() { exams[i].run(ctx) })
+	}
+	wg.Wait()
+
+	for _, e := range exams {
+		report.Endpoints = append(report.Endpoints, e.report)
+		report.Healthy = report.Healthy && e.report.Healthy
+	}
+	report.Warnings = warningsOf(exams, time.Now())
+	return report
+}
+
+// stageID is a stage's place in EndpointReport.Stages.
+type stageID int
+
+const (
+	stageAddress stageID = iota
+	stageConnection
+	stageTLS
+	stageEtcd
+	stageLeader
+	stageLogin
+)
+
+var stageNames = [...]string{"address", "connection", "tls", "etcd", "leader", "login"}
+
+// An exam is the check of one endpoint.
+type exam struct {
+	cfg      clientv3.Config // the program's, with all of its endpoints
+	dialer   Dialer
+	endpoint string
+	report   EndpointReport
+
+	// The rest is evidence for the warnings.
+	plain       bool // it answered without TLS
+	learner     bool
+	serverChain []*x509.Certificate              // the server's own comes first
+	clientCert  atomic.Pointer[x509.Certificate] // set during a handshake
+}
+
+func newExam(cfg clientv3.Config, endpoint string) *exam {
+	e := &exam{cfg: cfg, endpoint: endpoint}
+	e.report = EndpointReport{Endpoint: cause.Escape(cause.Redact(endpoint, endpoint)), Healthy: true}
+	for _, name := range stageNames {
+		e.report.Stages = append(e.report.Stages, Stage{Name: name, Result: StageNotChecked})
+	}
+	return e
+}
+
+func (e *exam) run(ctx context.Context) {
+	if ctx.Err() != nil {
+		e.abandon(stageAddress, ctx.Err())
+		return
+	}
+	cli, err := e.newClient(ctx)
+	if err != nil {
+		e.failConfig(err)
+		return
+	}
+	defer closeSoon(cli)
+	if !e.connect(ctx, cli) {
+		return
+	}
+
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, defaultAskTimeout)
+		defer cancel()
+	}
+	(&interview{exam: e, conn: cli.ActiveConnection()}).run(ctx)
+}
+
+func (e *exam) pass(stages ...stageID) {
+	for _, id := range stages {
+		e.record(id, StagePassed, "", "")
+	}
+}
+
+func (e *exam) fail(id stageID, why, hint string) {
+	e.report.Healthy = false
+	e.record(id, StageFailed, why, hint)
+}
+
+// abandon ends the exam without blaming the endpoint.
+func (e *exam) abandon(id stageID, ctxErr error) {
+	e.report.Healthy = false
+	e.record(id, StageNotChecked, "the check was cut short: "+ctxErr.Error(), "")
+}
+
+func (e *exam) record(id stageID, result StageResult, why, hint string) {
+	e.report.Stages[id] = Stage{Name: stageNames[id], Result: result, Cause: cause.Escape(why), Hint: cause.Escape(hint)}
+}
+
+// quoteError returns the words of an error that may be anyone's. A gateway may
+// repeat the credentials that it refuses.
+func (e *exam) quoteError(err error, token string) string {
+	if text := errclass.Inspect(err).ServerText(); text != "" {
+		return text
+	}
+	text := status.Convert(err).Message()
+	for _, endpoint := range e.cfg.Endpoints {
+		text = cause.Redact(text, endpoint)
+	}
+	for _, secret := range []string{token, e.cfg.Token, e.cfg.Password} {
+		if secret != "" {
+			text = strings.ReplaceAll(text, secret, "xxxxx")
+		}
+	}
+	return clipQuote(text)
+}
+
+func clipQuote(s string) string {
+	if len(s) <= longestQuote {
+		return s
+	}
+	return strings.ToValidUTF8(s[:longestQuote], "") + "..."
+}

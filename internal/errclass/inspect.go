@@ -1,0 +1,125 @@
+package errclass
+
+import (
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// A Classification is all that can be told from an error.
+type Classification struct {
+	Class Class
+	Code  codes.Code
+	// Expired is set if a context ended, whatever the class.
+	Expired bool
+
+	outcome outcome
+	known   *knownError // the row that decided the class, if one did
+}
+
+// MaybeApplied reports whether a write that failed so may have taken effect.
+func (v Classification) MaybeApplied() bool { return v.outcome == maybeApplied }
+
+// ServerText returns etcd's own words, or "" if the error is not one of etcd's.
+func (v Classification) ServerText() string {
+	if v.known == nil || !v.known.fromServer {
+		return ""
+	}
+	return v.known.text
+}
+
+// Of returns the class of err.
+func Of(err error) Class { return Inspect(err).Class }
+
+var noError = Classification{Class: OK}
+
+func (k *knownError) classification() Classification {
+	expired := k.class == DeadlineExceeded || k.class == Canceled
+	return Classification{Class: k.class, outcome: k.outcome, Code: k.status.Code(), known: k, Expired: expired}
+}
+
+// join returns the classification on an error that has v and then w as its parts.
+func (v Classification) join(w Classification) Classification {
+	out := v
+	if w.Class.weight() > v.Class.weight() {
+		out = w
+	}
+	out.outcome = v.outcome || w.outcome
+	out.Expired = v.Expired || w.Expired
+	return out
+}
+
+type grpcError interface{ GRPCStatus() *status.Status }
+
+// Inspect classifies err. It walks the error's tree by hand, since errors.As allocates and would
+// stop at the first of several parts.
+func Inspect(err error) Classification {
+	switch e := err.(type) { //nolint:errorlint // This is the unwrapping.
+	case nil:
+		return noError
+	case *statusError:
+		return e.class
+	case grpcError:
+		if st := e.GRPCStatus(); st.Code() != codes.OK {
+			return inspectMessage(st.Code(), st.Message())
+		}
+	case interface{ Unwrap() []error }:
+		v := noError
+		for _, part := range e.Unwrap() {
+			v = v.join(Inspect(part))
+		}
+		if v.Class.weight() > Unknown.weight() {
+			return v
+		}
+	case interface{ Unwrap() error }:
+		if v := Inspect(e.Unwrap()); v.Class.weight() > Unknown.weight() {
+			return v
+		}
+	}
+	return inspectMessage(codes.Unknown, err.Error())
+}
+
+// inspectMessage judges a message that travelled under code. Known text
+// outranks the code.
+func inspectMessage(code codes.Code, msg string) Classification {
+	if k := knownByText[msg]; k != nil {
+		return k.classification()
+	}
+	v := noError
+	inList := false
+	for line := range strings.Lines(msg) { // errors.Join puts each part on a line
+		if inList && strings.HasPrefix(line, Indent) {
+			continue
+		}
+		var w Classification
+		if w, inList = inspectHeading(line); !inList {
+			w = inspectLine(code, line)
+		}
+		v = v.join(w)
+	}
+	if v.Class == OK {
+		return inspectCode(code)
+	}
+	v.Expired = v.Expired || inspectCode(code).Expired // the text may quote another status
+	return v
+}
+
+// inspectCode judges a status that etcd did not word. It may come from a
+// gateway on the way, so it proves nothing about a write.
+func inspectCode(code codes.Code) Classification {
+	v := Classification{Class: Unknown, outcome: maybeApplied, Code: code}
+	switch code {
+	case codes.Unavailable:
+		v.Class = Unavailable
+	case codes.DeadlineExceeded:
+		v.Class, v.Expired = DeadlineExceeded, true
+	case codes.Canceled:
+		v.Class, v.Expired = Canceled, true
+	case codes.InvalidArgument:
+		v.Class = Invalid
+	case codes.PermissionDenied, codes.Unauthenticated:
+		v.Class = Denied
+	}
+	return v
+}

@@ -1,0 +1,71 @@
+package errclass
+
+import (
+	"errors"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Status returns the gRPC status that err stands for.
+func Status(err error) *status.Status {
+	if err == nil {
+		return status.New(codes.OK, "")
+	}
+	v := Inspect(err)
+	if v.known != nil && v.known.fromServer {
+		return v.known.status
+	}
+	if st, ok := status.FromError(err); ok && st.Code() == v.Code {
+		return st
+	}
+	return status.New(v.Code, err.Error())
+}
+
+// Wrap gives an error from etcd its status, and returns any other as it is.
+func Wrap(err error) error {
+	v := Inspect(err)
+	if v.known == nil || !v.known.fromServer || status.Code(err) == v.Code {
+		return err
+	}
+	return &statusError{err: err, class: v}
+}
+
+// statusError is an error from etcd together with its status.
+type statusError struct {
+	err   error
+	class Classification
+}
+
+func (e *statusError) Error() string              { return e.err.Error() }
+func (e *statusError) Unwrap() error              { return e.err }
+func (e *statusError) GRPCStatus() *status.Status { return e.class.known.status }
+
+// Code is the method that programs look for on an EtcdError.
+func (e *statusError) Code() codes.Code { return e.class.Code }
+
+// Is and As supply the sentinel where err holds only its text.
+func (e *statusError) Is(target error) bool {
+	sentinel := e.class.known.sentinel
+	return sentinel != nil && errors.Is(sentinel, target)
+}
+
+func (e *statusError) As(target any) bool {
+	_, ok := target.(*rpctypes.EtcdError)
+	return ok && errors.As(e.class.known.sentinel, target)
+}
+
+// Sentinel returns the rpctypes value that err stands for, or else err.
+func Sentinel(err error) error {
+	if k := Inspect(err).known; k != nil && k.sentinel != nil {
+		return k.sentinel
+	}
+	return err
+}
+
+// Is reports whether err is the rpctypes value sentinel in any form: as that
+// value, as its gRPC status, wrapped or flattened to text.
+func Is(err, sentinel error) bool {
+	return errors.Is(Sentinel(err), rpctypes.Error(sentinel))
+}

@@ -1,0 +1,172 @@
+package errclass
+
+import (
+	"context"
+	"errors"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+// outcome is what an error proves about the write that failed with it.
+type outcome bool
+
+const (
+	notApplied   outcome = false
+	maybeApplied outcome = true
+)
+
+// knownError is a row of the table of known errors.
+type knownError struct {
+	text    string
+	class   Class
+	outcome outcome
+	status  *status.Status
+
+	// fromServer marks the errors that etcd sends, as opposed to those that
+	// gRPC, clientv3 or a context make up on this side.
+	fromServer bool
+	// sentinel is what clientv3 returns for this error: an EtcdError, or the
+	// ErrGRPC value where rpctypes has no other. It is nil for the rest.
+	sentinel error
+}
+
+var (
+	// ErrConnClosing is gRPC's error for a call on a closed connection.
+	ErrConnClosing = status.Error(codes.Canceled, "grpc: the client connection is closing")
+	// ErrWatcherClosed has the text of clientv3's error for the same case.
+	ErrWatcherClosed = errors.New("no stream found for context")
+	// ErrNotAcknowledged is the failure of renewals that only went unanswered.
+	ErrNotAcknowledged = errors.New("no renewal was acknowledged in time")
+	// ErrClientClosed ends a wait for a connection.
+	ErrClientClosed = errors.New("the client is closed")
+	// ErrClusterChanged is the root package's value of that name.
+	ErrClusterChanged = errors.New("etcdx: the cluster has changed")
+)
+
+// knownErrors is the one table behind Classify, StatusOf, Wrap and the
+// predicates. Rows are found by text, because that is all that survives every
+// route an error takes, and because some travel under a misleading code.
+var knownErrors = []knownError{
+	server(rpctypes.ErrGRPCNoLeader, LeaderChange, notApplied),
+	server(rpctypes.ErrGRPCNotLeader, LeaderChange, notApplied),
+	server(rpctypes.ErrGRPCLeaderChanged, LeaderChange, notApplied),
+	server(rpctypes.ErrGRPCTimeoutDueToLeaderFail, LeaderChange, maybeApplied),
+	unnamed("raft proposal dropped", codes.Unavailable, LeaderChange),
+	unnamed("not a primary lessor", codes.Unavailable, LeaderChange),
+
+	server(rpctypes.ErrGRPCTimeout, Unavailable, maybeApplied),
+	server(rpctypes.ErrGRPCTimeoutDueToConnectionLost, Unavailable, maybeApplied),
+	server(rpctypes.ErrGRPCTimeoutWaitAppliedIndex, Unavailable, maybeApplied),
+	server(rpctypes.ErrGRPCStopped, Unavailable, maybeApplied),
+	server(rpctypes.ErrGRPCNotSupportedForLearner, Unavailable, notApplied),
+
+	server(rpctypes.ErrGRPCRequestTooManyRequests, Overloaded, notApplied),
+
+	server(rpctypes.ErrGRPCLearnerNotReady, NotReady, notApplied),
+	server(rpctypes.ErrGRPCMemberNotEnoughStarted, NotReady, notApplied),
+	server(rpctypes.ErrGRPCUnhealthy, NotReady, notApplied),
+	server(rpctypes.ErrGRPCNotCapable, NotReady, notApplied),
+	server(rpctypes.ErrGRPCClusterVersionUnavailable, NotReady, notApplied),
+
+	server(rpctypes.ErrGRPCInvalidAuthToken, StaleToken, notApplied),
+	server(rpctypes.ErrGRPCAuthOldRevision, StaleToken, notApplied),
+
+	server(rpctypes.ErrGRPCAuthFailed, Denied, notApplied),
+	server(rpctypes.ErrGRPCPermissionDenied, Denied, notApplied),
+	server(rpctypes.ErrGRPCUserEmpty, Denied, notApplied),
+
+	server(rpctypes.ErrGRPCCompacted, Compacted, notApplied),
+	server(rpctypes.ErrGRPCFutureRev, FutureRevision, notApplied),
+	server(rpctypes.ErrGRPCLeaseNotFound, LeaseNotFound, notApplied),
+
+	server(rpctypes.ErrGRPCLeaseExist, AlreadyExists, notApplied),
+	server(rpctypes.ErrGRPCMemberExist, AlreadyExists, notApplied),
+	server(rpctypes.ErrGRPCPeerURLExist, AlreadyExists, notApplied),
+	server(rpctypes.ErrGRPCUserAlreadyExist, AlreadyExists, notApplied),
+	server(rpctypes.ErrGRPCRoleAlreadyExist, AlreadyExists, notApplied),
+
+	server(rpctypes.ErrGRPCKeyNotFound, NotFound, notApplied),
+	server(rpctypes.ErrGRPCMemberNotFound, NotFound, notApplied),
+	server(rpctypes.ErrGRPCUserNotFound, NotFound, notApplied),
+	server(rpctypes.ErrGRPCRoleNotFound, NotFound, notApplied),
+	server(rpctypes.ErrGRPCRootUserNotExist, NotFound, notApplied),
+	server(rpctypes.ErrGRPCRootRoleNotExist, NotFound, notApplied),
+	server(rpctypes.ErrGRPCRoleNotGranted, NotFound, notApplied),
+	server(rpctypes.ErrGRPCPermissionNotGranted, NotFound, notApplied),
+
+	server(rpctypes.ErrGRPCEmptyKey, Invalid, notApplied),
+	server(rpctypes.ErrGRPCValueProvided, Invalid, notApplied),
+	server(rpctypes.ErrGRPCLeaseProvided, Invalid, notApplied),
+	server(rpctypes.ErrGRPCTooManyOps, Invalid, notApplied),
+	server(rpctypes.ErrGRPCDuplicateKey, Invalid, notApplied),
+	server(rpctypes.ErrGRPCInvalidClientAPIVersion, Invalid, notApplied),
+	server(rpctypes.ErrGRPCInvalidSortOption, Invalid, notApplied),
+	server(rpctypes.ErrGRPCLeaseTTLTooLarge, Invalid, notApplied),
+	server(rpctypes.ErrGRPCRequestTooLarge, Invalid, notApplied),
+	server(rpctypes.ErrGRPCMemberBadURLs, Invalid, notApplied),
+	server(rpctypes.ErrGRPCMemberNotLearner, Invalid, notApplied),
+	server(rpctypes.ErrGRPCTooManyLearners, Invalid, notApplied),
+	server(rpctypes.ErrGRPCClusterIDMismatch, Invalid, notApplied),
+	server(rpctypes.ErrGRPCBadLeaderTransferee, Invalid, notApplied),
+	server(rpctypes.ErrGRPCRoleEmpty, Invalid, notApplied),
+	server(rpctypes.ErrGRPCPermissionNotGiven, Invalid, notApplied),
+	server(rpctypes.ErrGRPCAuthNotEnabled, Invalid, notApplied),
+	server(rpctypes.ErrGRPCInvalidAuthMgmt, Invalid, notApplied),
+	server(rpctypes.ErrGRPCWrongDowngradeVersionFormat, Invalid, notApplied),
+	server(rpctypes.ErrGRPCInvalidDowngradeTargetVersion, Invalid, notApplied),
+	server(rpctypes.ErrGRPCDowngradeInProcess, Invalid, notApplied),
+	server(rpctypes.ErrGRPCNoInflightDowngrade, Invalid, notApplied),
+	unnamed("mvcc: watcher range is empty", codes.InvalidArgument, Invalid),
+
+	// The quota check applies a write and then reports no space.
+	server(rpctypes.ErrGRPCNoSpace, NoSpace, maybeApplied),
+	server(rpctypes.ErrGRPCCorrupt, Corrupt, maybeApplied),
+	server(rpctypes.ErrGRPCDeadlineExceeded, DeadlineExceeded, maybeApplied),
+	server(rpctypes.ErrGRPCCanceled, Canceled, maybeApplied),
+	server(rpctypes.ErrGRPCWatchCanceled, Canceled, maybeApplied),
+
+	local(context.DeadlineExceeded.Error(), codes.DeadlineExceeded, DeadlineExceeded, maybeApplied),
+	local(context.Canceled.Error(), codes.Canceled, Canceled, maybeApplied),
+	local(rpctypes.ErrorDesc(ErrConnClosing), codes.Canceled, Closed, maybeApplied),
+	local(clientv3.ErrKeepAliveHalted{}.Error(), codes.Canceled, Closed, maybeApplied),
+	local(ErrWatcherClosed.Error(), codes.Canceled, Closed, maybeApplied),
+	local(cause.ErrNoAnswer.Error(), codes.Unavailable, Unavailable, maybeApplied),
+	local(ErrNotAcknowledged.Error(), codes.Unavailable, Unavailable, maybeApplied),
+	local(ErrClusterChanged.Error(), codes.FailedPrecondition, ClusterChanged, notApplied),
+	local(clientv3.ErrNoAvailableEndpoints.Error(), codes.InvalidArgument, Invalid, notApplied),
+	local(clientv3.ErrMutuallyExclusiveCfg.Error(), codes.InvalidArgument, Invalid, notApplied),
+	local(clientv3.ErrOldCluster.Error(), codes.FailedPrecondition, Invalid, notApplied),
+	local("trying to send message larger than max", codes.ResourceExhausted, Invalid, notApplied),
+	// This one may be about the reply to a write that went through.
+	local("received message larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
+	local("RST_STREAM with error code: REFUSED_STREAM", codes.Unavailable, Unavailable, notApplied),
+}
+
+var knownByText = func() map[string]*knownError {
+	m := make(map[string]*knownError, len(knownErrors))
+	for i := range knownErrors {
+		m[knownErrors[i].text] = &knownErrors[i]
+	}
+	return m
+}()
+
+func server(err error, class Class, f outcome) knownError {
+	st := status.Convert(err)
+	return knownError{text: st.Message(), class: class, outcome: f, status: st, fromServer: true, sentinel: rpctypes.Error(err)}
+}
+
+// unnamed is a refusal that etcd sends and rpctypes has no value for.
+func unnamed(text string, code codes.Code, class Class) knownError {
+	k := local(text, code, class, notApplied)
+	k.fromServer = true
+	return k
+}
+
+func local(text string, code codes.Code, class Class, f outcome) knownError {
+	return knownError{text: text, class: class, outcome: f, status: status.New(code, text)}
+}

@@ -1,0 +1,35 @@
+// Package event carries news from inside a client to its log and its observer.
+package event
+
+import "github.com/etcdx/etcdx/internal/health"
+
+// Kind says what happened.
+type Kind int
+
+// The kinds up to EventsDropped are public: the root package documents each, and
+// declares the same values in the same order. The rest only go to the log.
+const (
+	MemberChanged Kind = iota
+	CallRetried
+	StreamMoved
+	StreamResumed
+	LeaseLost
+	ClusterChanged
+	EventsDropped
+
+	// StreamInterrupted is the first failure of a stream that had worked. The
+	// failures that follow it until StreamResumed are not reported.
+	StreamInterrupted
+)
+
+// An Event is one piece of news. Fields that do not apply are zero.
+type Event struct {
+	Kind     Kind
+	Endpoint string
+	State    health.State
+	Method   string
+	// Leases were lost together. The log gets one line for all of them, and the
+	// observer an event for each.
+	Leases []int64
+	Err    error
+}

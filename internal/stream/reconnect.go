@@ -1,0 +1,89 @@
+package stream
+
+import (
+	"errors"
+	"io"
+	"math/rand/v2"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+)
+
+// An Action is what to do about a stream that has failed.
+type Action int
+
+// The actions.
+const (
+	// Retry means that another stream may work.
+	Retry Action = iota
+	// Login is Retry for a stale token: the next attempt logs in again. It only
+	// concerns new requests, so running watches need not leave their stream.
+	Login
+	// NoLeader is Retry for a member that has no leader.
+	NoLeader
+	// Closed means that the client has been closed.
+	Closed
+	// Fatal means that another stream would fail in the same way.
+	Fatal
+)
+
+// Retries reports whether a calls for another attempt.
+func (a Action) Retries() bool { return a < Closed }
+
+// ActionFor returns the action for err. The same answer holds on opening and in
+// mid-stream. needsLogin says whether a new login could mend err.
+func ActionFor(err error, needsLogin bool) Action {
+	v := errclass.Inspect(err)
+	switch {
+	case needsLogin:
+		return Login
+	case v.Class == errclass.Closed:
+		return Closed
+	case v.Class == errclass.StaleToken:
+		return Fatal
+	case errclass.Is(err, rpctypes.ErrNoLeader):
+		return NoLeader
+	case v.Class == errclass.Canceled, v.Class == errclass.DeadlineExceeded:
+		return Retry // from a server that is stopping, or from an interceptor
+	case v.Class.Transient(), errors.Is(err, io.EOF), errors.Is(err, ErrMove):
+		return Retry
+	case v.Code == codes.Unavailable, v.Code == codes.Internal:
+		return Retry // as in clientv3, whatever the text
+	default:
+		return Fatal
+	}
+}
+
+const (
+	// FirstBackoff is short, because the next attempt goes to another member.
+	FirstBackoff = 20 * time.Millisecond
+	// electionBackoff is the limit for the length of an election. It adds to the
+	// time that it takes to notice the new leader, which a 5 s lease has little of.
+	electionBackoff = 300 * time.Millisecond
+	electionLength  = 4 * time.Second
+	// steadyAfter is how long a stream must work for its failure to count as a
+	// new one, and not as a refusal that keeps coming back.
+	steadyAfter = 2 * time.Second
+)
+
+// Backoff spaces out attempts. The zero value is ready to use.
+type Backoff struct{ ceiling, total time.Duration }
+
+// Next returns the wait after err: a random one, in the upper half of a ceiling
+// that doubles up to limit. workedFor is how long ago the stream that failed got
+// its first response, or zero if it got none.
+func (b *Backoff) Next(err error, workedFor, limit time.Duration) time.Duration {
+	if workedFor > steadyAfter {
+		*b = Backoff{}
+	}
+	if b.total < electionLength && errclass.Of(err) == errclass.LeaderChange {
+		limit = min(limit, electionBackoff)
+	}
+	b.ceiling = min(max(2*b.ceiling, FirstBackoff), limit)
+	wait := b.ceiling/2 + rand.N(b.ceiling/2)
+	b.total += wait
+	return wait
+}
