@@ -1,31 +1,64 @@
-package etcdx
+package etcdx_test
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc"
 )
 
-func TestOnlyAWatchThatAsksForItLogsItsBacklog(t *testing.T) {
-	op := clientv3.OpWatch("key", clientv3.WithPrefix(), clientv3.WithWatchBufLog())
-	if !logsBacklog(op) || logsBacklog(clientv3.OpWatch("key", clientv3.WithPrefix())) {
-		t.Error("WithWatchBufLog is not told from its absence")
-	}
-	synctest.Test(t, func(t *testing.T) {
-		core, logs := observer.New(zap.InfoLevel)
-		blocked := (&watcher{c: &client{cfg: clientv3.Config{Logger: zap.New(core)}}}).backlogLogger(op)
-		for _, waited := range []time.Duration{time.Millisecond, time.Second} {
-			for range 10 {
-				time.Sleep(time.Second)
-				blocked(1, waited)
+// serveWatches confirms each watch, and sends it one event for each revision
+// from its start through last.
+func serveWatches(last int64) stubHandler {
+	return func(method string, nth int, stream grpc.ServerStream) error {
+		if method != "/etcdserverpb.Watch/Watch" {
+			return answerEmpty(method, nth, stream)
+		}
+		header := &pb.ResponseHeader{Revision: last}
+		for {
+			var req pb.WatchRequest
+			if err := stream.RecvMsg(&req); err != nil {
+				return err
+			}
+			create := req.GetCreateRequest()
+			if create == nil {
+				continue
+			}
+			_ = stream.SendMsg(&pb.WatchResponse{Header: header, WatchId: create.WatchId, Created: true})
+			for rev := create.StartRevision; rev <= last; rev++ {
+				events := []*mvccpb.Event{{Kv: &mvccpb.KeyValue{Key: create.Key, ModRevision: rev}}}
+				_ = stream.SendMsg(&pb.WatchResponse{Header: header, WatchId: create.WatchId, Events: events})
 			}
 		}
-		if logs.Len() != 2 {
-			t.Errorf("got %v, want no line for 10 s of a prompt reader and two for 10 s of a slow one", logs.All())
+	}
+}
+
+func TestOnlyAWatchThatAsksForItLogsItsBacklog(t *testing.T) {
+	t.Parallel()
+	core, logs := observer.New(zap.InfoLevel)
+	cfg := startStubServer(t, serveWatches(1000)).config()
+	cfg.Logger = zap.New(core)
+	ctx := contextFor(t, ample)
+	quiet := mustNew(t, cfg).Watch(ctx, "quiet", clientv3.WithRev(1))
+	logged := mustNew(t, cfg).Watch(ctx, "logged", clientv3.WithRev(1), clientv3.WithWatchBufLog())
+
+	backlogged := func() []observer.LoggedEntry { return logs.FilterMessageSnippet("backlogged").All() }
+	for rev := int64(1); len(backlogged()) == 0; rev++ {
+		time.Sleep(100 * time.Millisecond) // the readers are slow
+		for _, ch := range []clientv3.WatchChan{quiet, logged} {
+			if resp := <-ch; len(resp.Events) != 1 || resp.Events[0].Kv.ModRevision != rev {
+				t.Fatalf("got %+v, want revision %d, or a line in the log by now", resp, rev)
+			}
 		}
-	})
+	}
+	for _, line := range backlogged() {
+		if key := line.ContextMap()["range-start"]; key != "logged" {
+			t.Errorf("the backlog of %q was logged", key)
+		}
+	}
 }

@@ -1,4 +1,4 @@
-package etcdx
+package watch
 
 import (
 	"fmt"
@@ -10,6 +10,9 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // modelServer is etcd's side of one watch stream, with each of its queues moved
@@ -185,7 +188,7 @@ func (r *modelReader) deliver(resp clientv3.WatchResponse) {
 	case r.finished:
 		r.t.Fatalf("got %+v after the end", resp)
 	case resp.Created:
-		if r.created++; r.created > 1 || !r.watch.tellCreated {
+		if r.created++; r.created > 1 || !r.watch.createdNotify {
 			r.t.Fatal("got a created response that was not asked for")
 		}
 	case resp.CompactRevision != 0:
@@ -227,7 +230,7 @@ type modelRun struct {
 func newModelRun(t *testing.T, seed uint64) *modelRun {
 	rng := rand.New(rand.NewPCG(seed, 0))
 	r := &modelRun{t: t, rng: rng, server: &modelServer{rng: rng, revision: 1}}
-	r.set.needsLogin = func(error) bool { return false }
+	r.set.decide = func(err error) stream.Action { return stream.ActionFor(err, false) }
 	r.reconnect()
 	return r
 }
@@ -239,8 +242,8 @@ func (r *modelRun) reconnect() {
 }
 
 func (r *modelRun) watch(key string, opts ...clientv3.OpOption) *modelReader {
-	op := clientv3.OpWatch(key, opts...)
-	reader := &modelReader{t: r.t, server: r.server, from: op.Rev()}
+	op := compat.ParseWatch(key, opts...)
+	reader := &modelReader{t: r.t, server: r.server, from: op.Request.StartRevision}
 	reader.watch = newWatch(op, reader)
 	r.readers = append(r.readers, reader)
 	r.set.add(reader.watch)
@@ -379,7 +382,7 @@ func TestAReaderGetsProgressAsFreshAsItsRequest(t *testing.T) {
 	r := newModelRun(t, 1)
 	r.server.old = false
 	var told []int64
-	w := newWatch(clientv3.OpWatch("q"), progressReader(func(rev int64) { told = append(told, rev) }))
+	w := newWatch(compat.ParseWatch("q"), progressReader(func(rev int64) { told = append(told, rev) }))
 	r.set.add(w)
 	r.settle()
 
@@ -401,14 +404,3 @@ type progressReader func(revision int64)
 func (f progressReader) deliver(resp clientv3.WatchResponse) { f(resp.Header.Revision) }
 func (progressReader) started()                              {}
 func (progressReader) end(error)                             {}
-
-func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
-	for version, want := range map[string]bool{
-		"3.3.27": false, "3.4.24": false, "3.4.25": true, "3.5.7": false, "3.5.8": true,
-		"3.6.0": true, "3.7.4": true, "4.0.0": true, "": false, "latest": false,
-	} {
-		if got := ordersProgress(version); got != want {
-			t.Errorf("ordersProgress(%q) = %t", version, got)
-		}
-	}
-}

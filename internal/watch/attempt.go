@@ -1,4 +1,4 @@
-package etcdx
+package watch
 
 import (
 	"context"
@@ -7,10 +7,9 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
 
-	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const (
@@ -29,13 +28,13 @@ const (
 	saveTimeout = time.Second
 )
 
-// A watchLink is one gRPC stream of a watchStream.
-type watchLink struct {
-	s       *watchStream
+// A attempt is one gRPC stream of a group.
+type attempt struct {
+	s       *group
 	ctx     context.Context // ends with the reason why the stream did
 	stop    context.CancelCauseFunc
-	call    *pool.Call
-	stream  pb.Watch_WatchClient
+	attempt stream.Attempt
+	stream  grpc.ClientStream
 	refusal chan error // a watch needs another stream
 
 	// These are guarded by s.mu.
@@ -48,16 +47,16 @@ type watchLink struct {
 	versionKnown  chan struct{} // closed when the latest check has ended
 }
 
-func (l *watchLink) workedAt() time.Time {
+func (l *attempt) workedAt() time.Time {
 	l.s.mu.Lock()
 	defer l.s.mu.Unlock()
 	return l.worked
 }
 
-func (l *watchLink) receive() {
+func (l *attempt) receive() {
 	for {
-		resp, err := l.stream.Recv()
-		if err != nil {
+		resp := new(pb.WatchResponse)
+		if err := l.stream.RecvMsg(resp); err != nil {
 			l.stop(err)
 			return
 		}
@@ -67,7 +66,7 @@ func (l *watchLink) receive() {
 
 // serve sends requests until the stream ends or refuses a watch, and returns
 // why.
-func (l *watchLink) serve() error {
+func (l *attempt) serve() error {
 	tick := time.NewTicker(progressInterval)
 	defer tick.Stop()
 	var remind <-chan time.Time
@@ -87,7 +86,7 @@ func (l *watchLink) serve() error {
 		case <-remind:
 			remind = nil
 			l.s.update(func(set *watchSet) {
-				if set.owesProgress() && !l.ignoresProgress(set) {
+				if set.hasPendingProgress() && !l.ignoresProgress(set) {
 					reminders++
 					set.askProgress()
 				}
@@ -101,14 +100,14 @@ func (l *watchLink) serve() error {
 }
 
 // flush sends what is waiting, and reports whether there was anything.
-func (l *watchLink) flush() bool {
+func (l *attempt) flush() bool {
 	var requests []*pb.WatchRequest
 	l.s.update(func(set *watchSet) { requests, set.outbox = set.outbox, nil })
 	for _, req := range requests {
 		if req.GetProgressRequest() != nil {
 			l.checkVersion()
 		}
-		if err := l.stream.Send(req); err != nil {
+		if err := l.stream.SendMsg(req); err != nil {
 			// On io.EOF the reason is on its way to receive.
 			if !errors.Is(err, io.EOF) {
 				l.stop(err)
@@ -120,20 +119,20 @@ func (l *watchLink) flush() bool {
 }
 
 // askProgress asks on etcdx's own behalf, where that can do any good.
-func (l *watchLink) askProgress(set *watchSet) {
+func (l *attempt) askProgress(set *watchSet) {
 	if len(set.live) > 0 && !l.oldServer && !l.ignoresProgress(set) {
 		set.askProgress()
 	}
 }
 
 // ignoresProgress recognizes grpc-proxy, which logs an error for each request.
-func (l *watchLink) ignoresProgress(set *watchSet) bool {
-	return l.call.Member().IsProxy() && set.progress.asked > 1 && set.progress.answered == 0
+func (l *attempt) ignoresProgress(set *watchSet) bool {
+	return l.memberID == 0 && set.progress.asked > 1 && set.progress.answered == 0
 }
 
 // saveProgress brings the resume points up to date before a working stream is
 // given up, so that the move costs no quiet watch its life.
-func (l *watchLink) saveProgress() {
+func (l *attempt) saveProgress() {
 	l.s.update(l.askProgress)
 	l.flush()
 	if l.versionKnown != nil {
@@ -146,7 +145,7 @@ func (l *watchLink) saveProgress() {
 }
 
 // checkVersion sets about finding out whether progress replies can be trusted.
-func (l *watchLink) checkVersion() {
+func (l *attempt) checkVersion() {
 	if l.versionKnown != nil {
 		select {
 		case <-l.versionKnown:
@@ -167,29 +166,13 @@ func (l *watchLink) checkVersion() {
 	l.versionKnown = done
 	l.s.links.Go(func() {
 		defer close(done)
-		trusted, known := l.ordersProgress(memberID)
+		ctx, cancel := context.WithTimeout(l.ctx, versionTimeout)
+		defer cancel()
+		trusted, known := l.attempt.OrdersProgress(ctx, memberID)
 		l.s.update(func(set *watchSet) {
 			if known && l.s.link == l {
 				set.progress.trusted, l.oldServer = trusted, !trusted
 			}
 		})
 	})
-}
-
-// ordersProgress asks the member that serves the link for its version.
-func (l *watchLink) ordersProgress(memberID uint64) (orders, known bool) {
-	ctx, cancel := context.WithTimeout(l.ctx, versionTimeout)
-	defer cancel()
-	member := l.call.Member()
-	var resp *pb.StatusResponse
-	err := quietly(pool.NewCall(ctx, pool.Route{Only: member}), func(ctx context.Context) (err error) {
-		resp, err = l.s.owner.maintenance.Status(ctx, &pb.StatusRequest{})
-		return err
-	})
-	if err != nil {
-		// Only servers newer than the fix keep their status from a user.
-		return true, member != nil && errclass.Is(err, rpctypes.ErrPermissionDenied)
-	}
-	// Behind a load balancer another member may have answered.
-	return ordersProgress(resp.Version), resp.GetHeader().GetMemberId() == memberID
 }

@@ -1,14 +1,17 @@
-package etcdx
+package watch
 
 import (
 	"errors"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // maxStaleRefusals is how many logins in a row one watch may call for. If none
@@ -26,9 +29,9 @@ type watchReader interface {
 
 // A watch is one Watch call, across all the gRPC streams that serve it.
 type watch struct {
-	reader      watchReader
-	request     *pb.WatchCreateRequest // as the caller asked; never modified
-	tellCreated bool
+	reader        watchReader
+	request       *pb.WatchCreateRequest // as the caller asked; never modified
+	createdNotify bool
 
 	// next is the first revision that the reader may still lack. It is zero for
 	// a watch from now, until the server has said when that is.
@@ -38,31 +41,31 @@ type watch struct {
 	exact     bool // resume at next, and not one before
 	refusals  int
 
-	// owed is how many progress responses the reader is waiting for, and
-	// owedFrom the number of the latest request for one.
-	owed, owedFrom int
+	// pendingProgress is how many progress responses the reader is waiting for, and
+	// pendingFrom the number of the latest request for one.
+	pendingProgress, pendingFrom int
 
-	watchLeg
+	streamState
 }
 
-// watchLeg is a watch's state on the current gRPC stream.
-type watchLeg struct {
+// streamState is a watch's state on the current gRPC stream.
+type streamState struct {
 	id        int64
 	floor     int64 // events below this were delivered before
-	fragments []*clientv3.Event
+	fragments []*mvccpb.Event
 
-	createdAt int64 // the store's revision when it confirmed the watch
-	earlier   int   // how many progress requests went out before the watch
-	hasEvents bool
-	vouched   int64 // the latest progress reply, to resume from if it is trusted
+	createdAt   int64 // the store's revision when it confirmed the watch
+	earlier     int   // how many progress requests went out before the watch
+	hasEvents   bool
+	progressRev int64 // the latest progress reply, to resume from if it is trusted
 }
 
 // A watchSet decides what to ask the server for the watches that share a
 // stream, and what to tell their readers. It knows neither network nor clock:
 // responses go in through receive, and requests come out through outbox.
 type watchSet struct {
-	// needsLogin reports whether a new login could mend a refusal.
-	needsLogin func(error) bool
+	// decide says what to do about a refusal.
+	decide func(error) stream.Action
 
 	live map[int64]*watch
 	// Watches are created one at a time, because grpc-proxy confirms them in
@@ -75,22 +78,8 @@ type watchSet struct {
 	progress progressLog
 }
 
-func newWatch(op clientv3.Op, reader watchReader) *watch {
-	req := &pb.WatchCreateRequest{
-		Key:            op.KeyBytes(),
-		RangeEnd:       op.RangeBytes(),
-		StartRevision:  op.Rev(),
-		ProgressNotify: op.IsProgressNotify(),
-		PrevKv:         op.IsPrevKV(),
-		Fragment:       op.IsFragment(),
-	}
-	if op.IsFilterPut() {
-		req.Filters = append(req.Filters, pb.WatchCreateRequest_NOPUT)
-	}
-	if op.IsFilterDelete() {
-		req.Filters = append(req.Filters, pb.WatchCreateRequest_NODELETE)
-	}
-	return &watch{reader: reader, request: req, tellCreated: op.IsCreatedNotify(), next: op.Rev()}
+func newWatch(op compat.WatchOptions, reader watchReader) *watch {
+	return &watch{reader: reader, request: op.Request, createdNotify: op.CreatedNotify, next: op.Request.StartRevision}
 }
 
 func (s *watchSet) add(w *watch) {
@@ -147,7 +136,7 @@ func (s *watchSet) restart() {
 	s.queue = s.all()
 	for _, w := range s.queue {
 		s.leave(w)
-		w.owed, w.owedFrom = min(w.owed, 1), 0
+		w.pendingProgress, w.pendingFrom = min(w.pendingProgress, 1), 0
 	}
 	s.live, s.creating, s.outbox, s.progress = make(map[int64]*watch), nil, nil, progressLog{}
 	s.createNext()
@@ -155,10 +144,10 @@ func (s *watchSet) restart() {
 
 // leave ends w's leg, and settles where the next one starts.
 func (s *watchSet) leave(w *watch) {
-	if s.progress.trusted && w.vouched >= w.next && w.vouched > 0 {
-		w.next = w.vouched + 1
+	if s.progress.trusted && w.progressRev >= w.next && w.progressRev > 0 {
+		w.next = w.progressRev + 1
 	}
-	w.watchLeg = watchLeg{}
+	w.streamState = streamState{}
 }
 
 func (s *watchSet) createNext() {
@@ -173,7 +162,7 @@ func (s *watchSet) createNext() {
 
 func (s *watchSet) create(w *watch) {
 	s.creating = w
-	w.watchLeg = watchLeg{earlier: s.progress.asked}
+	w.streamState = streamState{earlier: s.progress.asked}
 	start := w.next
 	if !w.exact && w.next > 1 && w.next != w.request.StartRevision {
 		// A watch that starts above the store's revision makes the server ignore
@@ -261,7 +250,7 @@ func (s *watchSet) confirm(w *watch, id int64, header *pb.ResponseHeader) {
 		return
 	}
 	w.confirmed = true
-	if w.tellCreated {
+	if w.createdNotify {
 		w.reader.deliver(clientv3.WatchResponse{Header: header, Created: true})
 	}
 	w.reader.started()
@@ -275,11 +264,11 @@ func (s *watchSet) refused(w *watch, reason string) error {
 		return nil
 	}
 	err := errors.New(reason)
-	if s.needsLogin(err) {
+	if action := s.decide(err); action == stream.Login {
 		if w.refusals++; w.refusals < maxStaleRefusals {
 			return err
 		}
-	} else if worthReopening(err) && !errclass.Inspect(err).Expired {
+	} else if action.Retries() && !errclass.Inspect(err).Expired {
 		return err
 	}
 	s.end(w, err)

@@ -1,16 +1,12 @@
-package etcdx
+package watch
 
 import (
-	"context"
-	"errors"
 	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
@@ -60,7 +56,7 @@ func (m *mailbox) deliver(resp clientv3.WatchResponse) {
 
 func (m *mailbox) end(err error) {
 	if err != nil {
-		m.deliver(failedResponse(err))
+		m.deliver(compat.FailedWatchResponse(errclass.Sentinel(err)))
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -107,28 +103,7 @@ func (m *mailbox) send(resp clientv3.WatchResponse, backlog int) bool {
 		return true
 	case <-m.gone:
 	case <-m.owner.closed:
-	case <-m.owner.c.closed.Done():
+	case <-m.owner.cfg.Closed.Done():
 	}
 	return false
-}
-
-// failedResponse returns a watch's last response, whose Err is err, or the
-// sentinel that err spells.
-func failedResponse(err error) clientv3.WatchResponse {
-	if sentinel, ok := errors.AsType[rpctypes.EtcdError](errclass.Sentinel(err)); ok {
-		return clientv3.WatchResponse{Header: &pb.ResponseHeader{}, Canceled: true, CancelReason: sentinel.Error()}
-	}
-	// Any other error lives in a private field, which only clientv3's watcher
-	// can fill. One whose stream does not open does so at once.
-	w := clientv3.NewWatchFromWatchClient(&failingWatchClient{err}, nil)
-	defer func() { _ = w.Close() }()
-	return <-w.Watch(context.Background(), "")
-}
-
-type failingWatchClient struct{ err error }
-
-func (f *failingWatchClient) Watch(context.Context, ...grpc.CallOption) (pb.Watch_WatchClient, error) {
-	err := f.err
-	f.err = errors.New(err.Error()) // should clientv3 try again, it will not on this
-	return nil, err
 }

@@ -1,4 +1,4 @@
-package etcdx
+package watch
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -35,8 +35,8 @@ func (s *watchSet) requestProgress() {
 	s.askProgress()
 	owe := func(w *watch) {
 		if w.confirmed {
-			w.owed++
-			w.owedFrom = s.progress.asked
+			w.pendingProgress++
+			w.pendingFrom = s.progress.asked
 		}
 	}
 	for _, w := range s.live {
@@ -47,10 +47,10 @@ func (s *watchSet) requestProgress() {
 	}
 }
 
-// owesProgress reports whether a reader is still waiting for a reply.
-func (s *watchSet) owesProgress() bool {
+// hasPendingProgress reports whether a reader is still waiting for a reply.
+func (s *watchSet) hasPendingProgress() bool {
 	for _, w := range s.live {
-		if w.owed > 0 {
+		if w.pendingProgress > 0 {
 			return true
 		}
 	}
@@ -62,7 +62,7 @@ func (s *watchSet) tick() {
 	p := &s.progress
 	p.presumed, p.askedByTick = max(p.presumed, p.askedByTick), p.asked
 	for _, w := range s.live {
-		w.owed = min(w.owed, 1)
+		w.pendingProgress = min(w.pendingProgress, 1)
 	}
 }
 
@@ -86,12 +86,12 @@ func (s *watchSet) progressed(header *pb.ResponseHeader) {
 		news := revision >= w.next
 		safe := !news || p.answered > w.earlier && len(w.fragments) == 0
 		if safe && news && w.next > 0 {
-			w.vouched = revision
+			w.progressRev = revision
 		}
 		switch {
-		case w.owed == 0:
-		case safe && (w.owed > 1 || p.presumed >= w.owedFrom):
-			w.owed--
+		case w.pendingProgress == 0:
+		case safe && (w.pendingProgress > 1 || p.presumed >= w.pendingFrom):
+			w.pendingProgress--
 			w.reader.deliver(clientv3.WatchResponse{Header: header})
 		default:
 			// The last reply owed must be as fresh as the request for it.
