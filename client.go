@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/lease"
 	"github.com/etcdx/etcdx/internal/pool"
 )
 
@@ -44,7 +45,7 @@ type client struct {
 
 	opener opener
 	token  tokenCache
-	leases leaseBook
+	leases lease.Registry
 }
 
 type clientKey struct{}

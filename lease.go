@@ -4,14 +4,16 @@ import (
 	"context"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/forward"
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/lease"
 )
+
+// ErrLeaseUncertain means that a lease was not renewed in time, so that the
+// server may free it at any moment. The error that matches it also wraps the
+// last failure, and has that failure's [Class].
+var ErrLeaseUncertain = lease.ErrUncertain
 
 // NewLease is the counterpart of clientv3.NewLease: a lease client with a
 // keep-alive stream of its own, which ends when it or c is closed.
@@ -20,105 +22,51 @@ import (
 // than the TTL after the last acknowledged renewal was sent. If that time has
 // passed already, KeepAlive waits up to a second for a renewal before it returns.
 func NewLease(c *clientv3.Client) clientv3.Lease {
-	return clientOf(c).newLessor()
+	return clientOf(c).newLease(false)
 }
 
-// errHalted is what clientv3's KeepAlive returns after Close.
-var errHalted = clientv3.ErrKeepAliveHalted{Reason: context.Canceled}
-
-// lessor is a clientv3.Lease that makes its own renewals.
-type lessor struct {
-	clientv3.Lease
-
-	c      *client
-	env    *keeperEnv
-	keeper *keeper
-	// ofClient is set for the one that New installs, which Client.Close closes.
-	ofClient bool
+// LeaseContext keeps a lease alive, and returns a context that ends when the
+// lease can no longer be relied on. Work that the lease guards should run under
+// that context. Calling cancel stops the renewals, and does not revoke the lease.
+//
+// It returns after a first renewal, or with an error if there is none within
+// DialTimeout, or 5 s if that is unset. Afterwards context.Cause gives one of:
+//
+//   - rpctypes.ErrLeaseNotFound: the lease expired or was revoked.
+//   - rpctypes.ErrPermissionDenied: this user may not renew it.
+//   - [ErrLeaseUncertain], wrapping the last failure.
+//   - clientv3.ErrKeepAliveHalted: the client was closed.
+//   - The cause of ctx, or context.Canceled after cancel.
+//
+// It goes through c.Lease. If that is clientv3's own, the TTL is counted from
+// each reply, and so the context may end a round trip too late.
+func LeaseContext(ctx context.Context, c *clientv3.Client, id clientv3.LeaseID) (context.Context, context.CancelFunc, error) {
+	return lease.Context(ctx, leaseClient{clientOf(c)}, c.Lease, id)
 }
 
-func (c *client) newLessor() *lessor {
-	cli := c.cli.Load()
-	remote, opts := pb.NewLeaseClient(cli.ActiveConnection()), callOptions(cli)
-	env := &keeperEnv{
-		open: func(ctx context.Context) (pb.Lease_LeaseKeepAliveClient, error) {
-			return remote.LeaseKeepAlive(ctx, opts...)
-		},
-		needsLogin:  c.needsLogin,
-		forgetToken: c.token.forget,
-		logger:      c.logger,
-		book:        &c.leases,
-		firstWait:   defaultOpenTimeout,
-	}
-	if c.cfg.DialTimeout > 0 {
-		env.firstWait = c.cfg.DialTimeout + time.Second
-	}
-	return &lessor{
-		Lease:  forward.Lease(clientv3.NewLease(cli), c.finish),
-		c:      c,
-		env:    env,
-		keeper: newKeeper(context.Background(), env, false),
-	}
+// newLease returns a lease client. main is set for the one that New installs.
+func (c *client) newLease(main bool) clientv3.Lease {
+	return lease.New(forward.Lease(clientv3.NewLease(c.cli.Load()), c.finish), lease.Config{
+		Client:      leaseClient{c},
+		Opener:      &c.opener,
+		Registry:    &c.leases,
+		DialTimeout: c.cfg.DialTimeout,
+		Main:        main,
+	})
 }
 
-func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
-	began := time.Now()
-	call := pool.NewCall(ctx, pool.Route{})
-	resp, err := l.Lease.Grant(call, ttl)
-	if err != nil {
-		return nil, l.c.finish(call, err)
-	}
-	// The wait for a connection is no part of the lease's life.
-	l.c.leases.note(resp.ID, expiry(latest(began, call.PickedAt()), resp.TTL))
-	return resp, nil
-}
+// leaseClient implements lease.Client.
+type leaseClient struct{ c *client }
 
-func (l *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
-	resp, err := l.Lease.Revoke(ctx, id)
-	if err == nil {
-		l.c.leases.forget(id)
-		for _, k := range l.c.leases.enrolled() {
-			k.revoked(id)
-		}
-	}
-	return resp, err
-}
+func (l leaseClient) ToUserError(err error) error    { return l.c.present(err) }
+func (l leaseClient) WithDialCauses(err error) error { return l.c.withDialCauses(err) }
+func (l leaseClient) Closing() bool                  { return l.c.isClosing() }
+func (l leaseClient) Closed() bool                   { return l.c.isClosed() }
+func (l leaseClient) OpenTimeout() time.Duration     { return l.c.openTimeout() }
 
-func (l *lessor) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
-	if l.c.isClosed() {
-		l.keeper.halt()
+func (l leaseClient) DialCauses(stopped error) error {
+	if err := l.c.dialCauses(stopped); err != nil {
+		return err
 	}
-	return l.keeper.listen(ctx, id, clientv3.LeaseResponseChSize)
-}
-
-// KeepAliveOnce runs a keeper of its own, whose streams have ctx's metadata.
-func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
-	k := newKeeper(context.WithoutCancel(ctx), l.env, true)
-	defer k.halt()
-	slotted, slot := withCauseSlot(ctx)
-	ch, _ := k.listen(slotted, id, 1)
-	resp, ok := <-ch
-	switch err := slot.get(); {
-	case ok && resp.TTL > 0:
-		return resp, nil
-	case ok:
-		return resp, l.c.present(rpctypes.ErrLeaseNotFound)
-	case err != nil:
-		return nil, l.c.present(errclass.Sentinel(err))
-	default:
-		return nil, l.c.withDialCauses(ctx.Err())
-	}
-}
-
-// Close stops all renewals, and gives their streams a moment to end cleanly.
-func (l *lessor) Close() error {
-	l.keeper.halt()
-	if l.ofClient && l.c.isClosing() {
-		// The client is closing, and will cut the streams of the others too.
-		for _, k := range l.c.leases.enrolled() {
-			k.halt()
-		}
-	}
-	l.c.leases.awaitStreams(closeWait)
-	return l.Lease.Close()
+	return nil
 }

@@ -13,6 +13,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // withNoRenewals runs test on synctest's clock, with a client whose unary calls
@@ -79,7 +81,7 @@ func TestARevokeByThisClientEndsTheLeaseAtOnce(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		ctx, slot := withCauseSlot(t.Context())
+		ctx, slot := stream.WithCauseSlot(t.Context())
 		ch, err := cli.KeepAlive(ctx, grant.ID)
 		if err != nil {
 			t.Fatal(err)
@@ -89,11 +91,14 @@ func TestARevokeByThisClientEndsTheLeaseAtOnce(t *testing.T) {
 		}
 		revoked := time.Now()
 		<-ch
-		if waited := time.Since(revoked); waited > 0 || !errors.Is(slot.get(), rpctypes.ErrLeaseNotFound) {
-			t.Errorf("the channel closed %v later, with %v", waited, slot.get())
+		if waited := time.Since(revoked); waited > 0 || !errors.Is(slot.Get(), rpctypes.ErrLeaseNotFound) {
+			t.Errorf("the channel closed %v later, with %v", waited, slot.Get())
 		}
-		if !clientOf(cli).leases.recall(grant.ID).IsZero() {
-			t.Error("the lease is still in the book")
+		// With the Grant's deadline forgotten, KeepAlive does not block after it.
+		time.Sleep(61 * time.Second)
+		began := time.Now()
+		if _, err := cli.KeepAlive(ctx, grant.ID); err != nil || time.Since(began) > 0 {
+			t.Errorf("the lease's deadline is still known: got %v after %v", err, time.Since(began))
 		}
 	})
 }

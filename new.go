@@ -148,9 +148,7 @@ func (c *client) wrap(cli *clientv3.Client) {
 	cli.Auth = &auth{Auth: forward.Auth(cli.Auth, c.finish), bare: cli.Auth, c: c}
 	// clientv3's watcher and lessor hold nothing until they are first used.
 	cli.Watcher = c.newWatcher()
-	lease := c.newLessor()
-	lease.ofClient = true
-	cli.Lease = lease
+	cli.Lease = c.newLease(true)
 }
 
 func (c *client) waitsForConnection() bool {

@@ -1,4 +1,4 @@
-package etcdx
+package lease
 
 import (
 	"context"
@@ -12,13 +12,13 @@ import (
 
 func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 3))
-		s.book.note(2, expiry(s.start, 60))
+		s.Registry.record(1, expiry(s.start, 3))
+		s.Registry.record(2, expiry(s.start, 60))
 		s.runFor(time.Second)
 		short, long, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3)
-		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrLeaseUncertain)
+		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrUncertain)
 		for _, h := range []*heldLease{long, foreign} {
-			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrLeaseUncertain)
+			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrUncertain)
 		}
 	})
 }
@@ -30,11 +30,11 @@ func TestALapsedLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 		}
 		return scriptedAnswer{after: never}
 	}, func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 3))
-		s.book.note(2, expiry(s.start, 3))
+		s.Registry.record(1, expiry(s.start, 3))
+		s.Registry.record(2, expiry(s.start, 3))
 		s.runFor(time.Minute)
 		for id := range clientv3.LeaseID(200) { // enough for a sweep
-			s.book.note(100+id, time.Now())
+			s.Registry.record(100+id, time.Now())
 		}
 		// The loss of lease 2 is remembered too.
 		for _, id := range []clientv3.LeaseID{1, 2, 2} {
@@ -42,7 +42,7 @@ func TestALapsedLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 			ch, err := s.listen(s.t.Context(), id, 1)
 			select {
 			case _, renewed := <-ch:
-				if took := time.Since(began); err != nil || renewed != (id == 1) || took > lapsedWait {
+				if took := time.Since(began); err != nil || renewed != (id == 1) || took > expiredWait {
 					s.t.Errorf("lease %d: got %v after %v, renewed: %t", id, err, took, renewed)
 				}
 			default:
@@ -72,15 +72,15 @@ func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			scriptLeases(t, firstThen(scriptedAnswer{ttl: 5}, scriptedAnswer{err: rpctypes.ErrGRPCNoLeader}), func(s *leaseScript) {
 				holdBriefly(s)
-				s.expectClosed(s.hold(s.t.Context(), 1), 4800*time.Millisecond, 5*time.Second-1, ErrLeaseUncertain)
+				s.expectClosed(s.hold(s.t.Context(), 1), 4800*time.Millisecond, 5*time.Second-1, ErrUncertain)
 			})
 		})
 	}
 }
 
-// holdElsewhere has a second keeper of the same client hold a lease for a second.
-func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *keeper {
-	other := newKeeper(context.Background(), s.keeperEnv, false)
+// holdElsewhere has a second renewer of the same client hold a lease for a second.
+func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *renewer {
+	other := newRenewer(context.Background(), s.Config, false)
 	if _, err := other.listen(context.Background(), id, 1); err != nil {
 		s.t.Fatal(err)
 	}
@@ -90,7 +90,7 @@ func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *keeper {
 
 func TestALeaseInItsLastMomentIsStillTried(t *testing.T) {
 	scriptLeases(t, promptly(5), func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 5))
+		s.Registry.record(1, expiry(s.start, 5))
 		s.runFor(4910 * time.Millisecond)
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(time.Minute)
@@ -100,7 +100,7 @@ func TestALeaseInItsLastMomentIsStillTried(t *testing.T) {
 
 func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60} }, func(s *leaseScript) {
-		s.book.note(1, expiry(s.start, 60))
+		s.Registry.record(1, expiry(s.start, 60))
 		s.hold(s.t.Context(), 1).cancel()
 		s.runFor(4500 * time.Millisecond)
 		h := s.hold(s.t.Context(), 1)
@@ -110,34 +110,34 @@ func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 }
 
 // Renewals on different streams can be answered in any order.
-func TestAnOlderRenewalDoesNotShortenWhatTheBookKnows(t *testing.T) {
-	var book leaseBook
+func TestAnOlderRenewalDoesNotShortenWhatTheRegistryKnows(t *testing.T) {
+	var registry Registry
 	newer := time.Now().Add(time.Minute)
-	book.note(1, newer)
-	book.note(1, newer.Add(-time.Second))
-	if got := book.recall(1); !got.Equal(newer) {
+	registry.record(1, newer)
+	registry.record(1, newer.Add(-time.Second))
+	if got := registry.deadline(1); !got.Equal(newer) {
 		t.Errorf("the deadline moved by %v", got.Sub(newer))
 	}
 }
 
-func TestTheBookForgetsLeasesThatHaveRunOut(t *testing.T) {
+func TestTheRegistryForgetsLeasesThatHaveRunOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var book leaseBook
+		var registry Registry
 		for id := range clientv3.LeaseID(10000) {
-			book.note(id, expiry(time.Now(), 5))
+			registry.record(id, expiry(time.Now(), 5))
 			time.Sleep(time.Second)
 		}
-		if n := len(book.deadlines); n > 200 || book.recall(9999).IsZero() {
-			t.Errorf("the book has %d entries for 65 live or recent leases, or lost the newest", n)
+		if n := len(registry.deadlines); n > 200 || registry.deadline(9999).IsZero() {
+			t.Errorf("the registry has %d entries for 65 live or recent leases, or lost the newest", n)
 		}
 	})
 }
 
-func TestTheBookForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
+func TestTheRegistryForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3600}, scriptedAnswer{ttl: 0}), func(s *leaseScript) {
 		s.expectClosed(s.hold(s.t.Context(), 1), 20*time.Minute, 21*time.Minute, rpctypes.ErrLeaseNotFound)
-		if !s.book.recall(1).IsZero() {
-			s.t.Error("the lease is still in the book")
+		if !s.Registry.deadline(1).IsZero() {
+			s.t.Error("the lease is still in the registry")
 		}
 	})
 }

@@ -1,4 +1,4 @@
-package etcdx
+package lease
 
 import (
 	"context"
@@ -12,26 +12,27 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"go.uber.org/zap/zaptest/observer"
+	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/stream"
+	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
-// A leaseScript plays the server for a keeper, on synctest's clock.
+// A leaseScript plays the server for a renewer, on synctest's clock.
 type leaseScript struct {
-	*keeper
-	t     *testing.T
-	start time.Time
-	logs  *observer.ObservedLogs
+	*renewer
+	t      *testing.T
+	start  time.Time
+	opener *streamtest.Opener
 	// answer decides on each renewal. Streams are numbered from 0, and answer in
 	// order, so a delay holds up what follows.
 	answer func(r scriptedRenewal) scriptedAnswer
 
-	mu        sync.Mutex
-	streams   []*scriptedStream
-	seen      []scriptedRenewal
-	forgotten int
+	mu      sync.Mutex
+	streams []*scriptedStream
+	seen    []scriptedRenewal
 }
 
 type scriptedRenewal struct {
@@ -47,25 +48,16 @@ type scriptedAnswer struct {
 	last  bool // the stream ends after this response
 }
 
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
 const never = time.Hour
 
 func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, test func(*leaseScript)) {
 	synctest.Test(t, func(t *testing.T) {
-		core, logs := observer.New(zap.DebugLevel)
-		s := &leaseScript{t: t, start: time.Now(), logs: logs, answer: answer}
-		s.keeper = newKeeper(context.Background(), &keeperEnv{
-			open:       s.openScripted,
-			needsLogin: func(err error) bool { return Classify(err) == ClassStaleToken },
-			forgetToken: func(time.Time) {
-				s.mu.Lock()
-				defer s.mu.Unlock()
-				s.forgotten++
-			},
-			logger:    func() *zap.Logger { return zap.New(core) },
-			book:      new(leaseBook),
-			firstWait: 5 * time.Second,
-		}, false)
-		defer s.book.awaitStreams(closeWait)
+		s := &leaseScript{t: t, start: time.Now(), answer: answer}
+		s.opener = &streamtest.Opener{Dial: s.openScripted}
+		s.renewer = newRenewer(context.Background(), &Config{Opener: s.opener, Registry: new(Registry)}, false)
+		defer s.Registry.awaitDraining(closeWait)
 		defer s.halt()
 		test(s)
 	})
@@ -81,7 +73,7 @@ type scriptedStream struct {
 	ended    error // guarded by script.mu
 }
 
-func (s *leaseScript) openScripted(ctx context.Context) (pb.Lease_LeaseKeepAliveClient, error) {
+func (s *leaseScript) openScripted(ctx context.Context, _ *streamtest.Attempt) (grpc.ClientStream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	stream := &scriptedStream{ctx: ctx, script: s, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<14)}
@@ -89,7 +81,8 @@ func (s *leaseScript) openScripted(ctx context.Context) (pb.Lease_LeaseKeepAlive
 	return stream, nil
 }
 
-func (s *scriptedStream) Send(req *pb.LeaseKeepAliveRequest) error {
+func (s *scriptedStream) SendMsg(m any) error {
+	req := m.(*pb.LeaseKeepAliveRequest)
 	r := scriptedRenewal{stream: s.number, id: clientv3.LeaseID(req.ID), at: time.Since(s.script.start)}
 	s.script.mu.Lock()
 	s.script.seen = append(s.script.seen, r)
@@ -103,33 +96,35 @@ func (s *scriptedStream) CloseSend() error {
 	return nil
 }
 
-func (s *scriptedStream) Recv() (resp *pb.LeaseKeepAliveResponse, err error) {
+func (s *scriptedStream) RecvMsg(m any) (err error) {
 	defer func() {
 		s.script.mu.Lock()
 		defer s.script.mu.Unlock()
 		s.ended = err
 	}()
 	if s.over {
-		return nil, io.EOF
+		return io.EOF
 	}
 	select {
 	case r, ok := <-s.requests:
 		if !ok {
-			return nil, io.EOF
+			return io.EOF
 		}
 		answer := s.script.answer(r)
-		if sleep(s.ctx, answer.after) {
+		if stream.Sleep(s.ctx, answer.after) {
 			s.over = answer.last
-			return &pb.LeaseKeepAliveResponse{ID: int64(r.id), TTL: answer.ttl}, answer.err
+			resp := m.(*pb.LeaseKeepAliveResponse)
+			resp.ID, resp.TTL = int64(r.id), answer.ttl
+			return answer.err
 		}
 	case <-s.ctx.Done():
 	}
-	return nil, status.FromContextError(s.ctx.Err()).Err()
+	return status.FromContextError(s.ctx.Err()).Err()
 }
 
 // A heldLease is a listener that reads its channel to the end.
 type heldLease struct {
-	slot   *causeSlot
+	slot   *stream.CauseSlot
 	cancel context.CancelFunc
 	closed chan time.Duration
 }
@@ -137,7 +132,7 @@ type heldLease struct {
 func (s *leaseScript) hold(ctx context.Context, id clientv3.LeaseID) *heldLease {
 	h := &heldLease{closed: make(chan time.Duration, 1)}
 	ctx, h.cancel = context.WithCancel(ctx)
-	ctx, h.slot = withCauseSlot(ctx)
+	ctx, h.slot = stream.WithCauseSlot(ctx)
 	ch, err := s.listen(ctx, id, 16)
 	if err != nil {
 		s.t.Fatal(err)
@@ -159,7 +154,7 @@ func (s *leaseScript) expectHeld(leases ...*heldLease) {
 	s.t.Helper()
 	for i, h := range leases {
 		if len(h.closed) > 0 {
-			s.t.Fatalf("lease %d was closed at %v: %v", i, <-h.closed, h.slot.get())
+			s.t.Fatalf("lease %d was closed at %v: %v", i, <-h.closed, h.slot.Get())
 		}
 	}
 }
@@ -170,8 +165,8 @@ func (s *leaseScript) expectClosed(h *heldLease, from, to time.Duration, causes 
 		s.t.Errorf("the channel closed at %v, want from %v to %v", at, from, to)
 	}
 	for _, want := range causes {
-		if !errors.Is(h.slot.get(), want) {
-			s.t.Errorf("the cause is %v, want %v", h.slot.get(), want)
+		if !errors.Is(h.slot.Get(), want) {
+			s.t.Errorf("the cause is %v, want %v", h.slot.Get(), want)
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package etcdx
+package lease
 
 import (
 	"context"
@@ -11,6 +11,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func TestBackingOffDoesNotSleepThroughALeasesLastChance(t *testing.T) {
@@ -88,8 +90,8 @@ func TestAStaleTokenCallsForALoginAndANewStream(t *testing.T) {
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(20 * time.Second)
 		s.expectHeld(h)
-		if streams := len(s.endings()); streams != 2 || s.forgotten != 1 {
-			s.t.Errorf("it took %d streams and %d logins, want 2 and 1", streams, s.forgotten)
+		if streams := len(s.endings()); streams != 2 || s.opener.Logins() != 1 {
+			s.t.Errorf("it took %d streams and %d logins, want 2 and 1", streams, s.opener.Logins())
 		}
 	})
 }
@@ -97,12 +99,12 @@ func TestAStaleTokenCallsForALoginAndANewStream(t *testing.T) {
 func TestRetryingBacksOffAndNeverOutlastsTheLease(t *testing.T) {
 	for _, failure := range []error{rpctypes.ErrGRPCNoLeader, rpctypes.ErrGRPCAuthFailed, status.Error(codes.Unavailable, "reset")} {
 		scriptLeases(t, firstThen(scriptedAnswer{ttl: 15}, scriptedAnswer{err: failure}), func(s *leaseScript) {
-			s.expectClosed(s.hold(s.t.Context(), 1), 14*time.Second, 15*time.Second-1, ErrLeaseUncertain, rpctypes.Error(failure))
+			s.expectClosed(s.hold(s.t.Context(), 1), 14*time.Second, 15*time.Second-1, ErrUncertain, rpctypes.Error(failure))
 			s.runFor(time.Minute)
 			if n := len(s.endings()); n < 5 || n > 80 {
 				s.t.Errorf("10 s of %v took %d streams", failure, n)
 			}
-			if n := s.logs.Len(); n != 2 {
+			if n := len(s.opener.Events()); n != 2 {
 				s.t.Errorf("%d lines were logged, want one for the trouble and one for the loss", n)
 			}
 		})
@@ -134,7 +136,7 @@ func TestBackingOffStartsOverAfterAStreamHasWorked(t *testing.T) {
 		s.hold(s.t.Context(), 1)
 		s.runFor(again + 5*time.Second)
 		seen := slices.DeleteFunc(s.renewalsSeen(), func(r scriptedRenewal) bool { return r.at < again })
-		if pause := seen[1].at - seen[0].at; pause > firstPause {
+		if pause := seen[1].at - seen[0].at; pause > stream.FirstBackoff {
 			s.t.Errorf("the first pause of a new outage was %v", pause)
 		}
 	})

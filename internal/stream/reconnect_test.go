@@ -1,4 +1,4 @@
-package etcdx
+package stream
 
 import (
 	"io"
@@ -9,7 +9,7 @@ import (
 func TestStreamsThatFailTogetherAreNotReopenedTogether(t *testing.T) {
 	pauses := make(map[time.Duration]bool)
 	for range 10 {
-		pauses[new(backoff).after(io.EOF, longestPause)] = true
+		pauses[new(Backoff).Next(io.EOF, 0, time.Second)] = true
 	}
 	if len(pauses) < 5 {
 		t.Errorf("10 streams paused for %v", pauses)

@@ -1,4 +1,4 @@
-package etcdx
+package lease
 
 import (
 	"context"
@@ -9,35 +9,37 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const (
-	// lingerLimit is how long a stream that is no longer needed has to end
+	keepAliveMethod = "/etcdserverpb.Lease/LeaseKeepAlive"
+	// drainTimeout is how long a stream that is no longer needed has to end
 	// cleanly. Servers before 3.7 count one that is canceled as Unavailable,
 	// which trips the usual alert on failed requests.
-	lingerLimit = 5 * time.Second
-	// closeWait is the same within Close, which a silent member must not hold up.
+	drainTimeout = 5 * time.Second
+	// closeWait is the same within Close, which an unresponsive member must not hold up.
 	closeWait = 500 * time.Millisecond
 )
 
 // A renewalStream is one LeaseKeepAlive call. It has a goroutine for each
 // direction, so that a member that is stuck holds up nothing else.
 type renewalStream struct {
-	k      *keeper
-	ctx    context.Context
-	cancel context.CancelFunc
-	call   *pool.Call
-	began  time.Time
-	wake   chan struct{}
+	k       *renewer
+	ctx     context.Context
+	cancel  context.CancelFunc
+	attempt stream.Attempt
+	began   time.Time
+	wake    chan struct{}
 
 	// The rest is guarded by k.mu.
 	queue []*lease
 	sent  []sentRenewal // and not answered, in order
 
 	opened, worked time.Time // zero until it has
-	retired        bool
+	draining       bool
 }
 
 type sentRenewal struct {
@@ -47,11 +49,10 @@ type sentRenewal struct {
 }
 
 // openStream starts a stream that renews leases as soon as it is open.
-func (k *keeper) openStream(now time.Time, leases []*lease) *renewalStream {
+func (k *renewer) openStream(now time.Time, leases []*lease) *renewalStream {
 	s := &renewalStream{k: k, began: now, wake: make(chan struct{}, 1), queue: leases}
 	s.ctx, s.cancel = context.WithCancel(k.ctx)
-	plan := &loginPlan{reuse: true, stale: k.stale > 0, observe: s.loginResult}
-	s.call = pool.NewCall(withLoginPlan(s.ctx, plan), pool.Route{Avoid: k.avoid, NeedsLeader: true})
+	s.attempt = k.Opener.NewAttempt(k.prev, stream.Request{Method: keepAliveMethod, MaxBackoff: maxBackoff, Notify: s.notify})
 	go func() {
 		defer s.cancel()
 		k.ended(s, s.run())
@@ -59,19 +60,19 @@ func (k *keeper) openStream(now time.Time, leases []*lease) *renewalStream {
 	return s
 }
 
-func (s *renewalStream) loginResult(err error) {
+func (s *renewalStream) notify(err error) {
 	k := s.k
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if err != nil && !s.retired {
+	if err != nil && !errors.Is(err, stream.ErrMove) && !s.draining {
 		now := time.Now()
-		k.failed(err, time.Time{}, now)
+		k.failed(s, err, time.Time{}, now)
 		k.advance(now)
 	}
 }
 
 func (s *renewalStream) run() error {
-	stream, err := s.k.open(s.call)
+	call, err := s.attempt.Open(s.ctx)
 	if err != nil {
 		return err
 	}
@@ -79,25 +80,25 @@ func (s *renewalStream) run() error {
 	s.opened = time.Now()
 	s.k.mu.Unlock()
 
-	go s.send(stream)
+	go s.send(call)
 	for {
-		resp, err := stream.Recv()
-		if err != nil {
+		resp := new(pb.LeaseKeepAliveResponse)
+		if err := call.RecvMsg(resp); err != nil {
 			return err
 		}
 		s.k.answered(s, resp)
 	}
 }
 
-func (s *renewalStream) send(stream pb.Lease_LeaseKeepAliveClient) {
+func (s *renewalStream) send(call grpc.ClientStream) {
 	for {
-		requests, retired := s.takeQueue()
-		if retired {
-			_ = stream.CloseSend()
+		requests, draining := s.takeQueue()
+		if draining {
+			_ = call.CloseSend()
 			return
 		}
 		for i := range requests {
-			if err := stream.Send(&requests[i]); err != nil {
+			if err := call.SendMsg(&requests[i]); err != nil {
 				// On io.EOF the reason is on its way to Recv.
 				if !errors.Is(err, io.EOF) {
 					s.cancel()
@@ -114,10 +115,10 @@ func (s *renewalStream) send(stream pb.Lease_LeaseKeepAliveClient) {
 }
 
 // takeQueue returns the renewals to send, and stamps them as sent now.
-func (s *renewalStream) takeQueue() (requests []pb.LeaseKeepAliveRequest, retired bool) {
+func (s *renewalStream) takeQueue() (requests []pb.LeaseKeepAliveRequest, draining bool) {
 	s.k.mu.Lock()
 	defer s.k.mu.Unlock()
-	if s.retired {
+	if s.draining {
 		return nil, true
 	}
 	now := time.Now()
@@ -135,7 +136,7 @@ func (s *renewalStream) takeQueue() (requests []pb.LeaseKeepAliveRequest, retire
 
 func (s *renewalStream) enqueue(l *lease) {
 	s.queue = append(s.queue, l)
-	poke(s.wake)
+	stream.Signal(s.wake)
 }
 
 // takeSent removes and returns the oldest unanswered renewal of a lease. That is
@@ -151,15 +152,15 @@ func (s *renewalStream) takeSent(id clientv3.LeaseID) (sentRenewal, bool) {
 	return found, true
 }
 
-// retire ends s cleanly: it closes the sending side, and reads to the end.
-func (s *renewalStream) retire() {
-	s.retired = true
-	if s.call.Blocked() {
-		s.cancel() // there is no server to take leave of
+// drain ends s cleanly: it closes the sending side, and reads to the end.
+func (s *renewalStream) drain() {
+	s.draining = true
+	if s.attempt.Waiting() {
+		s.cancel() // no server has seen it
 		return
 	}
-	s.k.book.seeOff(s)
-	poke(s.wake)
-	timer := time.AfterFunc(lingerLimit, s.cancel)
+	s.k.Registry.trackDraining(s)
+	stream.Signal(s.wake)
+	timer := time.AfterFunc(drainTimeout, s.cancel)
 	context.AfterFunc(s.ctx, func() { timer.Stop() })
 }

@@ -1,4 +1,4 @@
-package etcdx
+package lease
 
 import (
 	"context"
@@ -9,9 +9,11 @@ import (
 	"testing/synctest"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
 func TestALeaseIsRenewedAtOnceAndThenAtAThirdOfItsTTL(t *testing.T) {
@@ -33,14 +35,14 @@ func TestALeaseIsRenewedAtOnceAndThenAtAThirdOfItsTTL(t *testing.T) {
 
 func TestTheTTLCountsFromWhenTheRenewalWasSent(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{after: 800 * time.Millisecond, ttl: 5}, scriptedAnswer{after: never}), func(s *leaseScript) {
-		s.expectClosed(s.hold(s.t.Context(), 1), 4800*time.Millisecond, 5*time.Second-1, ErrLeaseUncertain)
+		s.expectClosed(s.hold(s.t.Context(), 1), 4800*time.Millisecond, 5*time.Second-1, ErrUncertain)
 	})
 }
 
 func TestAFirstAnswerThatComesAfterTheTTLClosesTheChannel(t *testing.T) {
 	const late = 2100 * time.Millisecond
 	scriptLeases(t, firstThen(scriptedAnswer{after: late, ttl: 2}, scriptedAnswer{after: never}), func(s *leaseScript) {
-		s.expectClosed(s.hold(s.t.Context(), 1), late, late, ErrLeaseUncertain)
+		s.expectClosed(s.hold(s.t.Context(), 1), late, late, ErrUncertain)
 	})
 }
 
@@ -55,7 +57,7 @@ func TestAShorterTTLReplacesALongerOne(t *testing.T) {
 		}
 		return scriptedAnswer{after: never}
 	}, func(s *leaseScript) {
-		s.expectClosed(s.hold(s.t.Context(), 1), 21*time.Second, 24*time.Second, ErrLeaseUncertain)
+		s.expectClosed(s.hold(s.t.Context(), 1), 21*time.Second, 24*time.Second, ErrUncertain)
 	})
 }
 
@@ -132,9 +134,9 @@ func TestOneRefusalIsNotTakenForAClusterWithNoLeader(t *testing.T) {
 		}
 		return scriptedAnswer{ttl: 60}
 	}, func(s *leaseScript) {
-		s.open = func(ctx context.Context) (pb.Lease_LeaseKeepAliveClient, error) {
+		s.opener.Dial = func(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
 			time.Sleep(50 * time.Millisecond)
-			return s.openScripted(ctx)
+			return s.openScripted(ctx, a)
 		}
 		strict := s.hold(clientv3.WithRequireLeader(s.t.Context()), 1)
 		s.runFor(5 * time.Second)
@@ -158,8 +160,8 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 		stopUnread()
 		s.runFor(time.Minute)
 		s.expectHeld(second)
-		if len(unread) != cap(unread) || s.logs.Len() != 0 {
-			s.t.Errorf("the unread channel holds %d responses, and the log %v", len(unread), s.logs.All())
+		if len(unread) != cap(unread) || len(s.opener.Events()) != 0 {
+			s.t.Errorf("the unread channel holds %d responses, and the log %v", len(unread), s.opener.Events())
 		}
 
 		second.cancel()
@@ -172,8 +174,8 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 		if endings := s.endings(); len(endings) != 1 || !errors.Is(endings[0], io.EOF) {
 			s.t.Errorf("the streams ended so: %v, want one that was read to its end", endings)
 		}
-		if len(s.book.enrolled()) != 0 {
-			s.t.Error("the client still refers to a keeper that has nothing to do")
+		if len(s.Registry.active()) != 0 {
+			s.t.Error("the client still refers to a renewer that has nothing to do")
 		}
 	})
 }
@@ -184,7 +186,7 @@ func TestHaltingWaitsOnlyBrieflyForASilentMember(t *testing.T) {
 		s.runFor(2 * time.Second)
 		s.halt()
 		s.expectClosed(h, 2*time.Second, 2*time.Second, errHalted)
-		s.book.awaitStreams(closeWait)
+		s.Registry.awaitDraining(closeWait)
 		synctest.Wait()
 		if took := time.Since(s.start) - 2*time.Second; took >= time.Second || slices.Contains(s.endings(), nil) {
 			s.t.Errorf("after %v the streams had ended so: %v", took, s.endings())

@@ -1,4 +1,4 @@
-package etcdx
+package lease
 
 import (
 	"context"
@@ -7,14 +7,14 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 
+	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/later"
 )
 
 const (
 	// expiryMargin is how early a channel closes at least, to allow for a late
-	// timer and for the holder's own scheduling. The calendar adds up to a step.
+	// timer and for the holder's own scheduling. The timer queue adds up to a step.
 	expiryMargin = 50 * time.Millisecond
 	// Renewals go out in batches, and larger ones take less CPU for each. A lease
 	// with at least batchTTL to spare waits up to batchStep for the next batch.
@@ -33,36 +33,25 @@ func expiry(sent time.Time, ttl int64) time.Time {
 
 func seconds(ttl int64) time.Duration { return time.Duration(min(ttl, maxTTL)) * time.Second }
 
-// keeperEnv is all that a keeper needs from its client.
-type keeperEnv struct {
-	open        func(context.Context) (pb.Lease_LeaseKeepAliveClient, error)
-	needsLogin  func(error) bool
-	forgetToken func(opened time.Time)
-	logger      func() *zap.Logger
-	book        *leaseBook
-	// firstWait is the longest that a lease waits for its first renewal.
-	firstWait time.Duration
-}
-
-// A keeper renews leases, and tells their listeners when one can no longer be
+// A renewer renews leases, and tells their listeners when one can no longer be
 // relied on. This file has the schedule, listener.go has the callers, and
-// renewal.go has the streams.
+// failover.go has the streams.
 //
 // It has no goroutine. Its timer, its streams and its callers each take the
 // lock, make their change and call advance, none of which blocks.
-type keeper struct {
-	*keeperEnv
+type renewer struct {
+	*Config
 	ctx context.Context // gives the streams their metadata
 	// once is set for KeepAliveOnce, which has no deadline but its context's,
 	// and hears of each failure that retrying cannot mend.
 	once bool
 
-	mu       later.Mutex
-	halted   bool
-	leases   map[clientv3.LeaseID]*lease
-	calendar calendar
-	timer    *time.Timer
-	timerAt  time.Time
+	mu      later.Mutex
+	halted  bool
+	leases  map[clientv3.LeaseID]*lease
+	timers  timerQueue
+	timer   *time.Timer
+	timerAt time.Time
 	renewals
 }
 
@@ -70,31 +59,31 @@ type keeper struct {
 type lease struct {
 	id        clientv3.LeaseID
 	listeners []*listener
-	// proven is until when the server is known to keep it, or zero.
-	proven time.Time
+	// validUntil is until when the server is known to keep it, or zero.
+	validUntil time.Time
 	// deadline is when its listeners are told that it may be gone. It differs
-	// from proven only before the first acknowledgement.
+	// from validUntil only before the first acknowledgement.
 	deadline time.Time
-	// verdict is set while a lease that had lapsed is not renewed or dropped.
-	verdict chan struct{}
+	// resolved is set while a lease whose time had run out is not renewed or dropped.
+	resolved chan struct{}
 	// due is set while a renewal is wanted and not acknowledged. The lease is
-	// then in the calendar for its deadline, and otherwise for its next renewal.
+	// then in the timer queue for its deadline, and otherwise for its next renewal.
 	due   bool
 	round uint32 // how often it has been due
-	calendarEntry
+	timerEntry
 }
 
-func newKeeper(ctx context.Context, env *keeperEnv, once bool) *keeper {
+func newRenewer(ctx context.Context, cfg *Config, once bool) *renewer {
 	// On a member with no leader, a stream then fails instead of waiting.
 	ctx = clientv3.WithRequireLeader(ctx)
-	return &keeper{
-		keeperEnv: env, ctx: ctx, once: once,
-		leases: make(map[clientv3.LeaseID]*lease), calendar: calendar{origin: time.Now()},
+	return &renewer{
+		Config: cfg, ctx: ctx, once: once,
+		leases: make(map[clientv3.LeaseID]*lease), timers: timerQueue{origin: time.Now()},
 	}
 }
 
 // revoked ends a lease that this client has revoked.
-func (k *keeper) revoked(id clientv3.LeaseID) {
+func (k *renewer) revoked(id clientv3.LeaseID) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if l := k.leases[id]; l != nil {
@@ -104,110 +93,107 @@ func (k *keeper) revoked(id clientv3.LeaseID) {
 }
 
 // halt ends all leases and streams for good.
-func (k *keeper) halt() {
+func (k *renewer) halt() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.halted = true
 	k.dropAll(errHalted)
-	k.retireAll()
-	k.book.dismiss(k)
+	k.drainAll()
+	k.Registry.remove(k)
 	if k.timer != nil {
 		k.timer.Stop()
 	}
 }
 
 // acknowledged takes the server's answer to a renewal, which holds until deadline.
-func (k *keeper) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, deadline, now time.Time) {
+func (k *renewer) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, deadline, now time.Time) {
 	l := r.lease
-	if resp.TTL > 0 && deadline.After(now) && deadline.After(l.proven) {
-		l.proven, l.deadline = deadline, deadline
+	if resp.TTL > 0 && deadline.After(now) && deadline.After(l.validUntil) {
+		l.validUntil, l.deadline = deadline, deadline
 	}
 	switch {
 	case k.once:
-		l.tell(resp)
+		l.deliver(resp)
 		k.drop(l, nil)
 	case resp.TTL <= 0:
 		k.drop(l, rpctypes.ErrLeaseNotFound)
 	case !l.due:
 	case r.round != l.round:
 		// Another stream answered this round first, and the next has begun.
-		k.calendar.before(l, l.deadline)
+		k.timers.before(l, l.deadline)
 	case !deadline.After(now):
 		// It is too old to prove anything, and may be all that is known.
-		if l.proven.IsZero() {
+		if l.validUntil.IsZero() {
 			l.deadline = now
 		}
-		k.settle(l)
+		k.clearDue(l)
 		k.renew(l, now)
 	default:
-		l.proven, l.deadline = deadline, deadline // even if the TTL has shrunk
-		k.settle(l)
+		l.validUntil, l.deadline = deadline, deadline // even if the TTL has shrunk
+		k.clearDue(l)
 		k.scheduleRenewal(l, seconds(resp.TTL), r.at, now)
-		l.tell(resp)
-		l.decide()
+		l.deliver(resp)
+		l.resolve()
 	}
 }
 
 // scheduleRenewal has l renewed a third of its TTL after the reply.
-func (k *keeper) scheduleRenewal(l *lease, ttl time.Duration, sent, now time.Time) {
+func (k *renewer) scheduleRenewal(l *lease, ttl time.Duration, sent, now time.Time) {
 	// grpc-proxy answers only when its own renewal is, at the same third. One
 	// that comes just after that would wait for a whole cycle.
-	step := calendarStep
-	if ttl >= batchTTL && (k.primary == nil || !k.primary.call.Member().IsProxy()) {
+	step := timerStep
+	if ttl >= batchTTL && now.Sub(sent) < timerStep {
 		step = batchStep
 	}
 	// A slow reply must not use up the time for the next one.
 	if at, limit := now.Add(ttl/3), sent.Add(ttl/2); at.Add(step).Before(limit) {
-		k.calendar.after(l, at, step)
+		k.timers.after(l, at, step)
 	} else {
-		k.calendar.before(l, limit)
+		k.timers.before(l, limit)
 	}
 }
 
 // advance does all that is due, and sets the timer for what is next.
-func (k *keeper) advance(now time.Time) {
+func (k *renewer) advance(now time.Time) {
 	if k.halted {
 		return
 	}
-	lost := 0
-	// A lease that becomes due too late moves to a slot that has passed.
-	for l, at := k.calendar.first(); l != nil && !at.After(now); l, at = k.calendar.first() {
+	var lost []int64
+	// A lease that becomes due too late is scheduled for a time that has passed.
+	for l, at := k.timers.first(); l != nil && !at.After(now); l, at = k.timers.first() {
 		if l.due {
 			k.drop(l, &uncertainError{k.lastFailure()})
-			lost++
+			lost = append(lost, int64(l.id))
 		} else {
 			k.renew(l, now)
 		}
 	}
-	if lost > 0 {
-		last := k.lastFailure()
-		k.mu.Defer(func() {
-			k.logger().Warn("etcdx: leases were not renewed in time", zap.Int("leases", lost), zap.Error(last))
-		})
+	if len(lost) > 0 {
+		k.report(k.primary, event.Event{Kind: event.LeaseLost, Leases: lost, Err: &uncertainError{k.lastFailure()}})
 	}
-	if k.leader.over(now) {
-		k.leader.reset()
+	if k.leader.Over(now) {
+		k.leader.Reset()
 		k.noLeader()
 	}
 
-	next := earliest(k.manageStreams(now), k.leader.deadline)
-	_, first := k.calendar.first()
+	next := earliest(k.manageStreams(now), k.leader.Deadline())
+	_, first := k.timers.first()
 	k.wakeAt(earliest(next, first), now)
 }
 
-func (k *keeper) noLeader() {
+func (k *renewer) noLeader() {
 	var why error = &uncertainError{rpctypes.ErrNoLeader}
 	if k.once {
 		why = rpctypes.ErrNoLeader
 	}
 	for _, l := range k.leases {
-		k.dismiss(l, why, func(ln *listener) bool { return ln.needsLeader })
+		k.closeListeners(l, why, func(ln *listener) bool { return ln.needsLeader })
 	}
 }
 
 // wakeAt has advance run at t or before. It leaves an earlier timer alone,
 // since that is cheaper than moving it for each acknowledgement.
-func (k *keeper) wakeAt(t, now time.Time) {
+func (k *renewer) wakeAt(t, now time.Time) {
 	if t.IsZero() || !k.timerAt.IsZero() && !k.timerAt.After(t) {
 		return
 	}
