@@ -64,11 +64,11 @@ func (c Class) String() string { return errclass.Class(c).String() }
 
 // Classify returns the class of err, which may come from any etcd client.
 //
-// Every spelling of an error gets the same answer: rpctypes' ErrGRPC and Err
+// Every form of an error gets the same answer: rpctypes' ErrGRPC and Err
 // values, the errors of this package, and any of those wrapped or flattened to
 // text. A deadline that passed with no connection takes the class of its
-// cause. Of joined errors, the first that says more than "the context ended"
-// decides. Classify(nil) is [ClassOK].
+// cause. Joined errors take the class of the first part that is neither unknown
+// nor a context's error, if there is one. Classify(nil) is [ClassOK].
 func Classify(err error) Class {
 	return Class(errclass.Of(err))
 }

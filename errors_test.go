@@ -156,6 +156,20 @@ var classTable = []struct {
 	{status.Error(codes.Canceled, "grpc: the client connection is closing"), "closed", codes.Canceled, false, true},
 	{clientv3.ErrKeepAliveHalted{Reason: context.Canceled}, "closed", codes.Canceled, false, true},
 
+	// A server that cannot send a reply, as gRPC 1.83 and 1.85 word it.
+	{status.Error(codes.ResourceExhausted, "grpc: trying to send message larger than max (9 vs. 1)"), "invalid", codes.ResourceExhausted, false, true},
+	{status.Error(codes.ResourceExhausted, "trying to send message larger than max (2189469182 vs. 2147483647)"), "invalid", codes.ResourceExhausted, false, true},
+	{status.Error(codes.ResourceExhausted, "grpc: message too large (4294967296 bytes)"), "invalid", codes.ResourceExhausted, false, true},
+
+	// Errors that etcd sends without mapping them to an rpctypes value.
+	{status.Error(codes.Unknown, "auth: authentication failed, password was given for no password user"), "denied", codes.InvalidArgument, false, false},
+	{status.Error(codes.Unknown, "raft: stopped"), "unavailable", codes.Unavailable, true, true},
+	{status.Error(codes.Unknown, "applyTxn: failed Range: mvcc: required revision has been compacted"), "compacted", codes.OutOfRange, false, false},
+	{status.Error(codes.Unknown, "etcdserver: request cancelled"), "canceled", codes.Canceled, false, true}, //nolint:misspell // etcd's text.
+	{status.Error(codes.Unimplemented, "RangeStream does not support revision filters"), "invalid", codes.Unimplemented, false, false},
+
+	{etcdx.ErrClusterChanged, "cluster_changed", codes.FailedPrecondition, false, false},
+
 	{io.ErrShortWrite, "unknown", codes.Unknown, false, true},
 	{status.Error(codes.Aborted, "a gateway's own words"), "unknown", codes.Aborted, false, true},
 }

@@ -3,12 +3,18 @@ package dropin
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync/atomic"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/auth"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3election"
+	servererrors "go.etcd.io/etcd/server/v3/etcdserver/errors"
+	"go.etcd.io/etcd/server/v3/lease"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -76,6 +82,69 @@ func TestPlainErrorsAreClientv3sOwnValues(t *testing.T) {
 			t.Errorf("got %T %v, want %v", r.got, r.got, r.want)
 		}
 	}
+}
+
+// The server sends these as they are, with the code Unknown. Taking them from
+// its source makes a change of wording fail here.
+func TestErrorsThatTheServerLeavesUnmappedAreKnown(t *testing.T) {
+	for sent, want := range map[error]etcdx.Class{
+		auth.ErrNoPasswordUser:                etcdx.ClassDenied,
+		auth.ErrVerifyOnly:                    etcdx.ClassDenied,
+		lease.ErrNotPrimary:                   etcdx.ClassLeaderChange,
+		mvcc.ErrCompacted:                     etcdx.ClassCompacted,
+		mvcc.ErrEmptyWatcherRange:             etcdx.ClassInvalid,
+		mvcc.ErrWatcherDuplicateID:            etcdx.ClassInvalid,
+		servererrors.ErrCanceled:              etcdx.ClassCanceled,
+		servererrors.ErrTimeoutLeaderTransfer: etcdx.ClassUnavailable,
+		servererrors.ErrUnknownMethod:         etcdx.ClassInvalid,
+		v3election.ErrMissingLeaderKey:        etcdx.ClassInvalid,
+	} {
+		err := etcdx.Wrap(status.Error(codes.Unknown, sent.Error()))
+		if got := etcdx.Classify(err); got != want || status.Code(err) == codes.Unknown {
+			t.Errorf("%q is %v with the code %v, want %v", sent, got, status.Code(err), want)
+		}
+	}
+}
+
+func TestAPasswordForAUserThatHasNoneIsDenied(t *testing.T) {
+	t.Parallel()
+	c := secured.get(t)
+	cfg := c.ClientConfig()
+	cfg.Username, cfg.Password = unique(), "password"
+	check(t, errOf(c.Admin().UserAddWithOptions(within(t, ample), cfg.Username, "", &clientv3.UserAddOptions{NoPassword: true})))
+	if _, err := subject.New(cfg); etcdx.Classify(err) != etcdx.ClassDenied || status.Code(err) != codes.InvalidArgument {
+		t.Errorf("%v is %v with the code %v", err, etcdx.Classify(err), status.Code(err))
+	}
+}
+
+func TestAPasswordTooLongForBcryptIsInvalid(t *testing.T) {
+	t.Parallel()
+	c := single.get(t)
+	if !c.AtLeast(3, 5, 0) {
+		t.Skip("etcd 3.4 may be built with a bcrypt that cuts the password short")
+	}
+	_, err := subject.Start(t, c.ClientConfig()).UserAdd(within(t, ample), unique(), strings.Repeat("x", 73))
+	if etcdx.Classify(err) != etcdx.ClassInvalid || etcdx.MaybeApplied(err) {
+		t.Errorf("%v is %v", err, etcdx.Classify(err))
+	}
+}
+
+func TestASizeLimitProvesAWriteUnappliedOnlyIfItStoppedTheRequest(t *testing.T) {
+	t.Parallel()
+	c, key, big := single.get(t), unique(), strings.Repeat("x", 2000)
+	cfg := c.ClientConfig()
+	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 1000, 1000
+	cli, ctx := subject.Start(t, cfg), within(t, ample)
+	check(t, errOf(c.Admin().Put(ctx, key, big)))
+
+	if _, err := cli.Put(ctx, key, big+"!"); etcdx.Classify(err) != etcdx.ClassInvalid || etcdx.MaybeApplied(err) {
+		t.Errorf("a request that is too large: %v", err)
+	}
+	checkValue(t, c.Admin(), key, big)
+	if _, err := cli.Put(ctx, key, "small", clientv3.WithPrevKV()); etcdx.Classify(err) != etcdx.ClassInvalid || !etcdx.MaybeApplied(err) {
+		t.Errorf("a reply that is too large: %v", err)
+	}
+	checkValue(t, c.Admin(), key, "small")
 }
 
 func TestARefusedWatchMatchesItsSentinel(t *testing.T) {

@@ -75,7 +75,7 @@ func (c Class) Transient() bool {
 }
 
 // weight orders the classes by how much they explain, for an error with
-// several parts: why a call could not finish says more than that time ran out.
+// several parts. A cause such as "no leader" outweighs "deadline exceeded".
 func (c Class) weight() int {
 	switch c {
 	case OK:

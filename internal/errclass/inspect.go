@@ -18,7 +18,8 @@ type Classification struct {
 	known   *knownError // the row that decided the class, if one did
 }
 
-// MaybeApplied reports whether a write that failed so may have taken effect.
+// MaybeApplied reports whether a write that failed with this error may have
+// taken effect.
 func (v Classification) MaybeApplied() bool { return v.outcome == maybeApplied }
 
 // ServerText returns etcd's own words, or "" if the error is not one of etcd's.
@@ -39,7 +40,7 @@ func (k *knownError) classification() Classification {
 	return Classification{Class: k.class, outcome: k.outcome, Code: k.status.Code(), known: k, Expired: expired}
 }
 
-// join returns the classification on an error that has v and then w as its parts.
+// join returns the classification of an error that has v and then w as its parts.
 func (v Classification) join(w Classification) Classification {
 	out := v
 	if w.Class.weight() > v.Class.weight() {
@@ -52,8 +53,8 @@ func (v Classification) join(w Classification) Classification {
 
 type grpcError interface{ GRPCStatus() *status.Status }
 
-// Inspect classifies err. It walks the error's tree by hand, since errors.As allocates and would
-// stop at the first of several parts.
+// Inspect classifies err. It walks the error's tree by hand, since errors.As
+// allocates and would stop at the first of several parts.
 func Inspect(err error) Classification {
 	switch e := err.(type) { //nolint:errorlint // This is the unwrapping.
 	case nil:
@@ -80,8 +81,8 @@ func Inspect(err error) Classification {
 	return inspectMessage(codes.Unknown, err.Error())
 }
 
-// inspectMessage judges a message that travelled under code. Known text
-// outranks the code.
+// inspectMessage classifies a message that arrived with code. Known text takes
+// precedence over the code.
 func inspectMessage(code codes.Code, msg string) Classification {
 	if k := knownByText[msg]; k != nil {
 		return k.classification()
@@ -105,8 +106,8 @@ func inspectMessage(code codes.Code, msg string) Classification {
 	return v
 }
 
-// inspectCode judges a status that etcd did not word. It may come from a
-// gateway on the way, so it proves nothing about a write.
+// inspectCode classifies a status whose message is unknown. It may come from a
+// gateway, so it proves nothing about a write.
 func inspectCode(code codes.Code) Classification {
 	v := Classification{Class: Unknown, outcome: maybeApplied, Code: code}
 	switch code {

@@ -28,7 +28,7 @@ type knownError struct {
 	status  *status.Status
 
 	// fromServer marks the errors that etcd sends, as opposed to those that
-	// gRPC, clientv3 or a context make up on this side.
+	// gRPC, clientv3 or a context produce.
 	fromServer bool
 	// sentinel is what clientv3 returns for this error: an EtcdError, or the
 	// ErrGRPC value where rpctypes has no other. It is nil for the rest.
@@ -40,7 +40,7 @@ var (
 	ErrConnClosing = status.Error(codes.Canceled, "grpc: the client connection is closing")
 	// ErrWatcherClosed has the text of clientv3's error for the same case.
 	ErrWatcherClosed = errors.New("no stream found for context")
-	// ErrNotAcknowledged is the failure of renewals that only went unanswered.
+	// ErrNotAcknowledged is why a lease was lost if its renewals got no answer at all.
 	ErrNotAcknowledged = errors.New("no renewal was acknowledged in time")
 	// ErrClientClosed ends a wait for a connection.
 	ErrClientClosed = errors.New("the client is closed")
@@ -48,21 +48,30 @@ var (
 	ErrClusterChanged = errors.New("etcdx: the cluster has changed")
 )
 
+// NoPasswordText is etcd's refusal of a password for a user that has none.
+const NoPasswordText = "auth: authentication failed, password was given for no password user"
+
 // knownErrors is the one table behind Classify, StatusOf, Wrap and the
-// predicates. Rows are found by text, because that is all that survives every
-// route an error takes, and because some travel under a misleading code.
+// predicates. Rows are found by text, because the text is all that is left of
+// an error after some conversions, and because some errors have a misleading
+// code.
+//
+// A row may say notApplied only if the server returns that error before it
+// proposes the write, or from a check that runs before the write is applied.
 var knownErrors = []knownError{
 	server(rpctypes.ErrGRPCNoLeader, LeaderChange, notApplied),
 	server(rpctypes.ErrGRPCNotLeader, LeaderChange, notApplied),
 	server(rpctypes.ErrGRPCLeaderChanged, LeaderChange, notApplied),
 	server(rpctypes.ErrGRPCTimeoutDueToLeaderFail, LeaderChange, maybeApplied),
-	unnamed("raft proposal dropped", codes.Unavailable, LeaderChange),
-	unnamed("not a primary lessor", codes.Unavailable, LeaderChange),
+	unnamed("raft proposal dropped", codes.Unavailable, LeaderChange, notApplied),
+	unnamed("not a primary lessor", codes.Unavailable, LeaderChange, notApplied),
 
 	server(rpctypes.ErrGRPCTimeout, Unavailable, maybeApplied),
 	server(rpctypes.ErrGRPCTimeoutDueToConnectionLost, Unavailable, maybeApplied),
 	server(rpctypes.ErrGRPCTimeoutWaitAppliedIndex, Unavailable, maybeApplied),
 	server(rpctypes.ErrGRPCStopped, Unavailable, maybeApplied),
+	unnamed("raft: stopped", codes.Unavailable, Unavailable, maybeApplied),
+	unnamed("etcdserver: request timed out, leader transfer took too long", codes.Unavailable, Unavailable, maybeApplied),
 	server(rpctypes.ErrGRPCNotSupportedForLearner, Unavailable, notApplied),
 
 	server(rpctypes.ErrGRPCRequestTooManyRequests, Overloaded, notApplied),
@@ -79,8 +88,12 @@ var knownErrors = []knownError{
 	server(rpctypes.ErrGRPCAuthFailed, Denied, notApplied),
 	server(rpctypes.ErrGRPCPermissionDenied, Denied, notApplied),
 	server(rpctypes.ErrGRPCUserEmpty, Denied, notApplied),
+	unnamed(NoPasswordText, codes.InvalidArgument, Denied, notApplied), // the code of any other failed login
+	unnamed("auth: token signing attempted with verify-only key", codes.FailedPrecondition, Denied, notApplied),
 
 	server(rpctypes.ErrGRPCCompacted, Compacted, notApplied),
+	// A read-only Txn that a compaction overtakes returns the store's own error.
+	server(rpctypes.ErrGRPCCompacted, Compacted, notApplied).withText("mvcc: required revision has been compacted"),
 	server(rpctypes.ErrGRPCFutureRev, FutureRevision, notApplied),
 	server(rpctypes.ErrGRPCLeaseNotFound, LeaseNotFound, notApplied),
 
@@ -121,13 +134,21 @@ var knownErrors = []knownError{
 	server(rpctypes.ErrGRPCInvalidDowngradeTargetVersion, Invalid, notApplied),
 	server(rpctypes.ErrGRPCDowngradeInProcess, Invalid, notApplied),
 	server(rpctypes.ErrGRPCNoInflightDowngrade, Invalid, notApplied),
-	unnamed("mvcc: watcher range is empty", codes.InvalidArgument, Invalid),
+	unnamed("mvcc: watcher range is empty", codes.InvalidArgument, Invalid, notApplied),
+	unnamed("mvcc: duplicate watch ID provided on the WatchStream", codes.InvalidArgument, Invalid, notApplied),
+	unnamed("etcdserver: unknown method", codes.InvalidArgument, Invalid, notApplied),
+	unnamed("bcrypt: password length exceeds 72 bytes", codes.InvalidArgument, Invalid, notApplied),
+	unnamed(`"leader" field must be provided`, codes.InvalidArgument, Invalid, notApplied),
+	unnamed("RangeStream does not support custom sort orders", codes.Unimplemented, Invalid, notApplied),
+	unnamed("RangeStream does not support revision filters", codes.Unimplemented, Invalid, notApplied),
 
 	// The quota check applies a write and then reports no space.
 	server(rpctypes.ErrGRPCNoSpace, NoSpace, maybeApplied),
 	server(rpctypes.ErrGRPCCorrupt, Corrupt, maybeApplied),
 	server(rpctypes.ErrGRPCDeadlineExceeded, DeadlineExceeded, maybeApplied),
 	server(rpctypes.ErrGRPCCanceled, Canceled, maybeApplied),
+	// Servers before 3.7 send their internal error, which is spelled differently.
+	server(rpctypes.ErrGRPCCanceled, Canceled, maybeApplied).withText("etcdserver: request cancelled"), //nolint:misspell // etcd's text.
 	server(rpctypes.ErrGRPCWatchCanceled, Canceled, maybeApplied),
 
 	local(context.DeadlineExceeded.Error(), codes.DeadlineExceeded, DeadlineExceeded, maybeApplied),
@@ -141,10 +162,18 @@ var knownErrors = []knownError{
 	local(clientv3.ErrNoAvailableEndpoints.Error(), codes.InvalidArgument, Invalid, notApplied),
 	local(clientv3.ErrMutuallyExclusiveCfg.Error(), codes.InvalidArgument, Invalid, notApplied),
 	local(clientv3.ErrOldCluster.Error(), codes.FailedPrecondition, Invalid, notApplied),
-	local("trying to send message larger than max", codes.ResourceExhausted, Invalid, notApplied),
-	// This one may be about the reply to a write that went through.
-	local("received message larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
 	local("RST_STREAM with error code: REFUSED_STREAM", codes.Unavailable, Unavailable, notApplied),
+
+	// gRPC's client refuses to send a request with these words.
+	local("trying to send message larger than max", codes.ResourceExhausted, Invalid, notApplied),
+	// The rest may be about the reply to a write that was applied. A server that
+	// cannot send a reply starts with "grpc: ", but in gRPC 1.85 it uses the client's
+	// words. It can then be recognized only by etcd's limit, math.MaxInt32.
+	local("grpc: trying to send message larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
+	local(" vs. 2147483647)", codes.ResourceExhausted, Invalid, maybeApplied),
+	local("grpc: message too large", codes.ResourceExhausted, Invalid, maybeApplied),
+	local("received message larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
+	local("after decompression larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
 }
 
 var knownByText = func() map[string]*knownError {
@@ -155,18 +184,27 @@ var knownByText = func() map[string]*knownError {
 	return m
 }()
 
-func server(err error, class Class, f outcome) knownError {
+// server is a row for an error that rpctypes defines.
+func server(err error, class Class, o outcome) knownError {
 	st := status.Convert(err)
-	return knownError{text: st.Message(), class: class, outcome: f, status: st, fromServer: true, sentinel: rpctypes.Error(err)}
+	return knownError{text: st.Message(), class: class, outcome: o, status: st, fromServer: true, sentinel: rpctypes.Error(err)}
 }
 
-// unnamed is a refusal that etcd sends and rpctypes has no value for.
-func unnamed(text string, code codes.Code, class Class) knownError {
-	k := local(text, code, class, notApplied)
+// withText makes a row for another wording of the same error.
+func (k knownError) withText(text string) knownError {
+	k.text = text
+	return k
+}
+
+// unnamed is a row for an error that etcd sends and rpctypes has no value for.
+// Most of them arrive with the code Unknown, which code replaces.
+func unnamed(text string, code codes.Code, class Class, o outcome) knownError {
+	k := local(text, code, class, o)
 	k.fromServer = true
 	return k
 }
 
-func local(text string, code codes.Code, class Class, f outcome) knownError {
-	return knownError{text: text, class: class, outcome: f, status: status.New(code, text)}
+// local is a row for an error from gRPC, clientv3, etcdx or a context.
+func local(text string, code codes.Code, class Class, o outcome) knownError {
+	return knownError{text: text, class: class, outcome: o, status: status.New(code, text)}
 }

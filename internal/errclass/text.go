@@ -8,11 +8,11 @@ import (
 	"github.com/etcdx/etcdx/internal/cause"
 )
 
-// This file holds all searching of error text for a classification. That is fragile
-// by nature, so it comes last, after types and exact messages, and what it
-// does not recognize gets the cautious answer.
+// This file holds all searching of error text. That is fragile by nature, so it
+// comes last, after types and exact messages. Text that it does not recognize
+// counts as maybe applied.
 
-// inspectLine judges one line of an error that travelled under code.
+// inspectLine classifies one line of an error that arrived with code.
 func inspectLine(code codes.Code, line string) Classification {
 	if flattened, ok := statusCodeIn(line); ok {
 		code = flattened
@@ -32,8 +32,8 @@ func inspectLine(code codes.Code, line string) Classification {
 	return known
 }
 
-// knownIn joins the classifications of the known errors in line, from left to right.
-// Where two start together, the longer counts: one may be the other's prefix.
+// knownIn joins the classifications of the known errors in line, from left to
+// right. If one is a prefix of another, the longer counts.
 func knownIn(line string) Classification {
 	v := noError
 	for {
