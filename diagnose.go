@@ -10,7 +10,7 @@ import (
 )
 
 // Diagnose checks all of cfg's endpoints at once, each as a client from [New]
-// would meet it: with cfg's dialer, TLS settings and login, and with the first
+// would connect to it: with cfg's dialer, TLS settings and login, and with the first
 // endpoint's scheme deciding on TLS for all.
 //
 // An endpoint has cfg.DialTimeout to connect, or 5 s if that is unset. It must
@@ -18,8 +18,9 @@ import (
 // place of cfg.Context.
 //
 // Diagnose asks for the member's status, counts the key "health" and logs in.
-// The user needs no permission for any of that. It writes no key, logs
-// nothing, contacts only the endpoints given and leaves cfg as it is.
+// If the user may not read the status, it lists the alarms instead. The user
+// needs no permissions. Diagnose writes no key, logs nothing, contacts only the
+// endpoints given and leaves cfg as it is.
 func Diagnose(ctx context.Context, cfg clientv3.Config) Report {
 	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
 	found := diagnose.Run(ctx, cfg, diagnose.Dialer{New: newUndialed, Wait: awaitConnection})
@@ -59,7 +60,7 @@ type Report struct {
 // An EndpointReport is what was found at one endpoint. The fields after Stages
 // are zero where they could not be learned.
 type EndpointReport struct {
-	// Endpoint is as the caller wrote it, less any password.
+	// Endpoint is as the caller wrote it, with any password hidden.
 	Endpoint string `json:"endpoint"`
 	// Healthy is set if the check ran to its end and no stage failed.
 	Healthy bool `json:"healthy"`

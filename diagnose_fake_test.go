@@ -18,14 +18,15 @@ import (
 	"github.com/etcdx/etcdx"
 )
 
-// A patient is a stand-in for a member, in memory. The zero value is a healthy
+// A fakeMember is a stand-in for a member, in memory. The zero value is a healthy
 // one with auth off.
-type patient struct {
+type fakeMember struct {
 	pb.UnimplementedMaintenanceServer
 	pb.UnimplementedKVServer
 	pb.UnimplementedAuthServer
 
 	status *pb.StatusResponse
+	alarms []*pb.AlarmMember
 	// refuse, if set, may fail a call to the named method.
 	refuse func(ctx context.Context, method string) error
 	// serve, if set, takes each connection in place of the gRPC server.
@@ -36,24 +37,28 @@ type patient struct {
 	dials int
 }
 
-const patientToken = "the-issued-token"
+const issuedToken = "the-issued-token"
 
-func (p *patient) Status(context.Context, *pb.StatusRequest) (*pb.StatusResponse, error) {
+func (p *fakeMember) Status(context.Context, *pb.StatusRequest) (*pb.StatusResponse, error) {
 	if p.status != nil {
 		return p.status, nil
 	}
 	return &pb.StatusResponse{Header: &pb.ResponseHeader{ClusterId: 0xc1, MemberId: 0xa1}, Version: "3.7.0", Leader: 1}, nil
 }
 
-func (p *patient) Range(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error) {
+func (p *fakeMember) Alarm(context.Context, *pb.AlarmRequest) (*pb.AlarmResponse, error) {
+	return &pb.AlarmResponse{Alarms: p.alarms}, nil
+}
+
+func (p *fakeMember) Range(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error) {
 	return &pb.RangeResponse{}, nil
 }
 
-func (p *patient) Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
-	return &pb.AuthenticateResponse{Token: patientToken}, nil
+func (p *fakeMember) Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
+	return &pb.AuthenticateResponse{Token: issuedToken}, nil
 }
 
-func (p *patient) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+func (p *fakeMember) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	method := path.Base(info.FullMethod)
 	p.mu.Lock()
 	p.calls = append(p.calls, method)
@@ -66,9 +71,9 @@ func (p *patient) intercept(ctx context.Context, req any, info *grpc.UnaryServer
 	return handle(ctx, req)
 }
 
-// refusingPatient returns a patient that answers the given methods with err.
-func refusingPatient(err error, methods ...string) *patient {
-	return &patient{refuse: func(_ context.Context, method string) error {
+// refusingMember returns a fakeMember that answers the given methods with err.
+func refusingMember(err error, methods ...string) *fakeMember {
+	return &fakeMember{refuse: func(_ context.Context, method string) error {
 		if slices.Contains(methods, method) {
 			return err
 		}
@@ -76,11 +81,11 @@ func refusingPatient(err error, methods ...string) *patient {
 	}}
 }
 
-// wardConfig returns a config whose dialer finds the patients by address, and is
+// fakeClusterConfig returns a config whose dialer finds the members by address, and is
 // refused by any other. Nothing touches the network.
-func wardConfig(t *testing.T, ward map[string]*patient, endpoints ...string) clientv3.Config {
+func fakeClusterConfig(t *testing.T, members map[string]*fakeMember, endpoints ...string) clientv3.Config {
 	listeners := make(map[string]*bufconn.Listener)
-	for addr, p := range ward {
+	for addr, p := range members {
 		srv := grpc.NewServer(grpc.UnaryInterceptor(p.intercept))
 		pb.RegisterMaintenanceServer(srv, p)
 		pb.RegisterKVServer(srv, p)
@@ -91,7 +96,7 @@ func wardConfig(t *testing.T, ward map[string]*patient, endpoints ...string) cli
 		t.Cleanup(srv.Stop)
 	}
 	dial := func(ctx context.Context, addr string) (net.Conn, error) {
-		p := ward[addr]
+		p := members[addr]
 		if p == nil {
 			return nil, &net.OpError{Op: "dial", Net: addr, Err: syscall.ECONNREFUSED}
 		}

@@ -32,61 +32,70 @@ import (
 func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 	password := func(cfg *clientv3.Config) { cfg.Username, cfg.Password = "app", "hunter2" }
 	token := func(cfg *clientv3.Config) { cfg.Token = "a-token" }
-	stall := func(at string) *patient {
-		return &patient{refuse: func(ctx context.Context, method string) error {
+	stall := func(at string) *fakeMember {
+		return &fakeMember{refuse: func(ctx context.Context, method string) error {
 			if method == at {
 				<-ctx.Done()
 			}
 			return ctx.Err()
 		}}
 	}
+	full := func(statusErr error) *fakeMember {
+		m := refusingMember(statusErr, "Status")
+		m.alarms = []*pb.AlarmMember{{MemberID: 1, Alarm: pb.AlarmType_NOSPACE}, {MemberID: 2, Alarm: pb.AlarmType_NOSPACE}}
+		return m
+	}
 	tests := []struct {
-		name    string
-		patient *patient
-		config  func(*clientv3.Config)
-		marks   string
-		words   string
+		name   string
+		member *fakeMember
+		config func(*clientv3.Config)
+		marks  string
+		words  string
 	}{
-		{"healthy", &patient{}, nil, "++-++-", ""},
-		{"password", &patient{}, password, "++-+++", ""},
-		{"token", &patient{}, token, "++-+++", ""},
-		{"auth off", refusingPatient(rpctypes.ErrGRPCAuthNotEnabled, "Authenticate"), password, "++-++-", "auth is off"},
-		{"status for root only", refusingPatient(rpctypes.ErrGRPCPermissionDenied, "Status", "Range"), password, "++-+++", ""},
-		{"status hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status"), password, "++-+++", ""},
-		{"all hidden by a gateway", refusingPatient(status.Error(codes.PermissionDenied, "no"), "Status", "Range"), nil, "++---!", "not by etcd: no"},
-		{"silent", &patient{serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }}, nil, "-!----", "no answer"},
-		{"not etcd", refusingPatient(status.Error(codes.Unimplemented, ""), "Status"), nil, "++-!--", "does not serve etcd's API"},
+		{"healthy", &fakeMember{}, nil, "++-++-", ""},
+		{"password", &fakeMember{}, password, "++-+++", ""},
+		{"token", &fakeMember{}, token, "++-+++", ""},
+		{"auth off", refusingMember(rpctypes.ErrGRPCAuthNotEnabled, "Authenticate"), password, "++-++-", "auth is off"},
+		{"status for root only", refusingMember(rpctypes.ErrGRPCPermissionDenied, "Status", "Range"), password, "++-+++", ""},
+		{"status hidden by a gateway", refusingMember(status.Error(codes.PermissionDenied, "no"), "Status"), password, "++-+++", ""},
+		{"all hidden by a gateway", refusingMember(status.Error(codes.PermissionDenied, "no"), "Status", "Range"), nil, "++---!", "not by etcd: no"},
+		{"silent", &fakeMember{serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }}, nil, "-!----", "no answer"},
+		{"not etcd", refusingMember(status.Error(codes.Unimplemented, ""), "Status"), nil, "++-!--", "does not serve etcd's API"},
 		{"status unanswered", stall("Status"), nil, "++-!--", "did not answer a request"},
 		{"read unanswered", stall("Range"), nil, "++-+!-", "did not hear from a leader"},
 		{"login unanswered", stall("Authenticate"), password, "++-++!", "no answer in time"},
-		{"no leader", refusingPatient(rpctypes.ErrGRPCNoLeader, "Range"), password, "++-+!-", "has no leader"},
-		{"no leader behind a proxy", &patient{status: &pb.StatusResponse{}}, nil, "++-+!-", "has no leader"},
-		{"learner", refusingPatient(rpctypes.ErrGRPCNotSupportedForLearner, "Range", "Authenticate"), password, "++-++-", ""},
-		{"wrong password", refusingPatient(rpctypes.ErrGRPCAuthFailed, "Authenticate"), password, "++-++!", "refused the user name or password"},
-		{"no login", refusingPatient(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), nil, "++-++!", "has no login"},
-		{"stale token", refusingPatient(rpctypes.ErrGRPCInvalidAuthToken, "Status", "Range"), token, "++-++!", "refused the token"},
-		{"token and password", &patient{}, func(cfg *clientv3.Config) { password(cfg); token(cfg) }, "-----!", "both a token"},
+		{"no leader", refusingMember(rpctypes.ErrGRPCNoLeader, "Range"), password, "++-+!-", "has no leader"},
+		{"no leader behind a proxy", &fakeMember{status: &pb.StatusResponse{}}, nil, "++-+!-", "has no leader"},
+		{"learner", refusingMember(rpctypes.ErrGRPCNotSupportedForLearner, "Range", "Authenticate"), password, "++-++-", ""},
+		{"wrong password", refusingMember(rpctypes.ErrGRPCAuthFailed, "Authenticate"), password, "++-++!", "refused the user name or password"},
+		{"login refused by a gateway", refusingMember(status.Error(codes.Unauthenticated, "no"), "Authenticate"), password, "++-++!", "login was refused: no"},
+		{"alarm, and a password that may not read the status", full(rpctypes.ErrGRPCPermissionDenied), password, "++-!++", "alarm: NOSPACE;"},
+		{"alarm, and a token that may not read the status", full(rpctypes.ErrGRPCPermissionDenied), token, "++-!++", "alarm: NOSPACE;"},
+		{"alarm, and a gateway that hides the status", full(status.Error(codes.PermissionDenied, "no")), nil, "++-!+-", "alarm: NOSPACE;"},
+		{"no login", refusingMember(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), nil, "++-++!", "has no login"},
+		{"stale token", refusingMember(rpctypes.ErrGRPCInvalidAuthToken, "Status", "Range"), token, "++-++!", "refused the token"},
+		{"token and password", &fakeMember{}, func(cfg *clientv3.Config) { password(cfg); token(cfg) }, "-----!", "both a token"},
 		{
-			"alarms", &patient{status: &pb.StatusResponse{Leader: 1, Errors: []string{"memberID:1 alarm:NOSPACE ", "memberID:2  alarm:CORRUPT", "memberID:3 alarm:NOSPACE"}}},
+			"alarms", &fakeMember{status: &pb.StatusResponse{Leader: 1, Errors: []string{"memberID:1 alarm:NOSPACE ", "memberID:2  alarm:CORRUPT", "memberID:3 alarm:NOSPACE"}}},
 			nil, "++-!+-", "alarm: CORRUPT, NOSPACE;",
 		},
 		{
-			"too old", &patient{status: &pb.StatusResponse{Leader: 1, Version: "3.4.0"}},
+			"too old", &fakeMember{status: &pb.StatusResponse{Leader: 1, Version: "3.4.0"}},
 			func(cfg *clientv3.Config) { cfg.RejectOldCluster = true }, "++-!+-", "too old",
 		},
 		{
-			"size limits that clientv3 refuses", &patient{},
+			"size limits that clientv3 refuses", &fakeMember{},
 			func(cfg *clientv3.Config) { cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 2, 1 }, "-!----", "recv limit",
 		},
 		{
-			"the caller's own balancer", &patient{},
+			"the caller's own balancer", &fakeMember{},
 			func(cfg *clientv3.Config) { cfg.DialOptions = append(cfg.DialOptions, grpc.WithDisableServiceConfig()) }, "++-++-", "",
 		},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				cfg := wardConfig(t, map[string]*patient{"pod": tt.patient}, "pod")
+				cfg := fakeClusterConfig(t, map[string]*fakeMember{"pod": tt.member}, "pod")
 				if tt.config != nil {
 					tt.config(&cfg)
 				}
@@ -107,9 +116,19 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 	}
 }
 
+func TestDiagnoseSaysSoIfItCannotReadTheAlarms(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		members := map[string]*fakeMember{"pod": refusingMember(rpctypes.ErrGRPCPermissionDenied, "Status", "Alarm")}
+		report := etcdx.Diagnose(t.Context(), fakeClusterConfig(t, members, "pod"))
+		if !report.Healthy || len(report.Warnings) != 1 || !strings.Contains(report.Warnings[0].Cause, "alarms could not be read: etcdserver: permission denied") {
+			t.Errorf("report: %+v", report)
+		}
+	})
+}
+
 func TestDiagnoseUsesDialErrorsWordsAndChecksAllAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		cfg := wardConfig(t, map[string]*patient{
+		cfg := fakeClusterConfig(t, map[string]*fakeMember{
 			"silent:1": {serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }},
 			"rude:1":   {serve: func(c net.Conn) { _, _ = io.CopyN(io.Discard, c, 33); _ = c.Close() }},
 		}, "http://silent:1", "closed:1", "https://rude:1")
@@ -145,7 +164,7 @@ func TestDiagnoseLetsTheFirstEndpointDecideOnTLS(t *testing.T) {
 		{"a:1", "http://b:1", &tls.Config{}, true},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			cfg := wardConfig(t, map[string]*patient{"b:1": {}}, tt.first, tt.second)
+			cfg := fakeClusterConfig(t, map[string]*fakeMember{"b:1": {}}, tt.first, tt.second)
 			cfg.TLS = tt.config
 			report := etcdx.Diagnose(t.Context(), cfg)
 			want, warned := "++-++-", 1
@@ -161,9 +180,9 @@ func TestDiagnoseLetsTheFirstEndpointDecideOnTLS(t *testing.T) {
 
 func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		ward := map[string]*patient{"a": refusingPatient(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), "b": {}}
+		members := map[string]*fakeMember{"a": refusingMember(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), "b": {}}
 		given := []string{" a ", "", "b"}
-		cfg := wardConfig(t, ward, slices.Clone(given)...)
+		cfg := fakeClusterConfig(t, members, slices.Clone(given)...)
 		core, logs := observer.New(zap.DebugLevel)
 		cfg.Logger, cfg.AutoSyncInterval = zap.New(core), time.Nanosecond
 		cfg.Username, cfg.Password = "app", "hunter2"
@@ -172,8 +191,8 @@ func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
 		if report := etcdx.Diagnose(t.Context(), cfg); !report.Healthy || len(report.Endpoints) != 2 {
 			t.Errorf("report: %+v", report)
 		}
-		for addr, want := range map[string]string{"a": "Status Range Authenticate Status", "b": "Status Range Authenticate"} {
-			if p := ward[addr]; strings.Join(p.calls, " ") != want || p.dials != 1 {
+		for addr, want := range map[string]string{"a": "Status Range Authenticate Status Alarm", "b": "Status Range Authenticate"} {
+			if p := members[addr]; strings.Join(p.calls, " ") != want || p.dials != 1 {
 				t.Errorf("%s got %v on %d connections, want %s on one", addr, p.calls, p.dials, want)
 			}
 		}
@@ -189,7 +208,7 @@ func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
 func TestDiagnoseDoesNotBlameAnEndpointForACanceledContext(t *testing.T) {
 	for _, after := range []time.Duration{0, time.Second} {
 		synctest.Test(t, func(t *testing.T) {
-			cfg := wardConfig(t, map[string]*patient{
+			cfg := fakeClusterConfig(t, map[string]*fakeMember{
 				"silent": {serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }},
 				"slow":   {refuse: func(ctx context.Context, _ string) error { <-ctx.Done(); return ctx.Err() }},
 			}, "silent", "slow")
@@ -207,7 +226,7 @@ func TestDiagnoseDoesNotBlameAnEndpointForACanceledContext(t *testing.T) {
 
 func TestDiagnoseDoesNotWaitForAServerThatHasStoppedReading(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		deaf := &patient{serve: func(c net.Conn) {
+		deaf := &fakeMember{serve: func(c net.Conn) {
 			const prefaceAndSettings = 33
 			_, _ = io.CopyN(io.Discard, c, prefaceAndSettings)
 			_, _ = c.Write([]byte{0, 0, 0, 4, 0, 0, 0, 0, 0}) // an empty SETTINGS frame
@@ -215,7 +234,7 @@ func TestDiagnoseDoesNotWaitForAServerThatHasStoppedReading(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		began := time.Now()
-		ep := etcdx.Diagnose(ctx, wardConfig(t, map[string]*patient{"pod": deaf}, "pod")).Endpoints[0]
+		ep := etcdx.Diagnose(ctx, fakeClusterConfig(t, map[string]*fakeMember{"pod": deaf}, "pod")).Endpoints[0]
 		if took := time.Since(began); took > 2*time.Second || stageMarks(ep) != "++-!--" {
 			t.Errorf("after %v: %+v", took, ep)
 		}
@@ -226,7 +245,7 @@ func TestDiagnoseDoesNotWaitForAServerThatHasStoppedReading(t *testing.T) {
 func TestReportHoldsNoSecretAndNoControlCharacter(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const hostile = "\x1b[2J\r\n\u009b\u202e"
-		parrot := &patient{refuse: func(ctx context.Context, method string) error {
+		parrot := &fakeMember{refuse: func(ctx context.Context, method string) error {
 			if token := metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC); token != nil {
 				return status.Error(codes.Internal, "bad "+token[0]+" for hunter2"+hostile+strings.Repeat("!", 5000))
 			} else if method != "Authenticate" {
@@ -234,13 +253,13 @@ func TestReportHoldsNoSecretAndNoControlCharacter(t *testing.T) {
 			}
 			return nil
 		}}
-		ward := map[string]*patient{"parrot:1": parrot, "odd:1": {status: &pb.StatusResponse{Leader: 1, Version: hostile}}}
+		members := map[string]*fakeMember{"parrot:1": parrot, "odd:1": {status: &pb.StatusResponse{Leader: 1, Version: hostile}}}
 		for _, first := range []string{"http://app:hunter3@parrot:1", "app:hunter3@closed:1", "http://app:hunter3%zz\"@closed:1"} {
-			cfg := wardConfig(t, ward, first, "odd:1", hostile+":1")
+			cfg := fakeClusterConfig(t, members, first, "odd:1", hostile+":1")
 			cfg.Username, cfg.Password = "app", "hunter2"
 			report := etcdx.Diagnose(t.Context(), cfg)
 			text, _ := json.Marshal(report)
-			for _, banned := range []string{"hunter", "%zz", patientToken, `"\u001b`, `x\u001b`, "\u009b", "\u202e", strings.Repeat("!", 1000)} {
+			for _, banned := range []string{"hunter", "%zz", issuedToken, `"\u001b`, `x\u001b`, "\u009b", "\u202e", strings.Repeat("!", 1000)} {
 				if strings.Contains(string(text), banned) {
 					t.Errorf("%q is in %s", banned, text)
 				}

@@ -151,13 +151,21 @@ func (g *gateway) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeRes
 	return pb.NewKVClient(g.member).Range(ctx, req)
 }
 
+// Alarm needs a login, as in etcd.
+func (g *gateway) Alarm(ctx context.Context, req *pb.AlarmRequest) (*pb.AlarmResponse, error) {
+	if metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC) == nil {
+		return nil, rpctypes.ErrGRPCUserEmpty
+	}
+	return pb.NewMaintenanceClient(g.member).Alarm(ctx, req)
+}
+
 func (g *gateway) Authenticate(ctx context.Context, req *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
 	return pb.NewAuthClient(g.member).Authenticate(ctx, req)
 }
 
 // The releases that the harness runs show the status to any user, so a gateway
 // plays one that shows it to root alone.
-func TestAUserWhoMayNotReadTheStatusIsNoFault(t *testing.T) {
+func TestAUserWhoMayNotReadTheStatusStillSeesAlarms(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	c.AddUser("app", "hunter2", "app/", cluster.Read)
@@ -167,12 +175,19 @@ func TestAUserWhoMayNotReadTheStatusIsNoFault(t *testing.T) {
 		}
 		return nil, rpctypes.ErrGRPCPermissionDenied
 	}}
-	report := examine(t, at(g.start(t), "--user=app:hunter2")...)
+	args := at(g.start(t), "--user=app:hunter2")
+	report := examine(t, args...)
 	expect(t, report, loggedIn)
 	expectWarnings(t, report)
 	if ep := report.Endpoints[0]; ep.Version != "" || ep.MemberID == "" {
 		t.Errorf("want a member and no version, got %+v", ep)
 	}
+
+	raise := &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: c.Members[0].ID, Alarm: pb.AlarmType_NOSPACE}
+	if _, err := pb.NewMaintenanceClient(g.member).Alarm(t.Context(), raise); err != nil {
+		t.Fatal(err)
+	}
+	expect(t, examine(t, args...), finding{"++-!++", "raised an alarm: NOSPACE"})
 }
 
 func TestTheCommandTimeoutEndsAServerThatNeverAnswers(t *testing.T) {

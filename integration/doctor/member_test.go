@@ -144,6 +144,17 @@ func TestEndpointsOfTwoClustersDrawAWarning(t *testing.T) {
 		statusOf(t, a.Members[0]).Header.ClusterId, a.Endpoints()[0], statusOf(t, b.Members[0]).Header.ClusterId, b.Endpoints()[0]))
 }
 
+func TestAMemberThatRestartedAsItsOwnClusterIsNamed(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	leader, followers := c.Leader(), c.Followers()
+	stray := followers[0]
+	c.RestartAlone(stray)
+	expectWarnings(t, examine(t, at(memberURLs(stray, leader, followers[1]))...), "different clusters",
+		fmt.Sprintf("%s: the member is a stray: it belongs to cluster %x, and the majority to cluster %x",
+			stray.Endpoint(), c.ClusterID(stray), c.ClusterID(leader)))
+}
+
 func TestLoginsAreJudgedAsEtcdJudgesThem(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
@@ -160,6 +171,13 @@ func TestLoginsAreJudgedAsEtcdJudgesThem(t *testing.T) {
 	expect(t, examine(t, reach(c, "--user=root:hunter2")...), finding{"++-++!", "refused the user name or password"})
 	expect(t, examine(t, reach(c, asRoot, "--password=hunter2")...), finding{"++-++!", "give the password only once"})
 	expect(t, examine(t, reach(c)...), finding{"++-++!", "auth is on, and the client has no login"})
+
+	if _, err := c.Admin().UserAddWithOptions(t.Context(), "cert-only", "", &clientv3.UserAddOptions{NoPassword: true}); err != nil {
+		t.Fatal(err)
+	}
+	if c.AtLeast(3, 5, 0) {
+		expect(t, examine(t, reach(c, "--user=cert-only:hunter2")...), finding{"++-++!", "the user has no password in etcd"})
+	}
 
 	login, err := c.Admin().Authenticate(t.Context(), cfg.Username, cfg.Password)
 	if err != nil {

@@ -29,7 +29,7 @@ const (
 	UnknownHost      // the name does not resolve
 	Refused          // nothing listens there
 	NoAnswer         // nothing came back in time
-	HungUp           // the other side closed the connection without a word
+	HungUp           // the other side closed the connection before sending anything
 	NotGRPC          // the other side speaks HTTP/1.1 or something else
 	NotTLS           // the other side answered TLS in plain text
 	ServerCert       // this side refused the server's certificate
@@ -93,16 +93,16 @@ func is[E error](err error) bool {
 	return ok
 }
 
-// Certificate reports whether k is a refused certificate, which no amount of
-// waiting mends.
+// Certificate reports whether k is a refused certificate, so that retrying
+// cannot help.
 func (k Kind) Certificate() bool { return k == ServerCert || k == ClientCert }
 
 // TLS reports whether k is certainly a failure of TLS.
 func (k Kind) TLS() bool { return k.Certificate() || k == NotTLS || k == Handshake }
 
-// MoreTelling returns which of two successive causes to keep. Under TLS 1.3 a
-// refused client certificate shows on some attempts only as a broken
-// connection.
+// MoreTelling returns the more informative of two successive causes. That is the
+// latest, with one exception: under TLS 1.3, a refused client certificate shows
+// on some attempts only as a broken connection.
 func MoreTelling(earlier, latest error) error {
 	if KindOf(latest) == HungUp && KindOf(earlier) == ClientCert {
 		return earlier

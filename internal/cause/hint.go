@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"strings"
 )
 
@@ -98,6 +99,9 @@ func addressHint(endpoint string) string {
 	if isSocket(endpoint) {
 		return ""
 	}
+	if strayBrackets(endpoint) {
+		return "brackets go around an IPv6 address only, and the port follows them: write host:2379 or [::1]:2379"
+	}
 	if strings.Contains(endpoint, ",") {
 		return "this looks like a comma-joined list: give each endpoint as an entry of its own"
 	}
@@ -113,6 +117,15 @@ func addressHint(endpoint string) string {
 		return "the endpoint has no port: etcd's client port is usually 2379"
 	}
 	return ""
+}
+
+// strayBrackets reports whether brackets enclose the port too, as in
+// [127.0.0.1:2379]. It is how Go and YAML print a list.
+func strayBrackets(endpoint string) bool {
+	_, rest, opened := strings.Cut(endpoint, "[")
+	inside, after, closed := strings.Cut(rest, "]")
+	_, err := netip.ParseAddr(inside)
+	return opened && closed && err != nil && !strings.HasPrefix(after, ":")
 }
 
 func isSocket(endpoint string) bool {

@@ -7,8 +7,9 @@ import (
 )
 
 const (
-	noPort = "the endpoint has no port: etcd's client port is usually 2379"
-	joined = "this looks like a comma-joined list: give each endpoint as an entry of its own"
+	noPort   = "the endpoint has no port: etcd's client port is usually 2379"
+	brackets = "brackets go around an IPv6 address only, and the port follows them: write host:2379 or [::1]:2379"
+	joined   = "this looks like a comma-joined list: give each endpoint as an entry of its own"
 )
 
 var addressHints = map[string]string{
@@ -21,6 +22,12 @@ var addressHints = map[string]string{
 	"etcd-0:":                     noPort,
 	"[::1]":                       noPort,
 	"https://etcd-0/path:1":       noPort,
+	"[fe80::1%eth0]:2379":         "",
+	"[127.0.0.1:2379]":            brackets,
+	"http://[etcd-0:2379]":        brackets,
+	"[http://a:2379]":             brackets,
+	"[a:2379, b:2379]":            brackets,
+	"[::1]:2379,[::2]:2379":       joined,
 	"a:2379,b:2379":               joined,
 	"http://a:2379,http://b:2379": joined,
 	"grpc://etcd-0:2379":          `unknown scheme "grpc": use http, https, unix or unixs`,

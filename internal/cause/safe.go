@@ -24,7 +24,7 @@ func Escape(s string) string {
 }
 
 // Redact hides in text the password that endpoint holds, if it is written as
-// user:password@host. etcd ignores such a password, but it is a secret still.
+// user:password@host. etcd ignores such a password, but it is still a secret.
 func Redact(text, endpoint string) string {
 	if isSocket(endpoint) {
 		return text

@@ -21,33 +21,33 @@ import (
 // This file holds the stages up to an open connection: address, connection and
 // TLS.
 
-// closePatience bounds the wait for a connection to close. gRPC spends up to
-// 5 s on its farewell to a server that has stopped reading.
-const closePatience = 250 * time.Millisecond
+// closeTimeout bounds the wait for a connection to close. gRPC waits up to
+// 5 s to send its GOAWAY to a server that has stopped reading.
+const closeTimeout = 250 * time.Millisecond
 
 // newClient returns the program's client, narrowed to this endpoint. It has not
 // dialed or logged in.
-func (e *exam) newClient(ctx context.Context) (*clientv3.Client, error) {
+func (e *endpointCheck) newClient(ctx context.Context) (*clientv3.Client, error) {
 	cfg := e.cfg
 	cfg.Context, cfg.Logger = ctx, zap.NewNop()
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
-	cfg.MaxUnaryRetries = 1 // a retry would trade the cause for a timeout
-	cfg.TLS = e.noticeClientCert(cfg.TLS)
-	if cfg.Token == "" { // with both, let clientv3 object
+	cfg.MaxUnaryRetries = 1 // retrying would hide the cause behind a timeout
+	cfg.TLS = e.recordClientCert(cfg.TLS)
+	if cfg.Token == "" { // with a token too, clientv3 must get to refuse the config
 		cfg.Username, cfg.Password = "", ""
 	}
 	cli, err := e.dialer.New(cfg)
 	if err != nil {
 		return nil, err
 	}
-	// Narrowing only now leaves the choice of TLS to the first endpoint.
+	// The client was made with all endpoints, so that the first decides on TLS.
 	cli.SetEndpoints(e.endpoint)
 	return cli, nil
 }
 
-// noticeClientCert returns a config that acts as cfg does, and records which
+// recordClientCert returns a config that acts as cfg does, and records which
 // certificate it presents.
-func (e *exam) noticeClientCert(cfg *tls.Config) *tls.Config {
+func (e *endpointCheck) recordClientCert(cfg *tls.Config) *tls.Config {
 	if cfg == nil {
 		return nil
 	}
@@ -62,8 +62,8 @@ func (e *exam) noticeClientCert(cfg *tls.Config) *tls.Config {
 			return new(tls.Certificate), nil
 		}
 	}
-	watched := cfg.Clone()
-	watched.GetClientCertificate = func(req *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+	recording := cfg.Clone()
+	recording.GetClientCertificate = func(req *tls.CertificateRequestInfo) (*tls.Certificate, error) {
 		cert, err := choose(req)
 		if cert != nil && len(cert.Certificate) > 0 {
 			leaf, _ := x509.ParseCertificate(cert.Certificate[0])
@@ -71,10 +71,10 @@ func (e *exam) noticeClientCert(cfg *tls.Config) *tls.Config {
 		}
 		return cert, err
 	}
-	return watched
+	return recording
 }
 
-func closeSoon(cli *clientv3.Client) {
+func closeWithTimeout(cli *clientv3.Client) {
 	closed := make(chan struct{})
 	go func() {
 		defer close(closed)
@@ -82,12 +82,12 @@ func closeSoon(cli *clientv3.Client) {
 	}()
 	select {
 	case <-closed:
-	case <-time.After(closePatience):
+	case <-time.After(closeTimeout):
 	}
 }
 
 // failConfig reports why no client can be made.
-func (e *exam) failConfig(err error) {
+func (e *endpointCheck) failConfig(err error) {
 	_, unparsed := errors.AsType[*url.Error](err)
 	switch {
 	case errors.Is(err, clientv3.ErrMutuallyExclusiveCfg):
@@ -100,7 +100,7 @@ func (e *exam) failConfig(err error) {
 }
 
 // connect waits for a connection as New does, and reports whether there is one.
-func (e *exam) connect(ctx context.Context, cli *clientv3.Client) bool {
+func (e *endpointCheck) connect(ctx context.Context, cli *clientv3.Client) bool {
 	causes, connected := e.dialer.Wait(ctx, cli)
 	if connected {
 		e.pass(stageAddress, stageConnection)
@@ -111,16 +111,16 @@ func (e *exam) connect(ctx context.Context, cli *clientv3.Client) bool {
 		ep = causes[0]
 	}
 	if errors.Is(ctx.Err(), context.Canceled) && errors.Is(ep.Err, cause.ErrNoAnswer) {
-		e.abandon(stageConnection, ctx.Err())
+		e.markCanceled(stageConnection, ctx.Err())
 	} else {
 		e.failDial(ep)
 	}
 	return false
 }
 
-// failDial puts a failure to connect down to its stage, and passes the stages
-// that it proves to work.
-func (e *exam) failDial(ep cause.Endpoint) {
+// failDial fails the stage at which connecting failed, and passes the earlier
+// stages that are known to have worked.
+func (e *endpointCheck) failDial(ep cause.Endpoint) {
 	var failed stageID
 	switch kind := cause.KindOf(ep.Err); {
 	case kind == cause.BadAddress, kind == cause.UnknownHost:
@@ -133,7 +133,7 @@ func (e *exam) failDial(ep cause.Endpoint) {
 		e.pass(stageAddress, stageConnection)
 	default:
 		failed = stageConnection
-		// Silence may be a name server's.
+		// With a host name, a timeout may have been in DNS, so the address stays unchecked.
 		if kind == cause.Refused || isIPAndPort(e.endpoint) {
 			e.pass(stageAddress)
 		}
@@ -153,9 +153,9 @@ func isIPAndPort(endpoint string) bool {
 	return err == nil
 }
 
-// checkTLS looks at the connection that a call was sent on. Unlike the config,
-// that tells the truth about credentials in DialOptions too.
-func (e *exam) checkTLS(p *peer.Peer) {
+// checkTLS looks at the connection that a call was sent on. The config would
+// not do, because credentials in DialOptions override it.
+func (e *endpointCheck) checkTLS(p *peer.Peer) {
 	info, secure := p.AuthInfo.(credentials.TLSInfo)
 	if !secure {
 		e.plain = p.AuthInfo != nil && p.AuthInfo.AuthType() == "insecure"
@@ -169,7 +169,7 @@ func (e *exam) checkTLS(p *peer.Peer) {
 	e.describeCert(e.serverChain)
 }
 
-func (e *exam) describeCert(chain []*x509.Certificate) {
+func (e *endpointCheck) describeCert(chain []*x509.Certificate) {
 	if len(chain) == 0 {
 		return
 	}

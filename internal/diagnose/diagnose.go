@@ -17,11 +17,11 @@ import (
 )
 
 const (
-	// defaultAskTimeout is what a connected endpoint gets for its answers if the
-	// context has no deadline. It is etcdctl's limit for a command.
-	defaultAskTimeout = 5 * time.Second
-	// longestQuote bounds a server's own words in a report, in bytes.
-	longestQuote = 300
+	// defaultRPCTimeout is the time that a connected endpoint has to answer if
+	// the context has no deadline. It is etcdctl's limit for a command.
+	defaultRPCTimeout = 5 * time.Second
+	// maxQuoteLen bounds the text of a server's error in a report, in bytes.
+	maxQuoteLen = 300
 )
 
 // A Dialer connects as the root package's New does, in two steps.
@@ -41,20 +41,20 @@ func Run(ctx context.Context, cfg clientv3.Config, dialer Dialer) Report {
 		return report
 	}
 
-	exams := make([]*exam, len(cfg.Endpoints))
+	checks := make([]*endpointCheck, len(cfg.Endpoints))
 	var wg sync.WaitGroup
 	for i, endpoint := range cfg.Endpoints {
-		exams[i] = newExam(cfg, endpoint)
-		exams[i].dialer = dialer
-		wg.Go(func() { exams[i].run(ctx) })
+		checks[i] = newEndpointCheck(cfg, endpoint)
+		checks[i].dialer = dialer
+		wg.Go(func() { checks[i].run(ctx) })
 	}
 	wg.Wait()
 
-	for _, e := range exams {
+	for _, e := range checks {
 		report.Endpoints = append(report.Endpoints, e.report)
 		report.Healthy = report.Healthy && e.report.Healthy
 	}
-	report.Warnings = warningsOf(exams, time.Now())
+	report.Warnings = warningsOf(checks, time.Now())
 	return report
 }
 
@@ -72,22 +72,23 @@ const (
 
 var stageNames = [...]string{"address", "connection", "tls", "etcd", "leader", "login"}
 
-// An exam is the check of one endpoint.
-type exam struct {
+// An endpointCheck runs the stages for one endpoint, and holds what they found.
+type endpointCheck struct {
 	cfg      clientv3.Config // the program's, with all of its endpoints
 	dialer   Dialer
 	endpoint string
 	report   EndpointReport
 
-	// The rest is evidence for the warnings.
+	// The warnings are derived from these.
 	plain       bool // it answered without TLS
 	learner     bool
+	alarmsErr   string                           // why the alarms could not be read, if they could not
 	serverChain []*x509.Certificate              // the server's own comes first
 	clientCert  atomic.Pointer[x509.Certificate] // set during a handshake
 }
 
-func newExam(cfg clientv3.Config, endpoint string) *exam {
-	e := &exam{cfg: cfg, endpoint: endpoint}
+func newEndpointCheck(cfg clientv3.Config, endpoint string) *endpointCheck {
+	e := &endpointCheck{cfg: cfg, endpoint: endpoint}
 	e.report = EndpointReport{Endpoint: cause.Escape(cause.Redact(endpoint, endpoint)), Healthy: true}
 	for _, name := range stageNames {
 		e.report.Stages = append(e.report.Stages, Stage{Name: name, Result: StageNotChecked})
@@ -95,9 +96,9 @@ func newExam(cfg clientv3.Config, endpoint string) *exam {
 	return e
 }
 
-func (e *exam) run(ctx context.Context) {
+func (e *endpointCheck) run(ctx context.Context) {
 	if ctx.Err() != nil {
-		e.abandon(stageAddress, ctx.Err())
+		e.markCanceled(stageAddress, ctx.Err())
 		return
 	}
 	cli, err := e.newClient(ctx)
@@ -105,43 +106,44 @@ func (e *exam) run(ctx context.Context) {
 		e.failConfig(err)
 		return
 	}
-	defer closeSoon(cli)
+	defer closeWithTimeout(cli)
 	if !e.connect(ctx, cli) {
 		return
 	}
 
 	if _, bounded := ctx.Deadline(); !bounded {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, defaultAskTimeout)
+		ctx, cancel = context.WithTimeout(ctx, defaultRPCTimeout)
 		defer cancel()
 	}
-	(&interview{exam: e, conn: cli.ActiveConnection()}).run(ctx)
+	(&rpcChecks{endpointCheck: e, conn: cli.ActiveConnection()}).run(ctx)
 }
 
-func (e *exam) pass(stages ...stageID) {
+func (e *endpointCheck) pass(stages ...stageID) {
 	for _, id := range stages {
 		e.record(id, StagePassed, "", "")
 	}
 }
 
-func (e *exam) fail(id stageID, why, hint string) {
+func (e *endpointCheck) fail(id stageID, why, hint string) {
 	e.report.Healthy = false
 	e.record(id, StageFailed, why, hint)
 }
 
-// abandon ends the exam without blaming the endpoint.
-func (e *exam) abandon(id stageID, ctxErr error) {
+// markCanceled records that the caller canceled the check during stage id. The
+// endpoint is then not healthy, but no stage has failed.
+func (e *endpointCheck) markCanceled(id stageID, ctxErr error) {
 	e.report.Healthy = false
 	e.record(id, StageNotChecked, "the check was cut short: "+ctxErr.Error(), "")
 }
 
-func (e *exam) record(id stageID, result StageResult, why, hint string) {
+func (e *endpointCheck) record(id stageID, result StageResult, why, hint string) {
 	e.report.Stages[id] = Stage{Name: stageNames[id], Result: result, Cause: cause.Escape(why), Hint: cause.Escape(hint)}
 }
 
-// quoteError returns the words of an error that may be anyone's. A gateway may
-// repeat the credentials that it refuses.
-func (e *exam) quoteError(err error, token string) string {
+// quoteError returns the text of an untrusted error with secrets removed, since
+// a gateway may repeat the credentials that it refuses.
+func (e *endpointCheck) quoteError(err error, token string) string {
 	if text := errclass.Inspect(err).ServerText(); text != "" {
 		return text
 	}
@@ -154,12 +156,12 @@ func (e *exam) quoteError(err error, token string) string {
 			text = strings.ReplaceAll(text, secret, "xxxxx")
 		}
 	}
-	return clipQuote(text)
+	return truncate(text)
 }
 
-func clipQuote(s string) string {
-	if len(s) <= longestQuote {
+func truncate(s string) string {
+	if len(s) <= maxQuoteLen {
 		return s
 	}
-	return strings.ToValidUTF8(s[:longestQuote], "") + "..."
+	return strings.ToValidUTF8(s[:maxQuoteLen], "") + "..."
 }

@@ -29,99 +29,134 @@ const (
 	// healthKey is the key that "etcdctl endpoint health" reads.
 	healthKey = "health"
 
-	unanswered = "the server took the connection, but did not answer a request"
-	memberHint = "check the member's load and its log, and any proxy on the way"
-	quorumHint = "check that most members are running and that this one reaches their peer ports; an election takes a few seconds"
+	unansweredCause = "the server took the connection, but did not answer a request"
+	memberHint      = "check the member's load and its log, and any proxy on the way"
+	quorumHint      = "check that most members are running and that this one reaches their peer ports; an election takes a few seconds"
 )
 
-// An interview is the part of an exam that asks etcd questions. It asks through
-// the bare stubs, since clientv3's Status dials a connection of its own.
-type interview struct {
-	*exam
+// rpcChecks is the part of an endpointCheck that makes requests. It uses the
+// generated gRPC clients, since clientv3's Status dials a connection of its own.
+type rpcChecks struct {
+	*endpointCheck
 	conn   *grpc.ClientConn
 	status *pb.StatusResponse // nil until it could be read
 	token  string             // from the login
 }
 
-func (v *interview) run(ctx context.Context) {
-	if !v.checkEtcd(ctx) {
+func (r *rpcChecks) run(ctx context.Context) {
+	if !r.checkEtcd(ctx) {
 		return
 	}
-	readErr := v.read(ctx)
-	if v.report.Stages[stageEtcd].Result == StageNotChecked && served(readErr) {
-		v.pass(stageEtcd)
+	readErr := r.read(ctx)
+	if r.report.Stages[stageEtcd].Result == StageNotChecked && answeredByEtcd(readErr) {
+		r.pass(stageEtcd)
 	}
-	if !v.checkLeader(ctx, readErr) || v.learner { // a learner refuses logins
+	if !r.checkLeader(ctx, readErr) || r.learner { // a learner refuses logins
 		return
 	}
-	if v.cfg.Username != "" && v.cfg.Password != "" {
-		v.checkPassword(ctx)
+	if r.cfg.Username != "" && r.cfg.Password != "" {
+		r.checkPassword(ctx)
 	} else {
-		v.checkOtherLogin(readErr)
+		r.checkOtherLogin(readErr)
+	}
+	if r.status == nil && r.report.Healthy {
+		r.listAlarms(ctx)
 	}
 }
 
-// served reports whether etcd took up a request, if only to find that this user
-// may not make it.
-func served(err error) bool {
+// withToken adds the login's token to ctx, if there was a login.
+func (r *rpcChecks) withToken(ctx context.Context) context.Context {
+	if r.token == "" {
+		return ctx
+	}
+	return metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, r.token)
+}
+
+// answeredByEtcd reports whether etcd handled a request. A refusal of the user or
+// token counts, unless it came from a gateway.
+func answeredByEtcd(err error) bool {
 	class := errclass.Of(err)
 	return class == errclass.OK || class == errclass.StaleToken || class == errclass.Denied && errclass.Inspect(err).ServerText() != ""
 }
 
-// checkEtcd reports whether further questions are of any use.
-func (v *interview) checkEtcd(ctx context.Context) bool {
+// checkEtcd runs the etcd stage, and reports whether later stages can run.
+func (r *rpcChecks) checkEtcd(ctx context.Context) bool {
 	var p peer.Peer
 	began := time.Now()
-	resp, err := v.askStatus(ctx, grpc.Peer(&p))
+	resp, err := r.getStatus(ctx, grpc.Peer(&p))
 	took := time.Since(began)
-	v.checkTLS(&p)
+	r.checkTLS(&p)
 	switch {
-	case served(err):
-		v.report.RoundTrip = took
-		v.pass(stageEtcd)
-		v.noteStatus(resp)
+	case answeredByEtcd(err):
+		r.report.RoundTrip = took
+		r.pass(stageEtcd)
+		r.recordStatus(resp)
 		return true
 	case errclass.Of(err) == errclass.Denied:
 		return true // a gateway may hide the status and pass all else
 	case status.Code(err) == codes.Unimplemented:
-		v.fail(stageEtcd, "the server speaks HTTP/2, but does not serve etcd's API",
+		r.fail(stageEtcd, "the server speaks HTTP/2, but does not serve etcd's API",
 			"check that this is etcd's client port, and that any proxy on the way passes gRPC")
 	default:
-		v.failCall(ctx, stageEtcd, err, unanswered, memberHint)
+		r.failCall(ctx, stageEtcd, err, unansweredCause, memberHint)
 	}
 	return false
 }
 
-func (v *interview) askStatus(ctx context.Context, opts ...grpc.CallOption) (*pb.StatusResponse, error) {
-	return pb.NewMaintenanceClient(v.conn).Status(ctx, &pb.StatusRequest{}, opts...)
+func (r *rpcChecks) getStatus(ctx context.Context, opts ...grpc.CallOption) (*pb.StatusResponse, error) {
+	return pb.NewMaintenanceClient(r.conn).Status(ctx, &pb.StatusRequest{}, opts...)
 }
 
-// alarmText finds an alarm in the status, which has them only as text. The
-// Alarm call would not do: it needs a quorum, and goes into the raft log.
+// alarmText finds an alarm in the status, which has them only as text.
 var alarmText = regexp.MustCompile(`alarm:\s*([A-Z]{1,20})`)
 
-func (v *interview) noteStatus(resp *pb.StatusResponse) {
+func (r *rpcChecks) recordStatus(resp *pb.StatusResponse) {
 	if resp == nil {
 		return
 	}
-	v.status = resp
-	v.noteHeader(resp.Header)
-	v.learner = resp.IsLearner
-	v.report.Version = cause.Escape(clipQuote(resp.Version))
+	r.status = resp
+	r.recordHeader(resp.Header)
+	r.learner = resp.IsLearner
+	r.report.Version = cause.Escape(truncate(resp.Version))
+	if r.cfg.RejectOldCluster && compat.CheckVersion(resp.Version) != nil {
+		r.fail(stageEtcd, "the member is too old for RejectOldCluster", "upgrade etcd, or unset RejectOldCluster")
+	}
+	var alarms []string
 	for _, line := range resp.Errors {
 		if m := alarmText.FindStringSubmatch(line); m != nil {
-			v.report.Alarms = append(v.report.Alarms, m[1])
+			alarms = append(alarms, m[1])
 		}
 	}
-	slices.Sort(v.report.Alarms)
-	v.report.Alarms = slices.Compact(v.report.Alarms) // each member may have raised it
+	r.recordAlarms(alarms)
+}
 
-	switch alarms := v.report.Alarms; {
-	case len(alarms) > 0:
-		v.fail(stageEtcd, "the cluster has raised an alarm: "+clipQuote(strings.Join(alarms, ", ")), alarmHint(alarms))
-	case v.cfg.RejectOldCluster && compat.CheckVersion(resp.Version) != nil:
-		v.fail(stageEtcd, "the member is too old for RejectOldCluster", "upgrade etcd, or unset RejectOldCluster")
+// listAlarms is for a user who may not read the status. The status is preferred
+// because this call needs a quorum, and goes into the raft log.
+func (r *rpcChecks) listAlarms(ctx context.Context) {
+	resp, err := pb.NewMaintenanceClient(r.conn).Alarm(r.withToken(ctx), &pb.AlarmRequest{Action: pb.AlarmRequest_GET})
+	switch {
+	case err == nil:
+		r.recordHeader(resp.Header)
+		var alarms []string
+		for _, a := range resp.Alarms {
+			alarms = append(alarms, a.Alarm.String())
+		}
+		r.recordAlarms(alarms)
+	case errors.Is(ctx.Err(), context.Canceled):
+		r.markCanceled(stageEtcd, ctx.Err())
+	default:
+		r.alarmsErr = r.quoteError(err, r.token)
 	}
+}
+
+func (r *rpcChecks) recordAlarms(alarms []string) {
+	if len(alarms) == 0 {
+		return
+	}
+	slices.Sort(alarms)
+	alarms = slices.Compact(alarms) // each member may have raised it
+	r.report.Alarms = alarms
+	r.fail(stageEtcd, "the cluster has raised an alarm: "+truncate(strings.Join(alarms, ", ")), alarmHint(alarms))
 }
 
 func alarmHint(alarms []string) string {
@@ -135,103 +170,108 @@ func alarmHint(alarms []string) string {
 	}
 }
 
-func (v *interview) noteHeader(h *pb.ResponseHeader) {
-	if h.GetMemberId() != 0 && v.report.MemberID == "" {
-		v.report.MemberID = strconv.FormatUint(h.GetMemberId(), 16)
-		v.report.ClusterID = strconv.FormatUint(h.GetClusterId(), 16)
+func (r *rpcChecks) recordHeader(h *pb.ResponseHeader) {
+	if h.GetMemberId() != 0 && r.report.MemberID == "" {
+		r.report.MemberID = strconv.FormatUint(h.GetMemberId(), 16)
+		r.report.ClusterID = strconv.FormatUint(h.GetClusterId(), 16)
 	}
 }
 
 // read makes a request that only a member with a leader serves. It is
 // linearizable, because a member that is cut off believes in its leader for a
 // while.
-func (v *interview) read(ctx context.Context) error {
-	if v.status != nil && v.status.Leader == 0 {
+func (r *rpcChecks) read(ctx context.Context) error {
+	if r.status != nil && r.status.Leader == 0 {
 		return rpctypes.ErrNoLeader // grpc-proxy would let the request wait
 	}
 	ctx = clientv3.WithRequireLeader(ctx)
-	resp, err := pb.NewKVClient(v.conn).Range(ctx, &pb.RangeRequest{Key: []byte(healthKey), CountOnly: true})
-	v.noteHeader(resp.GetHeader())
+	resp, err := pb.NewKVClient(r.conn).Range(ctx, &pb.RangeRequest{Key: []byte(healthKey), CountOnly: true})
+	r.recordHeader(resp.GetHeader())
 	if errclass.Is(err, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)) {
-		v.learner = true
-		_, err = v.askStatus(ctx)
+		r.learner = true
+		_, err = r.getStatus(ctx)
 	}
 	return err
 }
 
 // checkLeader reports whether the member has a leader.
-func (v *interview) checkLeader(ctx context.Context, readErr error) bool {
+func (r *rpcChecks) checkLeader(ctx context.Context, readErr error) bool {
 	switch {
-	case served(readErr):
-		v.pass(stageLeader)
+	case answeredByEtcd(readErr):
+		r.pass(stageLeader)
 		return true
 	case errclass.Of(readErr) == errclass.LeaderChange:
-		v.fail(stageLeader, "the member has no leader", quorumHint)
+		r.fail(stageLeader, "the member has no leader", quorumHint)
 	case errclass.Of(readErr) == errclass.Denied:
-		v.fail(stageLogin, "the request was refused, and not by etcd: "+v.quoteError(readErr, ""),
+		r.fail(stageLogin, "the request was refused, and not by etcd: "+r.quoteError(readErr, ""),
 			"check the credentials that a gateway on the way expects")
 	default:
-		v.failCall(ctx, stageLeader, readErr, "the member did not hear from a leader in time", quorumHint)
+		r.failCall(ctx, stageLeader, readErr, "the member did not hear from a leader in time", quorumHint)
 	}
 	return false
 }
 
-func (v *interview) checkPassword(ctx context.Context) {
-	req := &pb.AuthenticateRequest{Name: v.cfg.Username, Password: v.cfg.Password}
-	resp, err := pb.NewAuthClient(v.conn).Authenticate(clientv3.WithRequireLeader(ctx), req)
+func (r *rpcChecks) checkPassword(ctx context.Context) {
+	req := &pb.AuthenticateRequest{Name: r.cfg.Username, Password: r.cfg.Password}
+	resp, err := pb.NewAuthClient(r.conn).Authenticate(clientv3.WithRequireLeader(ctx), req)
 	switch {
 	case err == nil:
-		v.pass(stageLogin)
-		v.token = resp.Token
-		v.noteHeader(resp.Header)
-		if v.status == nil {
-			v.retryStatus(metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, v.token))
+		r.pass(stageLogin)
+		r.token = resp.Token
+		r.recordHeader(resp.Header)
+		if r.status == nil {
+			r.retryStatus(r.withToken(ctx))
 		}
 	case errclass.Is(err, rpctypes.ErrAuthNotEnabled):
-		v.record(stageLogin, StageNotChecked, "auth is off, so etcd ignores the user and password", "")
+		r.record(stageLogin, StageNotChecked, "auth is off, so etcd ignores the user and password", "")
 	case errclass.Is(err, rpctypes.ErrAuthFailed):
 		hint := "check both; etcd does not say which is wrong"
-		if strings.Contains(v.cfg.Username, ":") {
+		if strings.Contains(r.cfg.Username, ":") {
 			hint = "the user name holds a colon, and a password was given apart from it: give the password only once"
 		}
-		v.fail(stageLogin, "etcd refused the user name or password", hint)
+		r.fail(stageLogin, "etcd refused the user name or password", hint)
+	case errclass.Inspect(err).ServerText() == errclass.NoPasswordText:
+		r.fail(stageLogin, "the user has no password in etcd, so it cannot log in with one",
+			"drop the user and password, and give a client certificate whose common name is the user")
+	case errclass.Of(err) == errclass.Denied:
+		r.fail(stageLogin, "the login was refused: "+r.quoteError(err, ""), "check the member's --auth-token, and any gateway on the way")
 	default:
-		v.failCall(ctx, stageLogin, err, "the login got no answer in time", memberHint)
+		r.failCall(ctx, stageLogin, err, "the login got no answer in time", memberHint)
 	}
 }
 
 // retryStatus asks for the status as the user, who may not be allowed to see it.
-func (v *interview) retryStatus(ctx context.Context) {
-	resp, err := v.askStatus(ctx)
-	if !served(err) && errclass.Of(err) != errclass.Denied {
-		v.failCall(ctx, stageEtcd, err, unanswered, memberHint)
+func (r *rpcChecks) retryStatus(ctx context.Context) {
+	resp, err := r.getStatus(ctx)
+	if !answeredByEtcd(err) && errclass.Of(err) != errclass.Denied {
+		r.failCall(ctx, stageEtcd, err, unansweredCause, memberHint)
 	}
-	v.noteStatus(resp)
+	r.recordStatus(resp)
 }
 
-// checkOtherLogin judges a token, a certificate's name or the lack of any login
-// by how etcd took the read.
-func (v *interview) checkOtherLogin(readErr error) {
+// checkOtherLogin runs the login stage for a token, a client certificate or no
+// login at all. etcd's answer to the read shows whether it was accepted.
+func (r *rpcChecks) checkOtherLogin(readErr error) {
 	switch {
 	case errclass.Is(readErr, rpctypes.ErrUserEmpty):
-		v.fail(stageLogin, "auth is on, and the client has no login",
+		r.fail(stageLogin, "auth is on, and the client has no login",
 			"give a user and a password, or a client certificate whose common name is a user")
 	case errclass.Of(readErr) == errclass.StaleToken:
-		v.fail(stageLogin, "etcd refused the token", "get a new one: it may have expired, or be older than a change to users or roles")
-	case v.cfg.Token != "":
-		v.pass(stageLogin)
+		r.fail(stageLogin, "etcd refused the token", "get a new one: it may have expired, or be older than a change to users or roles")
+	case r.cfg.Token != "":
+		r.pass(stageLogin)
 	}
 }
 
-// failCall reports an error that has no wording of its own. silence is the
-// cause if the call timed out.
-func (v *interview) failCall(ctx context.Context, id stageID, err error, silence, hint string) {
+// failCall reports an error that has no wording of its own. timeoutCause is
+// the cause if the call timed out.
+func (r *rpcChecks) failCall(ctx context.Context, id stageID, err error, timeoutCause, hint string) {
 	switch {
 	case errors.Is(ctx.Err(), context.Canceled):
-		v.abandon(id, ctx.Err())
+		r.markCanceled(id, ctx.Err())
 	case errclass.Of(err) == errclass.DeadlineExceeded, errclass.Is(err, rpctypes.ErrTimeout):
-		v.fail(id, silence, hint)
+		r.fail(id, timeoutCause, hint)
 	default:
-		v.fail(id, "the request failed: "+v.quoteError(err, v.token), hint)
+		r.fail(id, "the request failed: "+r.quoteError(err, r.token), hint)
 	}
 }
