@@ -1,6 +1,7 @@
 package etcdx_test
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -29,8 +30,18 @@ func readAll(t *testing.T, patterns ...string) map[string]string {
 
 func TestGoSnippetsInTheDocsAreCopiesOfExamples(t *testing.T) {
 	var examples strings.Builder
-	for _, source := range readAll(t, "*example*_test.go") {
-		examples.WriteString(strings.ReplaceAll(source, "\t", ""))
+	// The walk takes in recipe, and integration for examples that need real etcd.
+	err := filepath.WalkDir(".", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if isExample, _ := filepath.Match("*example*_test.go", entry.Name()); isExample {
+			examples.WriteString(strings.ReplaceAll(readAll(t, path)[path], "\t", ""))
+		}
+		return nil
+	})
+	if err != nil {
+		t.Fatal(err)
 	}
 	snippet := regexp.MustCompile("(?s)```go\n(.*?)```")
 	found := 0

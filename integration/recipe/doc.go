@@ -1,0 +1,2 @@
+// Package recipe tests the recipes against real etcd.
+package recipe

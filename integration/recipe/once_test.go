@@ -1,0 +1,399 @@
+package recipe_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/recipe"
+)
+
+func (e *env) receipts() string { return e.name + "receipts/" }
+
+// newOnce returns a Once that has a receipt, so that a commit is one request.
+func (e *env) newOnce(cli *client) *recipe.Once {
+	e.Helper()
+	once := recipe.NewOnce(cli.Client, e.receipts())
+	_, err := once.Commit(e.ctx, nil, nil, nil)
+	e.check(err)
+	return once
+}
+
+// count commits a put, so that the key's version tells how often it was applied.
+func (e *env) count(ctx context.Context, once *recipe.Once, key string) (recipe.Outcome, error) {
+	return once.Commit(ctx, nil, []clientv3.Op{clientv3.OpPut(e.name+key, "")}, nil)
+}
+
+func (e *env) mustCount(once *recipe.Once, key string) recipe.Outcome {
+	e.Helper()
+	outcome, err := e.count(e.ctx, once, key)
+	e.check(err)
+	return outcome
+}
+
+func (e *env) wantCount(key string, want int64) {
+	e.Helper()
+	var got int64
+	if kv := e.get(e.name + key); kv != nil {
+		got = kv.Version
+	}
+	if got != want {
+		e.Fatalf("%s was applied %d times, want %d", key, got, want)
+	}
+}
+
+func TestOnceAnswersLikeATxnInOneRoundTrip(t *testing.T) {
+	e := onShared(t)
+	cli := e.newClient()
+	once := e.newOnce(cli)
+	var calls, late atomic.Int64
+	cli.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
+		calls.Add(1)
+		defer time.AfterFunc(300*time.Millisecond, func() { late.Add(1) }).Stop()
+		return send()
+	})
+	key := e.name + "key"
+	absent := []clientv3.Cmp{clientv3.Compare(clientv3.Version(key), "=", 0)}
+	then := []clientv3.Op{clientv3.OpPut(key, "value"), clientv3.OpGet(key)}
+	for _, want := range []struct {
+		succeeded bool
+		responses int
+	}{{true, 2}, {false, 1}} {
+		got, err := once.Commit(e.ctx, absent, then[:2], then[1:])
+		e.check(err)
+		if late.Load() > 0 {
+			t.Log("the machine stalled, so the commit was rightly sent again")
+			return
+		}
+		resp := got.Response
+		if got.Succeeded != want.succeeded || resp.Succeeded != want.succeeded || resp.Header.Revision != got.Revision || len(resp.Responses) != want.responses {
+			t.Fatalf("got %+v, want %+v", got, want)
+		}
+		if kv := resp.Responses[want.responses-1].GetResponseRange().Kvs[0]; string(kv.Value) != "value" || want.succeeded && kv.ModRevision != got.Revision {
+			t.Fatalf("at revision %d it read %v", got.Revision, kv)
+		}
+	}
+	if calls.Load() != 2 {
+		t.Fatalf("two commits took %d requests", calls.Load())
+	}
+}
+
+func TestOnceReadsTheOutcomeOfALostReplyFromItsReceipt(t *testing.T) {
+	for _, succeeds := range []bool{true, false} {
+		t.Run(fmt.Sprint("succeeds=", succeeds), func(t *testing.T) {
+			e := onShared(t)
+			cli := e.newClient()
+			once := e.newOnce(cli)
+			cli.loseFirstReplies()
+			// Either branch turns the comparison round.
+			key, op := e.name+"key", map[bool]string{true: "=", false: ">"}[succeeds]
+			put := []clientv3.Op{clientv3.OpPut(key, "")}
+			got, err := once.Commit(e.ctx, []clientv3.Cmp{clientv3.Compare(clientv3.Version(key), op, 0)}, put, put)
+			e.check(err)
+			if want := (recipe.Outcome{Succeeded: succeeds, Revision: e.get(key).ModRevision}); got != want {
+				t.Fatalf("got %+v, want %+v", got, want)
+			}
+			e.wantCount("key", 1)
+			e.mustCount(once, "key")
+			e.wantCount("key", 2)
+		})
+	}
+}
+
+func TestOnceReadsTheOutcomeOfAReplyThatIsTooLarge(t *testing.T) {
+	e := onShared(t)
+	e.put(e.name+"large", strings.Repeat("v", 20_000))
+	cfg := e.cluster.ClientConfig()
+	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 10_000, 10_000
+	ops := []clientv3.Op{clientv3.OpPut(e.name+"key", ""), clientv3.OpGet(e.name + "large")}
+	if got, err := e.newOnce(e.newClientWith(cfg)).Commit(e.ctx, nil, ops, nil); err != nil || !got.Succeeded {
+		t.Fatalf("got %+v, %v", got, err)
+	}
+	e.wantCount("key", 1)
+}
+
+func TestOnceAppliesNoAttemptThatArrivesLate(t *testing.T) {
+	for name, meanwhile := range map[string]func(e *env, once *recipe.Once){
+		"at once":             func(*env, *recipe.Once) {},
+		"after other commits": func(e *env, once *recipe.Once) { e.mustCount(once, "other") },
+		"after Close":         func(e *env, once *recipe.Once) { e.check(once.Close()) },
+		"after the receipt has expired": func(e *env, once *recipe.Once) {
+			e.revoke(e.awaitKeys(e.receipts(), 1)[0].Lease)
+		},
+		"after the receipt was deleted": func(e *env, once *recipe.Once) { e.delete(e.receipts(), clientv3.WithPrefix()) },
+		"after the receipt was deleted and created again": func(e *env, once *recipe.Once) {
+			kv := e.awaitKeys(e.receipts(), 1)[0]
+			e.delete(string(kv.Key))
+			e.put(string(kv.Key), "", clientv3.WithLease(clientv3.LeaseID(kv.Lease)))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := onShared(t)
+			cli := e.newClient()
+			once := recipe.NewOnce(cli.Client, e.receipts())
+			// The first attempt hangs, so only one sent beside it can finish.
+			var mu sync.Mutex
+			var sent []*pb.TxnRequest
+			var hung atomic.Bool
+			cli.onTxn(func(ctx context.Context, _ int, req *pb.TxnRequest, send func() error) error {
+				mu.Lock()
+				sent = append(sent, req)
+				mu.Unlock()
+				if string(req.Success[0].GetRequestPut().GetKey()) == e.name+"key" && !hung.Swap(true) {
+					<-ctx.Done()
+				}
+				return send()
+			})
+			e.mustCount(once, "key")
+			meanwhile(e, once)
+			for _, req := range sent { // the receipt's creation as well
+				_ = e.replay(req)
+			}
+			e.wantCount("key", 1)
+			if name != "after Close" {
+				e.mustCount(once, "key")
+				e.wantCount("key", 2)
+			}
+		})
+	}
+}
+
+func TestOnceAfterACommitWasAbandoned(t *testing.T) {
+	for name, arrivesFirst := range map[string]bool{"and arrives before the next": true, "and arrives after the next": false} {
+		t.Run(name, func(t *testing.T) {
+			e := onShared(t)
+			cli := e.newClient()
+			once := e.newOnce(cli)
+			ctx, cancel := context.WithCancel(e.ctx)
+			defer cancel()
+			held := make(chan *pb.TxnRequest, 1)
+			cli.onTxn(func(_ context.Context, nth int, req *pb.TxnRequest, send func() error) error {
+				if nth > 1 {
+					return send()
+				}
+				cancel()
+				held <- req
+				return errReplyLost
+			})
+			if _, err := e.count(ctx, once, "abandoned"); !errors.Is(err, context.Canceled) || !etcdx.MaybeApplied(err) {
+				t.Fatalf("got %v, with MaybeApplied=%t", err, etcdx.MaybeApplied(err))
+			}
+			req := <-held
+			var want int64
+			if arrivesFirst {
+				e.check(e.replay(req))
+				want = 1
+			}
+			e.mustCount(once, "next")
+			e.check(e.replay(req))
+			e.wantCount("abandoned", want)
+			e.wantCount("next", 1)
+		})
+	}
+}
+
+func TestOnceNeverDeniesWhatItMayHaveApplied(t *testing.T) {
+	for name, second := range map[string]func(e *env, send func() error) error{
+		"the receipt expires before it is read": func(e *env, send func() error) error {
+			if kvs := e.list(e.receipts()); len(kvs) > 0 {
+				_, _ = e.admin.Revoke(e.ctx, clientv3.LeaseID(kvs[0].Lease))
+			}
+			return send()
+		},
+		"a later attempt is refused": func(*env, func() error) error { return rpctypes.ErrGRPCPermissionDenied },
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := onShared(t)
+			cli := e.newClient()
+			once := e.newOnce(cli)
+			applied := make(chan struct{})
+			cli.onTxn(func(_ context.Context, nth int, _ *pb.TxnRequest, send func() error) error {
+				if nth > 1 {
+					<-applied
+					return second(e, send)
+				}
+				defer close(applied)
+				_ = send()
+				return errReplyLost
+			})
+			if _, err := e.count(e.ctx, once, "key"); !etcdx.MaybeApplied(err) {
+				t.Fatalf("got %v, want an error that may have been applied", err)
+			}
+			e.wantCount("key", 1)
+		})
+	}
+}
+
+func TestOncePassesOnARefusal(t *testing.T) {
+	e := onShared(t)
+	once := e.newOnce(e.newClient())
+	_, err := once.Commit(e.ctx, nil, []clientv3.Op{clientv3.OpPut(e.name+"key", "", clientv3.WithLease(1))}, nil)
+	if !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		t.Fatalf("got %v", err)
+	}
+	e.mustCount(once, "key")
+	e.wantCount("key", 1)
+}
+
+func TestOnceTakes126OperationsInItsTwoBranches(t *testing.T) {
+	e := onShared(t)
+	once := e.newOnce(e.newClient())
+	gets := make([]clientv3.Op, 127)
+	for i := range gets {
+		gets[i] = clientv3.OpGet(e.name)
+	}
+	_, err := once.Commit(e.ctx, nil, gets[:100], gets[:26])
+	e.check(err)
+	if _, err := once.Commit(e.ctx, nil, gets[:100], gets[:27]); !errors.Is(err, rpctypes.ErrTooManyOps) {
+		t.Fatalf("got %v", err)
+	}
+}
+
+func TestOnceKeepsFewReceiptsOnALease(t *testing.T) {
+	e := onShared(t)
+	once := e.newOnce(e.newClient())
+	for range 20 {
+		e.mustCount(once, "key")
+	}
+	lease, err := e.admin.TimeToLive(e.ctx, clientv3.LeaseID(e.awaitKeys(e.receipts(), 1)[0].Lease))
+	if e.check(err); lease.GrantedTTL != 60 {
+		t.Fatalf("the receipt's lease is %+v", lease)
+	}
+
+	const commits = 300
+	var running sync.WaitGroup
+	for range commits {
+		running.Go(func() {
+			if _, err := e.count(e.ctx, once, "key"); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	running.Wait()
+	e.wantCount("key", 20+commits)
+	if n := len(e.list(e.receipts())); n > 256 {
+		t.Fatalf("there are %d receipts", n)
+	}
+	e.check(once.Close())
+	e.wantNoKeys(e.receipts())
+	if _, err := e.count(e.ctx, once, "key"); err == nil {
+		t.Fatal("a commit after Close succeeded")
+	}
+	e.wantNoKeys(e.receipts())
+}
+
+func TestOnceRenewsItsReceipts(t *testing.T) {
+	cluster.Long(t)
+	e := onShared(t)
+	cli := e.newClient()
+	e.newOnce(cli)
+	id := clientv3.LeaseID(e.awaitKeys(e.receipts(), 1)[0].Lease)
+	lowest := int64(60)
+	cluster.Eventually(t, time.Minute, func() error {
+		lease, err := e.admin.TimeToLive(e.ctx, id)
+		if e.check(err); lease.TTL > lowest+5 {
+			return nil
+		}
+		lowest = min(lowest, lease.TTL)
+		return fmt.Errorf("the TTL has only gone down, to %d", lowest)
+	})
+}
+
+func TestOnceCarriesOnInARestoredCluster(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{})
+	cli := e.newClient()
+	once := e.newOnce(cli)
+	backup := c.CopyFolders()
+	e.mustCount(once, "lost")
+	e.mustCount(once, "lost")
+	c.RestoreFolders(backup)
+	c.Leader()
+	e.eventually(func() error { _, err := cli.Get(e.ctx, "absent"); return err })
+	// With the receipt back at an older state, an attempt that is merely slow
+	// leaves this commit in doubt.
+	want := int64(1)
+	if _, err := e.count(e.ctx, once, "key"); err != nil {
+		if want = 0; !etcdx.MaybeApplied(err) {
+			t.Fatal(err)
+		}
+	}
+	e.wantCount("key", want)
+	cli.loseFirstReplies()
+	e.mustCount(once, "key")
+	e.wantCount("key", want+1)
+	e.wantCount("lost", 0)
+}
+
+func TestOnceCommitsEachOnceAcrossLeaderFailures(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{Size: 3})
+	once := e.newOnce(e.newClient())
+	const writers = 4
+	var counts [writers]atomic.Int64
+	var slowest atomic.Int64
+	ctx, stop := context.WithCancel(e.ctx)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop()
+	for i := range writers {
+		running.Go(func() {
+			for tick := time.Tick(50 * time.Millisecond); ctx.Err() == nil; <-tick {
+				start := time.Now()
+				if _, err := e.count(e.ctx, once, fmt.Sprint(i)); err != nil {
+					t.Error(err)
+					return
+				}
+				counts[i].Add(1)
+				slowest.Store(max(slowest.Load(), int64(time.Since(start))))
+			}
+		})
+	}
+	awaitCommits := func() {
+		for i := range writers {
+			from := counts[i].Load()
+			e.eventually(func() error {
+				if counts[i].Load() < from+2 {
+					return errors.New("a writer is stuck")
+				}
+				return nil
+			})
+		}
+	}
+	for _, fault := range []struct {
+		name        string
+		cause, mend func(*cluster.Member)
+	}{
+		{"frozen", (*cluster.Member).Freeze, (*cluster.Member).Thaw}, // it wakes with attempts in hand
+		{"killed", (*cluster.Member).Kill, func(*cluster.Member) {}},
+	} {
+		awaitCommits()
+		leader, start := c.Leader(), time.Now()
+		slowest.Store(0)
+		fault.cause(leader)
+		c.Leader()
+		election := time.Since(start)
+		awaitCommits()
+		t.Logf("leader %s: the election took %v, and the slowest commit %v", fault.name, election, time.Duration(slowest.Load()))
+		// A commit that waited for etcd to give up would take 7 s.
+		if limit := election + 4*time.Second; time.Duration(slowest.Load()) > limit {
+			t.Errorf("leader %s: a commit took over %v", fault.name, limit)
+		}
+		fault.mend(leader)
+		c.Leader()
+	}
+	stop()
+	running.Wait()
+	for i := range writers {
+		e.wantCount(fmt.Sprint(i), counts[i].Load())
+	}
+}

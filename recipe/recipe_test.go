@@ -1,0 +1,127 @@
+package recipe
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
+
+	"github.com/etcdx/etcdx"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func errOf[T any](_ T, err error) error { return err }
+
+func TestBadInputIsRefusedBeforeAnyCall(t *testing.T) {
+	ctx := t.Context()
+	c := clientv3.NewCtxClient(ctx) // any call on it panics
+	commit := NewOnce(c, "receipts/").Commit
+	noKey := []clientv3.Op{clientv3.OpPut("", "value")}
+	for _, tc := range []struct {
+		err  error
+		want string
+	}{
+		{errOf(Register(ctx, c, "", "value", time.Second)), "the key to register is empty"},
+		{errOf(Register(ctx, c, "key", "value", 10)), "the TTL is 10ns, and must be at least 1s"},
+		{errOf(Campaign(ctx, c, "", "value", time.Second)), "the election's prefix is empty"},
+		{errOf(Campaign(ctx, c, "prefix", "value", 999*time.Millisecond)), "the TTL is 999ms"},
+		{errOf(NewOnce(c, "").Commit(ctx, nil, nil, nil)), "the receipt prefix is empty"},
+		{errOf(commit(ctx, []clientv3.Cmp{unchanged("", 0)}, nil, nil)), "a key in the transaction is empty"},
+		{errOf(commit(ctx, nil, noKey, nil)), "a key in the transaction is empty"},
+		{errOf(commit(ctx, nil, nil, []clientv3.Op{clientv3.OpTxn(nil, nil, noKey)})), "a key in the transaction is empty"},
+	} {
+		if etcdx.Classify(tc.err) != etcdx.ClassInvalid || !strings.Contains(tc.err.Error(), tc.want) {
+			t.Errorf("got %v, want an invalid argument that says %q", tc.err, tc.want)
+		}
+	}
+}
+
+// script runs retry on a fake clock. Attempts are numbered from 1.
+func script(ctx context.Context, attempt func(ctx context.Context, nth int) error) (winner, attempts int, took time.Duration, err error) {
+	var count atomic.Int64
+	start := time.Now()
+	winner, err = retry(ctx, clientv3.NewCtxClient(context.Background()), func(ctx context.Context) (int, error) {
+		nth := int(count.Add(1))
+		return nth, attempt(ctx, nth)
+	})
+	return winner, int(count.Load()), time.Since(start), err
+}
+
+func answerAfter(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func TestRetrySucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
+	for election := time.Second; election <= 7*time.Second; election += 130 * time.Millisecond {
+		synctest.Test(t, func(t *testing.T) {
+			start := time.Now()
+			_, _, took, err := script(t.Context(), func(ctx context.Context, _ int) error {
+				if time.Since(start) < election {
+					return answerAfter(ctx, time.Hour)
+				}
+				return nil
+			})
+			if err != nil || took > election+time.Second {
+				t.Errorf("after an election of %v: %v at %v", election, err, took)
+			}
+		})
+	}
+}
+
+func TestRetryKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		winner, attempts, _, err := script(t.Context(), func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
+		if err != nil || winner != 1 || attempts > 40 {
+			t.Errorf("attempt %d of %d gave %v", winner, attempts, err)
+		}
+	})
+}
+
+func TestRetryOutlastsALongRoundTripAfterALostAttempt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, _, took, err := script(t.Context(), func(ctx context.Context, nth int) error {
+			if nth == 1 {
+				return answerAfter(ctx, time.Hour)
+			}
+			return answerAfter(ctx, 3*time.Second)
+		})
+		if err != nil || took > 15*time.Second {
+			t.Errorf("got %v after %v", err, took)
+		}
+	})
+}
+
+func TestRetryStopsAtAPermanentError(t *testing.T) {
+	for failure, want := range map[error]int{rpctypes.ErrPermissionDenied: 1, rpctypes.ErrNoSpace: 2} {
+		synctest.Test(t, func(t *testing.T) {
+			_, attempts, _, err := script(t.Context(), func(context.Context, int) error { return failure })
+			if !errors.Is(err, failure) || attempts != want {
+				t.Errorf("got %v after %d attempts, want %v after %d", err, attempts, failure, want)
+			}
+		})
+	}
+}
+
+func TestRetryBacksOffAndNamesTheLastFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		_, attempts, _, err := script(ctx, func(context.Context, int) error { return rpctypes.ErrTooManyRequests })
+		if !errors.Is(err, context.DeadlineExceeded) || !errors.Is(err, rpctypes.ErrTooManyRequests) || attempts > 80 {
+			t.Errorf("got %v after %d attempts", err, attempts)
+		}
+	})
+}
