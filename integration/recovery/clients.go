@@ -4,26 +4,35 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/load"
 )
 
 const (
 	watchedKey = "watched"
 	calledKey  = "called"
 
-	callInterval = 50 * time.Millisecond
-	callTimeout  = time.Second
+	// loadWindow is how long after the fault the calls that begin are counted.
+	loadWindow = 5 * time.Second
 	// steady is how long calls must have worked when observation ends.
 	steady = 2 * time.Second
 
 	// never stands for a recovery that did not come within the limit.
 	never = time.Duration(math.MaxInt64)
+)
+
+var (
+	// steadyCalls show when calls work again.
+	steadyCalls = load.Config{Interval: 50 * time.Millisecond, Timeout: time.Second, Writes: true, Prefix: "steady/"}
+	// leaderLoad and followerLoad show how many calls a fault costs. Only the loss of
+	// a leader gives a call cause to wait.
+	leaderLoad   = load.Config{Interval: 20 * time.Millisecond, Timeout: 10 * time.Second, Writes: true, Prefix: "load/"}
+	followerLoad = load.Config{Interval: 20 * time.Millisecond, Timeout: time.Second, Prefix: "load/"}
 )
 
 // connect returns a client that is connected to all members, and whose streams
@@ -57,71 +66,38 @@ func (s *stage) connect(k kind, m *cluster.Member, open func(*clientv3.Client) e
 	return cli, nil
 }
 
-// A caller starts Gets and Puts by turns at a fixed rate, whether or not the
-// earlier ones have returned.
-type caller struct {
-	mu    sync.Mutex
-	calls []call
-}
-
-type call struct {
-	began, ended time.Time
-	failed       bool
-}
-
-func (s *stage) startCaller(k kind) (*caller, error) {
-	cli, err := s.connect(k, s.victim, func(*clientv3.Client) error { return nil })
-	if err != nil {
-		return nil, err
-	}
-	return callRepeatedly(s.ctx, cli), nil
-}
-
-func callRepeatedly(ctx context.Context, cli *clientv3.Client) *caller {
-	c := &caller{}
-	ops := []clientv3.Op{clientv3.OpGet(calledKey), clientv3.OpPut(calledKey, "")}
-	go func() {
-		for i, tick := 0, time.Tick(callInterval); ctx.Err() == nil; i++ {
-			go c.call(ctx, cli, ops[i%len(ops)])
-			<-tick
-		}
-	}()
-	return c
-}
-
-func (c *caller) call(ctx context.Context, cli *clientv3.Client, op clientv3.Op) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	began := time.Now()
-	_, err := cli.Do(ctx, op)
-	done := call{began, time.Now(), err != nil}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.calls = append(c.calls, done)
+func (s *stage) connectCaller(k kind) (*clientv3.Client, error) {
+	return s.connect(k, s.victim, func(*clientv3.Client) error { return nil })
 }
 
 // recovery returns how long after serving the first answer came to a call that
 // began after the last one to fail. A success between failures does not count,
 // since a client that uses a bad member for a third of its calls has many.
-func (c *caller) recovery(serving time.Time) time.Duration {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+func recovery(calls load.Calls, serving time.Time) time.Duration {
 	var lastFailure time.Time
-	for _, call := range c.calls {
-		if call.failed && call.began.After(lastFailure) {
-			lastFailure = call.began
+	for _, call := range calls.Failed() {
+		if call.Began.After(lastFailure) {
+			lastFailure = call.Began
 		}
 	}
 	if lastFailure.Sub(serving) > *limit-steady {
 		return never
 	}
 	first := never
-	for _, call := range c.calls {
-		if call.began.After(lastFailure) && call.ended.After(serving) {
-			first = min(first, call.ended.Sub(serving))
+	for _, call := range calls {
+		if call.Began.After(lastFailure) && call.Ended.After(serving) {
+			first = min(first, call.Ended.Sub(serving))
 		}
 	}
 	return first
+}
+
+// lag returns the longest that one of calls took, not counting the time before serving.
+func lag(calls load.Calls, serving time.Time) (longest time.Duration) {
+	for _, call := range calls {
+		longest = max(longest, min(call.Ended.Sub(call.Began), call.Ended.Sub(serving)))
+	}
+	return longest
 }
 
 // A watcher waits on the victim for the first event after the fault.
@@ -197,16 +173,18 @@ func (s *stage) startHolder(k kind, server *cluster.Member) (*holder, error) {
 	return h, nil
 }
 
-// lost reports whether the client has given the lease up, or the cluster has.
-func (h *holder) lost(s *stage) (bool, error) {
-	if h.closed.Load() {
-		return true, nil
-	}
+// liveLeases lists the leases on a survivor. TimeToLive would ask the leader, which
+// may be the victim still.
+func (s *stage) liveLeases() (map[clientv3.LeaseID]bool, error) {
 	ctx, cancel := context.WithTimeout(s.ctx, patience)
 	defer cancel()
-	resp, err := s.Admin().TimeToLive(ctx, h.lease)
+	resp, err := s.survivors[0].Client().Leases(ctx)
 	if err != nil {
-		return false, fmt.Errorf("looking up lease %x: %w", h.lease, err)
+		return nil, fmt.Errorf("listing the leases: %w", err)
 	}
-	return resp.TTL < 0, nil
+	live := make(map[clientv3.LeaseID]bool)
+	for _, lease := range resp.Leases {
+		live[lease.ID] = true
+	}
+	return live, nil
 }

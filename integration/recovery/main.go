@@ -4,9 +4,10 @@
 //
 //	go run ./integration/recovery
 //
-// Each run starts a cluster, attaches every kind of client to it, and then kills,
-// freezes or isolates one member for good. Times count from the first write that
-// the other two members commit. ETCD_BIN chooses another etcd.
+// Each run starts a cluster, attaches both kinds of client to it, and then kills,
+// freezes or isolates one member for good, or hangs its disk, or locks its backend.
+// Times count from the first write that the other two members commit. A hung disk
+// needs strace, and is left out without it. ETCD_BIN chooses another etcd.
 package main
 
 import (
@@ -16,6 +17,7 @@ import (
 	"log"
 	"os"
 	"regexp"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,13 +27,10 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 )
 
-// target is how soon etcdx must have calls and watches working again.
-const target = 3 * time.Second
-
 var (
 	runs     = flag.Int("runs", 10, "runs of each fault")
-	parallel = flag.Int("parallel", 5, "clusters side by side")
-	limit    = flag.Duration("limit", 15*time.Second, "how long a client is observed once the cluster can serve")
+	parallel = flag.Int("parallel", 6, "clusters side by side")
+	limit    = flag.Duration("limit", 7*time.Second, "how long a client is observed once the cluster can serve")
 	only     = flag.String("only", "", "run only the faults that match this `regexp`, such as 'frozen leader'")
 	leaseTTL = flag.Int64("ttl", 5, "TTL of the leases in `seconds`")
 	secure   = flag.Bool("secure", false, "turn on TLS and auth")
@@ -46,27 +45,7 @@ type kind struct {
 
 var kinds = []kind{
 	{name: "clientv3", new: clientv3.New},
-	{name: "clientv3 with pings", new: func(cfg clientv3.Config) (*clientv3.Client, error) {
-		// gRPC raises any shorter interval to this one.
-		cfg.DialKeepAliveTime, cfg.DialKeepAliveTimeout = 10*time.Second, time.Second
-		return clientv3.New(cfg)
-	}},
 	{name: "etcdx", judged: true, new: func(cfg clientv3.Config) (*clientv3.Client, error) { return etcdx.New(cfg) }},
-}
-
-type fault struct {
-	name   string
-	cause  func(*cluster.Member)
-	leader bool
-}
-
-var faults = []fault{
-	{"killed leader", (*cluster.Member).Kill, true},
-	{"killed follower", (*cluster.Member).Kill, false},
-	{"frozen leader", (*cluster.Member).Freeze, true},
-	{"frozen follower", (*cluster.Member).Freeze, false},
-	{"isolated leader", (*cluster.Member).Isolate, true},
-	{"isolated follower", (*cluster.Member).Isolate, false},
 }
 
 func main() {
@@ -86,16 +65,20 @@ func main() {
 	}
 }
 
+// shortestLimit is long enough to see a target met, and a lease lost.
+func shortestLimit() time.Duration {
+	return max(stuckTargets.calls+steady, time.Duration(*leaseTTL+1)*time.Second)
+}
+
 // measure returns a row for each chosen fault and each kind of client.
 func measure() ([]*row, error) {
 	chosen, err := regexp.Compile(*only)
 	if err != nil {
 		return nil, fmt.Errorf("-only: %w", err)
 	}
-	if *runs < 1 || *parallel < 1 || *limit < target+steady {
-		return nil, fmt.Errorf("-runs and -parallel must be at least 1, and -limit at least %v", target+steady)
+	if *runs < 1 || *parallel < 1 || *limit < shortestLimit() {
+		return nil, fmt.Errorf("-runs and -parallel must be at least 1, and -limit at least %v", shortestLimit())
 	}
-
 	if *leaseTTL < 2 {
 		return nil, errors.New("-ttl must be at least 2, the least that etcd grants")
 	}
@@ -124,6 +107,10 @@ func measure() ([]*row, error) {
 				results, err := runUntilValid(f, float64(i)/float64(*runs))
 				mu.Lock()
 				defer mu.Unlock()
+				if errors.Is(err, errors.ErrUnsupported) {
+					log.Printf("%s, run %d: left out: %v", f.name, i+1, err)
+					return
+				}
 				if err != nil {
 					failures = append(failures, fmt.Errorf("%s, run %d: %w", f.name, i+1, err))
 					return
@@ -141,6 +128,7 @@ func measure() ([]*row, error) {
 	if len(rows) == 0 {
 		return nil, fmt.Errorf("no fault matches %q", *only)
 	}
+	rows = slices.DeleteFunc(rows, func(r *row) bool { return len(r.results) == 0 })
 	return rows, errors.Join(failures...)
 }
 

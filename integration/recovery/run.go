@@ -8,7 +8,10 @@ import (
 	"sync"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/load"
 )
 
 const (
@@ -33,12 +36,22 @@ type result struct {
 	calls, watch time.Duration // or never
 	leases, lost int
 
+	reads, writes tally
+	// slowest is the longest that a call took to succeed, and lag is the same but
+	// for the outage.
+	slowest, lag time.Duration
+
 	// The rest is about the run, and the same for every kind.
 	outage time.Duration // from the fault until the cluster could serve
 	// disturbed is set if calls failed later that never went near the victim:
 	// the machine was overloaded, or there was another election.
 	disturbed bool
 }
+
+// A tally counts calls.
+type tally struct{ failed, all int }
+
+func tallyOf(calls load.Calls) tally { return tally{len(calls.Failed()), len(calls)} }
 
 // A stage is a cluster with one member singled out.
 type stage struct {
@@ -51,15 +64,17 @@ type stage struct {
 // A cast is the clients of one kind. Each has one job, so that none learns of
 // the fault from another's traffic.
 type cast struct {
-	caller  *caller
-	watcher *watcher
-	holders []*holder
+	caller, loaded *clientv3.Client
+	watcher        *watcher
+	holders        []*holder
+
+	steady, load *load.Load // on caller, and on loaded
 }
 
 // run measures every kind against one fault. phase, from 0 to 1, moves the fault
 // within the clients' cycles of renewals and probes.
 func run(f fault, phase float64) ([]result, error) {
-	c, err := cluster.New(cluster.Config{Size: 3, TLS: *secure, Auth: *secure})
+	c, err := cluster.New(cluster.Config{Size: 3, TLS: *secure, Auth: *secure, Fsync: f.fsync})
 	if err != nil {
 		return nil, err
 	}
@@ -80,32 +95,79 @@ func run(f fault, phase float64) ([]result, error) {
 	if err := errors.Join(errs...); err != nil {
 		return nil, err
 	}
-	time.Sleep(time.Second + time.Duration(phase*float64(time.Second)))
+	loadConfig := followerLoad
+	if f.leader {
+		loadConfig = leaderLoad
+	}
+	for i := range casts {
+		casts[i].steady = load.Start(ctx, casts[i].caller, steadyCalls)
+		casts[i].load = load.Start(ctx, casts[i].loaded, loadConfig)
+	}
+	time.Sleep(time.Second/2 + time.Duration(phase*float64(time.Second)))
 	if err := s.verify(casts); err != nil {
 		return nil, fmt.Errorf("%w: %w", errShifted, err)
 	}
 
+	striking := time.Now()
+	if err := f.cause(s.victim); err != nil {
+		return nil, err
+	}
 	struck := time.Now()
-	f.cause(s.victim)
+	loaded := make([]load.Calls, len(casts))
+	var ending sync.WaitGroup
+	for i, cast := range casts {
+		ending.Go(func() {
+			time.Sleep(time.Until(struck.Add(loadWindow)))
+			loaded[i] = cast.load.Stop(patience)
+		})
+	}
 	serving, err := s.firstWrite()
 	if err != nil {
 		return nil, err
 	}
-	control := callRepeatedly(ctx, c.Admin())
-	time.Sleep(time.Until(serving.Add(*limit)))
+	results, err := s.observe(casts, serving)
+	if err != nil {
+		return nil, err
+	}
 
+	ending.Wait()
+	for i, cast := range casts {
+		calls := loaded[i].EndedAfter(striking)
+		writes := calls.Writes()
+		if !loadConfig.Writes {
+			writes = cast.steady.Calls().EndedAfter(striking).BeganBefore(struck.Add(loadWindow)).Writes()
+		}
+		r := &results[i]
+		r.outage = serving.Sub(struck)
+		r.reads, r.writes = tallyOf(calls.Reads()), tallyOf(writes)
+		r.slowest, r.lag = calls.Succeeded().Slowest(), lag(calls.Succeeded(), serving)
+	}
+	return results, nil
+}
+
+// observe waits out the limit, and returns how each cast's steady calls, watch and
+// leases fared.
+func (s *stage) observe(casts []cast, serving time.Time) ([]result, error) {
+	control := load.Start(s.ctx, s.Admin(), steadyCalls)
+	time.Sleep(time.Until(serving.Add(*limit)))
+	disturbed := recovery(control.Calls(), serving) > goneTargets.calls
 	results := make([]result, len(casts))
 	for i, cast := range casts {
 		results[i] = result{
-			calls: cast.caller.recovery(serving), watch: cast.watcher.delay(serving), leases: len(cast.holders),
-			outage: serving.Sub(struck), disturbed: control.recovery(serving) > target,
+			calls: recovery(cast.steady.Calls(), serving), watch: cast.watcher.delay(serving),
+			leases: len(cast.holders), disturbed: disturbed,
 		}
+	}
+	control.Stop(0)
+
+	live, err := s.liveLeases()
+	if err != nil {
+		return nil, err
+	}
+	for i, cast := range casts {
+		cast.steady.Stop(0)
 		for _, h := range cast.holders {
-			lost, err := h.lost(s)
-			if err != nil {
-				return nil, err
-			}
-			if lost {
+			if h.closed.Load() || !live[h.lease] {
 				results[i].lost++
 			}
 		}
@@ -130,7 +192,10 @@ func newStage(ctx context.Context, c *cluster.Cluster, f fault) (*stage, error) 
 
 // join starts the clients of one kind.
 func (s *stage) join(k kind) (c cast, err error) {
-	if c.caller, err = s.startCaller(k); err != nil {
+	if c.caller, err = s.connectCaller(k); err != nil {
+		return c, err
+	}
+	if c.loaded, err = s.connectCaller(k); err != nil {
 		return c, err
 	}
 	if c.watcher, err = s.startWatcher(k); err != nil {

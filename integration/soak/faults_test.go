@@ -1,6 +1,8 @@
 package soak
 
 import (
+	"errors"
+	"testing"
 	"time"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
@@ -14,6 +16,8 @@ func (r *round) injectFaults() int {
 		r.onMember("kill", (*cluster.Member).Kill, func(m *cluster.Member) { r.cluster.Restart(m) }),
 		r.onMember("freeze", (*cluster.Member).Freeze, (*cluster.Member).Thaw),
 		r.onMember("isolate", (*cluster.Member).Isolate, (*cluster.Member).Rejoin),
+		r.onMember("hang the disk of", r.hangDisk, (*cluster.Member).ReleaseDisk),
+		r.onMember("lock the backend of", r.cluster.LockBackend, (*cluster.Member).UnlockBackend),
 	}
 	faults = append(faults, faults...)
 	faults = append(faults, r.reset, r.reset, r.reset, r.darken, r.cutOffHolder)
@@ -45,6 +49,15 @@ func (r *round) onMember(name string, cause, mend func(*cluster.Member)) func() 
 		time.Sleep(between(r.random, 300*time.Millisecond, 3*time.Second))
 		mend(m)
 		r.cluster.Leader()
+	}
+}
+
+// hangDisk does nothing where strace cannot run, so that the other faults still do.
+func (r *round) hangDisk(m *cluster.Member) {
+	if err := m.HangDisk(); errors.Is(err, errors.ErrUnsupported) {
+		r.t.Run("a disk hangs", func(t *testing.T) { t.Skip(err) })
+	} else if err != nil {
+		r.t.Fatal(err)
 	}
 }
 

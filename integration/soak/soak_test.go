@@ -41,7 +41,7 @@ func TestSoak(t *testing.T) {
 	t.Logf("repeat with -seed %d", seed)
 	random := rand.New(rand.NewPCG(seed, 0))
 
-	c := cluster.Start(t, cluster.Config{Size: 3, TLS: true, Auth: true, JWT: *jwt})
+	c := cluster.Start(t, cluster.Config{Size: 3, TLS: true, Auth: true, JWT: *jwt, Fsync: true})
 	withoutClients := measureFootprint()
 	var clients []*client
 	for i := range clientCount {

@@ -18,7 +18,8 @@ func (m *Member) Kill() {
 }
 
 // Terminate sends SIGTERM, and returns while the member shuts down. It refuses new
-// clients at once, and waits some seconds for open streams to end. Restart undoes it.
+// clients at once. With --listen-client-http-urls it gives open streams some seconds
+// to end, and otherwise breaks them. Restart undoes it.
 func (m *Member) Terminate() {
 	m.fault(&m.killed)
 	m.Proxy.Refuse()

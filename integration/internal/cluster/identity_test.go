@@ -100,6 +100,8 @@ func TestOneAddressLeadsToEachMemberInTurn(t *testing.T) {
 	for _, m := range c.Members {
 		wantServer(client, m)
 	}
+	g.Drop(c.Members[0].Proxy.Addr())
+	wantServer(client, c.Members[1])
 	if _, err := client.Delete(within(t, patience), "key"); err == nil || g.Refused() != 1 {
 		t.Errorf("a forbidden call returned %v, after %d refusals", err, g.Refused())
 	}

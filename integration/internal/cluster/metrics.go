@@ -17,11 +17,28 @@ import (
 // It is zero if no series has the labels, since some appear only on first use.
 // It is an error if no series has the name.
 func (m *Member) Metric(name string, labels ...string) (float64, error) {
+	page, err := m.Metrics()
+	if err != nil {
+		return 0, err
+	}
+	return page.Sum(name, labels...)
+}
+
+// Metrics are all of a member's series at one moment.
+type Metrics struct{ page string }
+
+// Metrics reads all series at once, for a caller that needs many.
+func (m *Member) Metrics() (Metrics, error) {
 	page, err := m.scrape()
 	if err != nil {
-		return 0, fmt.Errorf("reading the metrics of %v: %w", m, err)
+		return Metrics{}, fmt.Errorf("reading the metrics of %v: %w", m, err)
 	}
-	return sumSeries(page, name, labels)
+	return Metrics{page}, nil
+}
+
+// Sum is as [Member.Metric].
+func (ms Metrics) Sum(name string, labels ...string) (float64, error) {
+	return sumSeries(ms.page, name, labels)
 }
 
 func (m *Member) scrape() (string, error) {

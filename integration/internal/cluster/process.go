@@ -29,6 +29,9 @@ func Main() {
 	mainCalled = true
 }
 
+// BuiltIn reports whether the members are this very binary, and not ETCD_BIN.
+func BuiltIn() bool { return os.Getenv("ETCD_BIN") == "" }
+
 func etcdBinary() (string, error) {
 	if bin := os.Getenv("ETCD_BIN"); bin != "" {
 		return bin, nil

@@ -20,6 +20,9 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 )
 
+// scheme has gRPC dial a target as it is written.
+const scheme = "passthrough:///"
+
 // Rules say which calls a gateway refuses. The zero value passes all.
 type Rules struct {
 	// Forbid lists full method names, which are refused as PermissionDenied.
@@ -36,16 +39,19 @@ type Gateway struct {
 	server   *grpc.Server
 	targets  []*grpc.ClientConn
 	wg       sync.WaitGroup
+	refused  atomic.Int64
 
-	routed, refused atomic.Int64
+	mu      sync.Mutex
+	turn    int
+	dropped map[string]bool
 }
 
 // New starts a gateway to targets, each a host:port.
 func New(rules Rules, targets ...string) (_ *Gateway, err error) {
-	g := &Gateway{rules: rules}
+	g := &Gateway{rules: rules, dropped: make(map[string]bool)}
 	g.server = grpc.NewServer(grpc.UnknownServiceHandler(g.handle), grpc.WaitForHandlers(true))
 	for _, target := range targets {
-		conn, err := grpc.NewClient("passthrough:///"+target, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		conn, err := grpc.NewClient(scheme+target, grpc.WithTransportCredentials(insecure.NewCredentials()),
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 		if err != nil {
 			g.Close()
@@ -66,6 +72,27 @@ func (g *Gateway) Endpoint() string { return "http://" + g.listener.Addr().Strin
 
 // Refused returns how many calls the rules have refused.
 func (g *Gateway) Refused() int { return int(g.refused.Load()) }
+
+// Drop routes no more calls to target, as a gateway that checks health would.
+// Current ones carry on.
+func (g *Gateway) Drop(target string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.dropped[scheme+target] = true
+}
+
+func (g *Gateway) next() (*grpc.ClientConn, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for range g.targets {
+		conn := g.targets[g.turn%len(g.targets)]
+		g.turn++
+		if !g.dropped[conn.Target()] {
+			return conn, nil
+		}
+	}
+	return nil, status.Error(codes.Unavailable, "the gateway has dropped every target")
+}
 
 // Close breaks all connections and waits for the gateway's goroutines.
 func (g *Gateway) Close() {
@@ -96,7 +123,10 @@ func (g *Gateway) handle(_ any, client grpc.ServerStream) error {
 
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(client.Context(), md))
 	defer cancel()
-	target := g.targets[int(g.routed.Add(1)-1)%len(g.targets)]
+	target, err := g.next()
+	if err != nil {
+		return err
+	}
 	server, err := target.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
 	if err != nil {
 		return err
