@@ -17,7 +17,7 @@ import (
 )
 
 // stepLimit is reached only by a step that hangs.
-const stepLimit = 20 * time.Second
+const stepLimit = 30 * time.Second
 
 // serverCert leaves out localhost, for the step that dials it.
 var serverCert = certs.Spec{DNSNames: []string{"etcd.example"}, IPs: []net.IP{net.IPv4(127, 0, 0, 1)}}
@@ -34,6 +34,7 @@ var steps = []step{
 	{"A certificate with the wrong SAN", (*demo).wrongSAN},
 	{"A stale port", (*demo).stalePort},
 	{"A watch at a compacted revision", (*demo).compactedWatch},
+	{"Calls while the leader hangs", (*demo).leaderFrozenUnderLoad},
 	{"A watch and a lease while the leader is killed", (*demo).leaderKilled},
 }
 

@@ -1,0 +1,201 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/v3lock/v3lockpb"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// The bytes that cross the link stand for the time, and no other load changes them.
+func TestALargeEventCrossesASharedThinLinkOnce(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		const size, bytesPerSecond = 80_000, 8_000
+		watches, links := make(map[int]clientv3.WatchChan), make(map[int][]*proxy.Proxy)
+		for _, members := range []int{1, 3} {
+			cfg := c.ClientConfig()
+			cfg.Endpoints = nil
+			thin := proxy.NewBottleneck(bytesPerSecond)
+			for _, m := range c.Members[:members] {
+				link := proxy.Start(t, m.Proxy.Addr())
+				link.Share(thin)
+				links[members] = append(links[members], link)
+				cfg.Endpoints = append(cfg.Endpoints, "http://"+link.Addr())
+			}
+			watches[members], _ = confirmedWatch(t.Context(), t, subject.Start(t, cfg))
+		}
+
+		value := strings.Repeat("x", size)
+		put(t, c, "key", value)
+		for members, watch := range watches {
+			t.Run(fmt.Sprintf("members=%d", members), func(t *testing.T) {
+				expectEvent(t, watch, value)
+				var carried int64
+				for _, link := range links[members] {
+					carried += link.Stats().BytesToClient
+				}
+				if carried > size*12/10 {
+					t.Errorf("the link carried %d bytes for an event of %d", carried, size)
+				}
+			})
+		}
+	})
+}
+
+func TestOnlyACallWithNoDeadlineGivesUpOnAPausedMember(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	put(t, c, "large", strings.Repeat("x", 512<<10))
+	cfg := c.ClientConfig()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStaticStreamWindowSize(64<<10)) // holds the snapshot back
+	cli := subject.Start(t, cfg)
+	snapshot, err := cli.SnapshotWithVersion(t.Context())
+	check(t, err)
+	defer func() { _ = snapshot.Snapshot.Close() }()
+	_, err = cli.Put(bounded(t), "first", "")
+	check(t, err)
+
+	c.Members[0].Freeze()
+	frozen := time.Now()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	patient := inBackground(func() error { _, err := cli.Put(ctx, "patient", ""); return err })
+	for name, done := range map[string]<-chan error{
+		"Put":      inBackground(func() error { _, err := cli.Put(t.Context(), "key", ""); return err }),
+		"Snapshot": inBackground(func() error { _, err := io.Copy(io.Discard, snapshot.Snapshot); return err }),
+	} {
+		select {
+		case err := <-done:
+			if after := time.Since(frozen); err == nil || after < 15*time.Second {
+				t.Errorf("the %s with no deadline ended after %v, with %v", name, after, err)
+			}
+		case <-time.After(time.Until(frozen.Add(45 * time.Second))):
+			t.Errorf("the %s with no deadline still waits", name)
+		}
+	}
+	time.Sleep(time.Until(frozen.Add(25 * time.Second))) // the length of the pause
+	c.Members[0].Thaw()
+	if err, _ := receive(t, patient); err != nil {
+		t.Errorf("the Put with time to spare failed: %v", err)
+	}
+}
+
+func TestACallMayBlockForLongOnAServerThatAllowsFewPings(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Flags: []string{"--grpc-keepalive-min-time=30s"}})
+	lock := func(cli *clientv3.Client) (clientv3.LeaseID, error) {
+		lease, err := cli.Grant(t.Context(), 600)
+		if err != nil {
+			return 0, err
+		}
+		_, err = v3lockpb.NewLockClient(cli.ActiveConnection()).Lock(t.Context(), &v3lockpb.LockRequest{Name: []byte("lock"), Lease: int64(lease.ID)})
+		return lease.ID, err
+	}
+	holder, err := lock(c.Admin())
+	check(t, err)
+
+	cli := subject.Start(t, c.ClientConfig())
+	waiter := inBackground(func() error { _, err := lock(cli); return err })
+	select {
+	case err := <-waiter:
+		t.Fatalf("the wait for a held lock ended with %v", err)
+	case <-time.After(35 * time.Second): // the server hangs up on the third ping, 10 s apart
+	}
+	_, err = c.Admin().Revoke(bounded(t), holder)
+	check(t, err)
+	err, _ = receive(t, waiter)
+	check(t, err)
+}
+
+func TestAConnectionWithNoStreamToSpareIsLeftAlone(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	withAndWithoutAuth(t, cluster.Config{Flags: []string{"--max-concurrent-streams=4"}}, func(t *testing.T, c *cluster.Fixture) {
+		cli := subject.Start(t, c.ClientConfig())
+		var watches []clientv3.WatchChan
+		for i := range 4 {
+			// Watches share a stream only if their metadata is equal.
+			watch, _ := confirmedWatch(metadata.AppendToOutgoingContext(t.Context(), "stream", fmt.Sprint(i)), t, cli)
+			watches = append(watches, watch)
+		}
+
+		front := c.Members[0].Proxy
+		before := front.Stats().Accepted
+		time.Sleep(14 * time.Second) // nothing is to happen
+		if n := front.Stats().Accepted - before; n > 1 {
+			t.Errorf("the client opened %d more connections", n)
+		}
+		put(t, c, "key", "value")
+		for _, watch := range watches {
+			expectEvent(t, watch, "value")
+		}
+	})
+}
+
+func TestAWatchLeavesAFarMemberThatHasNoLeader(t *testing.T) {
+	needsMembers(t)
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		const interval = 200 * time.Millisecond
+		bad := c.Followers()[0]
+		bad.Proxy.Delay(interval) // each way
+		cli, spread := startOn(t, c, bad, c.ClientConfig(), etcdx.WithHealthInterval(interval))
+		watch, _ := confirmedWatch(t.Context(), t, cli)
+		spread()
+
+		bad.Isolate()
+		put(t, c, "key", "value")
+		expectEvent(t, watch, "value")
+	})
+}
+
+func TestCallsAvoidAMemberThatIsMuchFurtherAway(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	far := c.Followers()[0]
+	far.Proxy.Delay(150 * time.Millisecond)
+	cli := subject.Start(t, c.ClientConfig())
+	cluster.Eventually(t, patience, func() error {
+		if far.Proxy.Stats().BytesToClient == 0 {
+			return errors.New("the client has not connected to the far member")
+		}
+		return nil
+	})
+
+	// The rounds are paced, or one could be over before the far member has been tried.
+	const calls = 40
+	cluster.Eventually(t, patience, func() error {
+		answered := make(map[*cluster.Member]int)
+		for range calls {
+			resp, err := cli.Get(bounded(t), "key")
+			check(t, err)
+			answered[c.Member(resp.Header.MemberId)]++
+			time.Sleep(50 * time.Millisecond)
+		}
+		for _, m := range c.Members {
+			if rare := answered[m] < calls/10; rare != (m == far) {
+				return fmt.Errorf("%v is far, and the answers came from %v", far, answered)
+			}
+		}
+		return nil
+	})
+}

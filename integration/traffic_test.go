@@ -1,0 +1,189 @@
+package integration
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/stats"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+func TestIdleClientsSpreadOverMembersThatAreAboutAsNear(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		for _, m := range c.Members[1:] {
+			m.Proxy.Delay(5 * time.Millisecond)
+		}
+		var clients []*clientv3.Client
+		for range 60 {
+			cli := subject.Start(t, c.ClientConfig())
+			cli.ActiveConnection().Connect()
+			clients = append(clients, cli)
+		}
+		time.Sleep(3 * time.Second) // makes them idle
+
+		watches := make(map[*cluster.Member]int)
+		for _, cli := range clients {
+			_, id := confirmedWatch(t.Context(), t, cli)
+			watches[c.Member(id)]++
+			check(t, cli.Close())
+		}
+		t.Logf("the watches went to %v", watches)
+		// An even draw puts more than 36 on one member once in 100,000 runs.
+		if n := watches[c.Members[0]]; n > 36 {
+			t.Errorf("the nearest member got %d of %d watches", n, len(clients))
+		}
+	})
+}
+
+// A requestCounter counts the calls and streams that reach a connection.
+type requestCounter struct{ atomic.Int64 }
+
+func (n *requestCounter) HandleRPC(_ context.Context, s stats.RPCStats) {
+	if _, ok := s.(*stats.OutHeader); ok {
+		n.Add(1)
+	}
+}
+
+func (*requestCounter) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
+func (*requestCounter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
+func (*requestCounter) HandleConn(context.Context, stats.ConnStats)                       {}
+
+func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		const clients, seconds = 9, 20
+		var ours, plain requestCounter
+		for i := range clients {
+			// Both kinds start evenly spread, since a stream's fate depends on its member.
+			cfg := c.ClientConfig()
+			cfg.Endpoints = []string{c.Members[i%3].Endpoint()}
+			cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&plain)}
+			theirs, err := clientv3.New(cfg)
+			check(t, err)
+			t.Cleanup(func() { _ = theirs.Close() })
+			cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&ours)}
+			for _, cli := range []*clientv3.Client{theirs, subject.Start(t, cfg)} {
+				confirmedWatch(t.Context(), t, cli)
+				hold(t.Context(), t, cli, 30)
+				cli.SetEndpoints(c.Endpoints()...)
+			}
+		}
+
+		for _, m := range c.Followers() {
+			m.Kill()
+		}
+		ours.Store(0)
+		plain.Store(0)
+		time.Sleep(seconds * time.Second) // the length of the outage
+		got, theirs := ours.Load(), plain.Load()
+		t.Logf("%d requests, and %d from clientv3", got, theirs)
+		if most := 2*theirs + clients*seconds; got > most {
+			t.Errorf("want at most %d: twice as many, and a probe a second for each client", most)
+		}
+	})
+}
+
+func TestAWatchTakesItsTokenToTheNextMember(t *testing.T) {
+	needsMembers(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true})
+	bad := c.Followers()[0]
+	cfg := c.ClientConfig()
+	calls := countCalls(&cfg)
+	var watches []clientv3.WatchChan
+	for range 6 {
+		cli, spread := startOn(t, c, bad, cfg)
+		watch, _ := confirmedWatch(t.Context(), t, cli)
+		watches = append(watches, watch)
+		spread()
+	}
+	c.Leader() // so that every member knows the tokens
+
+	before := calls.of(pb.Auth_Authenticate_FullMethodName)
+	bad.Freeze()
+	put(t, c, "key", "value")
+	for _, watch := range watches {
+		expectEvent(t, watch, "value")
+	}
+	if n := calls.of(pb.Auth_Authenticate_FullMethodName) - before; n > 0 {
+		t.Errorf("moving %d watches took %d logins", len(watches), n)
+	}
+}
+
+func TestAClientWithNothingOpenSendsNothing(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true})
+	const interval = 100 * time.Millisecond
+	cli := subject.Start(t, c.ClientConfig(), etcdx.WithHealthInterval(interval))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	watch, _ := confirmedWatch(ctx, t, cli)
+	if c.GRPCProxy == nil { // which renews with no token
+		hold(ctx, t, cli, 60)
+	}
+	_, err := cli.Put(ctx, "key", "value")
+	check(t, err)
+	expectEvent(t, watch, "value")
+	cancel()
+
+	var sent int64
+	quietSince := time.Now()
+	cluster.Eventually(t, patience, func() error {
+		var now int64
+		eachFront(c, func(p *proxy.Proxy) { now += p.Stats().BytesToServer })
+		if now != sent {
+			sent, quietSince = now, time.Now()
+		}
+		if time.Since(quietSince) < 30*interval {
+			return fmt.Errorf("the client has sent %d bytes, and goes on", sent)
+		}
+		return nil
+	})
+}
+
+func TestProbesTripNoStandardAlertOnALearner(t *testing.T) {
+	needsMembers(t)
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		learner := c.AddLearner()
+		cfg := c.ClientConfig()
+		cfg.Endpoints = append(cfg.Endpoints, learner.Endpoint())
+		cli := subject.Start(t, cfg, etcdx.WithHealthInterval(100*time.Millisecond))
+		confirmedWatch(t.Context(), t, cli)
+		for range 20 {
+			// Only the probes matter here, and they are to go on for some intervals.
+			_, _ = cli.Put(bounded(t), "called", "")
+			time.Sleep(100 * time.Millisecond)
+		}
+		if learner.Proxy.Stats().BytesToClient == 0 {
+			t.Fatal("the client never reached the learner")
+		}
+
+		// The alert is on each method's share of these codes, on each member. Nothing
+		// but probes calls these methods here, so one failure is a large share.
+		for _, m := range []*cluster.Member{c.Members[0], learner} {
+			metrics, err := m.Metrics()
+			check(t, err)
+			for _, method := range []string{"Check", "Range", "Status", "MemberList"} {
+				for _, code := range []string{"Unknown", "FailedPrecondition", "ResourceExhausted", "Internal", "Unavailable", "DataLoss", "DeadlineExceeded"} {
+					n, err := metrics.Sum("grpc_server_handled_total", "grpc_method", method, "grpc_code", code)
+					if check(t, err); n > 0 {
+						t.Errorf("%v (learner: %t) failed %v calls of %s as %s", m, m == learner, n, method, code)
+					}
+				}
+			}
+		}
+	})
+}

@@ -1,0 +1,159 @@
+package integration
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/load"
+)
+
+// A memberFault is a fault that takes the fixture, because it may skip the test.
+type memberFault struct {
+	name          string
+	inflict, undo func(*cluster.Fixture, *cluster.Member)
+}
+
+func faultOf(f func(*cluster.Member)) func(*cluster.Fixture, *cluster.Member) {
+	return func(_ *cluster.Fixture, m *cluster.Member) { f(m) }
+}
+
+var (
+	memberKilled   = memberFault{"killed", faultOf((*cluster.Member).Kill), func(c *cluster.Fixture, m *cluster.Member) { c.Restart(m) }}
+	memberFrozen   = memberFault{"frozen", faultOf((*cluster.Member).Freeze), faultOf((*cluster.Member).Thaw)}
+	memberIsolated = memberFault{"isolated", faultOf((*cluster.Member).Isolate), faultOf((*cluster.Member).Rejoin)}
+	diskHangs      = memberFault{"disk hangs", (*cluster.Fixture).HangDisk, faultOf((*cluster.Member).ReleaseDisk)}
+	backendLocked  = memberFault{"backend locked", (*cluster.Fixture).LockBackend, faultOf((*cluster.Member).UnlockBackend)}
+)
+
+// strike inflicts f on m until the test ends, and then waits for the cluster to be
+// whole, so that the next subtest can use it.
+func (f memberFault) strike(t *testing.T, c *cluster.Fixture, m *cluster.Member) {
+	t.Helper()
+	f.inflict(c, m)
+	t.Cleanup(func() {
+		f.undo(c, m)
+		c.Leader()
+	})
+}
+
+// eachFault runs test for each of faults in turn, all on one cluster of three.
+func eachFault(t *testing.T, faults []memberFault, test func(*testing.T, *cluster.Fixture, memberFault)) {
+	c := cluster.Start(t, cluster.Config{Size: 3, Fsync: true})
+	for _, f := range faults {
+		t.Run(f.name, func(t *testing.T) { test(t, c.For(t), f) })
+	}
+}
+
+// startLoad makes 50 calls a second, on keys under the test's name. It returns once
+// some have been answered.
+func startLoad(t *testing.T, kv clientv3.KV, writes bool) *load.Load {
+	t.Helper()
+	l := load.Start(t.Context(), kv, load.Config{Interval: 20 * time.Millisecond, Timeout: patience, Writes: writes, Prefix: t.Name() + "/"})
+	t.Cleanup(func() { l.Stop(0) })
+	awaitAnswers(t, l, 10)
+	return l
+}
+
+// awaitAnswers waits until n more calls of l have succeeded.
+func awaitAnswers(t *testing.T, l *load.Load, n int) {
+	t.Helper()
+	from := len(l.Calls().Succeeded())
+	cluster.Eventually(t, patience, func() error {
+		if got := len(l.Calls().Succeeded()) - from; got < n {
+			return fmt.Errorf("%d more calls have succeeded, want %d", got, n)
+		}
+		return nil
+	})
+}
+
+func expectFewFailed(t *testing.T, what string, calls load.Calls, most int) {
+	t.Helper()
+	failed := calls.Failed()
+	t.Logf("%d of %d %s failed, and the slowest answer took %v", len(failed), len(calls), what, calls.Succeeded().Slowest())
+	if len(failed) > most {
+		t.Errorf("want at most %d %s to fail; the first did with: %v", most, what, failed[0].Err)
+	}
+}
+
+// expectAppliedOnce requires c to hold each write of startLoad that was
+// acknowledged, and to have applied none twice.
+func expectAppliedOnce(t *testing.T, c *cluster.Fixture, calls load.Calls) {
+	t.Helper()
+	resp, err := c.Admin().Get(bounded(t), t.Name()+"/", clientv3.WithPrefix())
+	check(t, err)
+	applied := make(map[string]bool)
+	for _, kv := range resp.Kvs {
+		if applied[string(kv.Key)] = true; kv.Version != 1 {
+			t.Errorf("%s was written %d times", kv.Key, kv.Version)
+		}
+	}
+	acknowledged, missing := calls.Writes().Succeeded(), 0
+	for _, call := range acknowledged {
+		if !applied[call.Key] {
+			missing++
+		}
+	}
+	if missing > 0 {
+		t.Errorf("%d of %d acknowledged writes are not in the cluster", missing, len(acknowledged))
+	}
+}
+
+// awaitSteadyCalls waits until a dozen reads and writes in a row are answered by
+// the cluster with this ID.
+func awaitSteadyCalls(t *testing.T, kv clientv3.KV, clusterID uint64) {
+	t.Helper()
+	cluster.Eventually(t, patience, func() error {
+		for i := range 12 {
+			op := clientv3.OpGet("called")
+			if i >= 6 {
+				op = clientv3.OpPut("called", "")
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
+			resp, err := kv.Txn(ctx).Then(op).Commit()
+			cancel()
+			if err != nil {
+				return err
+			}
+			if got := resp.Header.ClusterId; got != clusterID {
+				return fmt.Errorf("cluster %x answered, want %x", got, clusterID)
+			}
+		}
+		return nil
+	})
+}
+
+// confirmedWatch opens a watch on "key", and returns the member that confirmed it.
+func confirmedWatch(ctx context.Context, t *testing.T, w clientv3.Watcher) (clientv3.WatchChan, uint64) {
+	t.Helper()
+	watch := w.Watch(ctx, "key", clientv3.WithCreatedNotify())
+	resp, _ := receive(t, watch)
+	if !resp.Created || resp.Err() != nil {
+		t.Fatalf("the watch was not confirmed: %v", resp.Err())
+	}
+	return watch, resp.Header.MemberId
+}
+
+// expectRenewal requires a renewal other than those that have arrived already.
+func expectRenewal(t *testing.T, lease renewals) *clientv3.LeaseKeepAliveResponse {
+	t.Helper()
+	for range len(lease) {
+		<-lease
+	}
+	resp, ok := receive(t, lease)
+	if !ok {
+		t.Fatal("the lease was lost")
+	}
+	return resp
+}
+
+// inBackground runs call, and delivers its error.
+func inBackground(call func() error) <-chan error {
+	done := make(chan error, 1)
+	go func() { done <- call() }()
+	return done
+}
