@@ -2,7 +2,6 @@ package etcdx
 
 import (
 	"context"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -46,9 +45,3 @@ func OpenWatch(ctx context.Context, c *clientv3.Client, key string, opts ...clie
 	}
 	return ch, nil
 }
-
-// Only renewal.go uses these.
-const (
-	maxStaleRefusals = 8
-	steadyAfter      = 2 * time.Second
-)

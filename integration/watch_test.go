@@ -62,13 +62,17 @@ func TestAStaleTokenIsRenewedUnseen(t *testing.T) {
 			if n := calls.of(pb.Auth_Authenticate_FullMethodName); n > 10 {
 				t.Errorf("200 watches took %d logins", n)
 			}
-			cluster.Eventually(t, patience, func() error {
-				if n := c.MetricSum("etcd_debugging_mvcc_watch_stream_total"); n != 1 {
-					return fmt.Errorf("the server has %v watch streams, want 1", n)
-				}
-				return nil
-			})
+			cluster.Eventually(t, patience, oneWatchStream(c))
 		})
+	}
+}
+
+func oneWatchStream(c *cluster.Fixture) func() error {
+	return func() error {
+		if n := c.MetricSum("etcd_debugging_mvcc_watch_stream_total"); n != 1 {
+			return fmt.Errorf("the servers have %v watch streams, want 1", n)
+		}
+		return nil
 	}
 }
 

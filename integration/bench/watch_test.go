@@ -98,6 +98,55 @@ func BenchmarkIdleWatches(b *testing.B) {
 	})
 }
 
+// BenchmarkOpenAndResume gives the time to open many watches together over a 20 ms
+// round trip, and for all of them to get an event that was written during a reset.
+func BenchmarkOpenAndResume(b *testing.B) {
+	b.Run("client=clientv3/watches=1000", func(b *testing.B) { openAndResume(b, plain, 1000) })
+	// clientv3 takes a round trip for each watch, so it would need minutes for more.
+	for _, n := range []int{1000, *scale} {
+		b.Run(fmt.Sprint("client=etcdx/watches=", n), func(b *testing.B) { openAndResume(b, wrapped, n) })
+	}
+}
+
+func openAndResume(b *testing.B, k kind, n int) {
+	c := startServer(b)
+	front := c.Members[0].Proxy
+	front.Delay(10 * time.Millisecond)
+	var opening, resuming time.Duration
+	for b.Loop() {
+		cli, err := k(c.ClientConfig())
+		if err != nil {
+			b.Fatal(err)
+		}
+		watches, began := make([]clientv3.WatchChan, n), time.Now()
+		share(b, n, n, func(i int) error {
+			watches[i] = cli.Watch(b.Context(), key)
+			return nil
+		})
+		opening += time.Since(began)
+
+		began = time.Now()
+		front.Reset()
+		written, err := c.Admin().Put(b.Context(), key, value)
+		if err != nil {
+			b.Fatal(err)
+		}
+		for _, watch := range watches {
+			for seen := int64(0); seen < written.Header.Revision; { // clientv3 may replay an event
+				resp := <-watch
+				if len(resp.Events) == 0 {
+					b.Fatalf("a watch ended with %v", resp.Err())
+				}
+				seen = resp.Events[len(resp.Events)-1].Kv.ModRevision
+			}
+		}
+		resuming += time.Since(began)
+		_ = cli.Close()
+	}
+	b.ReportMetric(opening.Seconds()/float64(b.N), "open-s")
+	b.ReportMetric(resuming.Seconds()/float64(b.N), "resume-s")
+}
+
 // BenchmarkIdleClients gives the cost of 300 clients of three members, each with
 // one idle watch. One op is a second of idleness. The client's CPU includes the
 // relay of the members' heartbeats, which is the same for both kinds.

@@ -4,175 +4,188 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const (
-	// progressInterval keeps a quiet watch's resume point within 10 s of the
-	// store, even if one request is ignored.
-	progressInterval = 4500 * time.Millisecond
-	// A server ignores a reader's progress request while a watch catches up,
-	// which a resumed one does for about 100 ms. So the request is repeated.
-	reminderInterval = 250 * time.Millisecond
-	maxReminders     = 8
-	// versionTries bounds the attempts to learn a server's version, and
-	// versionTimeout each of them.
-	versionTries   = 3
+	method = "/etcdserverpb.Watch/Watch"
+	// maxBackoff is the longest wait between two attempts.
+	maxBackoff = 1500 * time.Millisecond
+	// versionTries bounds the attempts to learn a server's version, which behind
+	// a gateway reach any member. versionTimeout bounds each of them.
+	versionTries   = 6
 	versionTimeout = 5 * time.Second
-	// saveTimeout is how long a new watch waits for the others' progress.
-	saveTimeout = time.Second
 )
 
-// A attempt is one gRPC stream of a group.
+// An attempt is one gRPC stream of a group, with a goroutine for each direction.
 type attempt struct {
-	s       *group
-	ctx     context.Context // ends with the reason why the stream did
-	stop    context.CancelCauseFunc
-	attempt stream.Attempt
-	stream  grpc.ClientStream
-	refusal chan error // a watch needs another stream
+	stream.Attempt
+	group  *group
+	ctx    context.Context
+	cancel context.CancelFunc
+	wake   chan struct{} // there is something to send
 
-	// These are guarded by s.mu.
-	worked    time.Time // when the first response came
-	memberID  uint64
-	oldServer bool
+	// The rest is guarded by group.mu.
 
-	// These belong to the goroutine that sends.
-	versionChecks int
-	versionKnown  chan struct{} // closed when the latest check has ended
+	session  *session  // nil until the stream is open
+	worked   time.Time // when the first response came
+	memberID uint64
+	dropped  bool
+	// suspect is set while a replacement is sought, and unmovable once one has
+	// failed for good.
+	suspect, unmovable bool
+	// minRevision is what a replacement must show to be better than what it replaces.
+	minRevision int64
+	lag         lag
+	// denied holds refusals that wait for the server's version.
+	denied  []*refusal
+	version struct {
+		tries           int
+		checking, known bool
+		// old is set for a server before 3.4.25 or 3.5.8. Unless known is set,
+		// another member may have answered.
+		old bool
+	}
 }
 
-func (l *attempt) workedAt() time.Time {
-	l.s.mu.Lock()
-	defer l.s.mu.Unlock()
-	return l.worked
+func (g *group) newAttempt() *attempt {
+	a := &attempt{group: g, wake: make(chan struct{}, 1)}
+	a.ctx, a.cancel = context.WithCancel(g.ctx)
+	a.Attempt = g.opener().NewAttempt(g.prev, stream.Request{
+		Method:     method,
+		MaxBackoff: maxBackoff,
+		Notify:     func(err error) { a.update(func() { g.notified(a, err) }) },
+	})
+	return a
 }
 
-func (l *attempt) receive() {
+// update is the group's update, unless a has been dropped.
+func (a *attempt) update(f func()) {
+	a.group.update(func() {
+		if !a.dropped {
+			f()
+		}
+	})
+}
+
+func (a *attempt) fail(err error) { a.update(func() { a.group.failed(a, err) }) }
+
+// run opens the stream, and sends requests until the attempt is dropped.
+func (a *attempt) run() {
+	g := a.group
+	s, err := a.Open(a.ctx)
+	if err != nil {
+		a.fail(err)
+		return
+	}
+	a.update(func() { a.session = g.set.open() })
+	g.owner.running.Go(func() { a.receive(s) })
 	for {
-		resp := new(pb.WatchResponse)
-		if err := l.stream.RecvMsg(resp); err != nil {
-			l.stop(err)
+		select {
+		case <-a.wake:
+		case <-a.ctx.Done():
 			return
 		}
-		l.s.received(l, resp)
-	}
-}
-
-// serve sends requests until the stream ends or refuses a watch, and returns
-// why.
-func (l *attempt) serve() error {
-	tick := time.NewTicker(progressInterval)
-	defer tick.Stop()
-	var remind <-chan time.Time
-	reminders := 0
-	for {
-		if l.flush() && remind == nil && reminders < maxReminders {
-			remind = time.After(reminderInterval)
-		}
-		select {
-		case <-l.s.wake:
-		case <-tick.C:
-			reminders = 0
-			l.s.update(func(set *watchSet) {
-				set.tick()
-				l.askProgress(set)
-			})
-		case <-remind:
-			remind = nil
-			l.s.update(func(set *watchSet) {
-				if set.hasPendingProgress() && !l.ignoresProgress(set) {
-					reminders++
-					set.askProgress()
-				}
-			})
-		case err := <-l.refusal:
-			return err
-		case <-l.ctx.Done():
-			return context.Cause(l.ctx)
-		}
-	}
-}
-
-// flush sends what is waiting, and reports whether there was anything.
-func (l *attempt) flush() bool {
-	var requests []*pb.WatchRequest
-	l.s.update(func(set *watchSet) { requests, set.outbox = set.outbox, nil })
-	for _, req := range requests {
-		if req.GetProgressRequest() != nil {
-			l.checkVersion()
-		}
-		if err := l.stream.SendMsg(req); err != nil {
-			// On io.EOF the reason is on its way to receive.
-			if !errors.Is(err, io.EOF) {
-				l.stop(err)
+		if err := a.flush(s); err != nil {
+			if !errors.Is(err, io.EOF) { // then the reason is on its way to receive
+				a.fail(err)
 			}
-			break
+			return
 		}
 	}
-	return len(requests) > 0
 }
 
-// askProgress asks on etcdx's own behalf, where that can do any good.
-func (l *attempt) askProgress(set *watchSet) {
-	if len(set.live) > 0 && !l.oldServer && !l.ignoresProgress(set) {
-		set.askProgress()
+func (a *attempt) flush(s grpc.ClientStream) error {
+	g := a.group
+	g.mu.Lock()
+	if a.dropped || g.ctx.Err() != nil {
+		g.mu.Unlock()
+		return nil
 	}
-}
+	requests, sent := a.session.outbox, g.progressSent
+	a.session.outbox, g.progressSent = nil, nil
+	if slices.ContainsFunc(requests, func(req *pb.WatchRequest) bool { return req.GetProgressRequest() != nil }) {
+		a.checkVersion()
+	}
+	g.mu.Unlock()
 
-// ignoresProgress recognizes grpc-proxy, which logs an error for each request.
-func (l *attempt) ignoresProgress(set *watchSet) bool {
-	return l.memberID == 0 && set.progress.asked > 1 && set.progress.answered == 0
-}
-
-// saveProgress brings the resume points up to date before a working stream is
-// given up, so that the move costs no quiet watch its life.
-func (l *attempt) saveProgress() {
-	l.s.update(l.askProgress)
-	l.flush()
-	if l.versionKnown != nil {
-		select {
-		case <-l.versionKnown:
-		case <-time.After(saveTimeout):
-		case <-l.ctx.Done():
+	if sent != nil {
+		defer close(sent) // even on failure, as the next stream will ask again
+	}
+	for _, req := range requests {
+		if err := s.SendMsg(req); err != nil {
+			return err
 		}
 	}
+	return nil
+}
+
+func (a *attempt) receive(s grpc.ClientStream) {
+	for {
+		resp := new(pb.WatchResponse)
+		if err := s.RecvMsg(resp); err != nil {
+			a.fail(err)
+			return
+		}
+		a.received(resp)
+	}
+}
+
+func (a *attempt) received(resp *pb.WatchResponse) {
+	g := a.group
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if a.dropped || g.ctx.Err() != nil {
+		return
+	}
+	if a.worked.IsZero() {
+		a.worked = time.Now()
+		g.leader.Reset()
+	}
+	if a.memberID == 0 && resp.GetHeader().GetMemberId() != 0 {
+		a.memberID, g.clusterID = resp.Header.MemberId, resp.Header.ClusterId
+	}
+
+	switch r := a.session.receive(resp); {
+	case r != nil:
+		g.refused(a, r)
+	case resp.Created:
+		g.remindSoon()
+	case resp.WatchId == clientv3.InvalidWatchID:
+		g.handOver()
+	case len(resp.Events) > 0 && a == g.primary:
+		return // the usual case, which changes nothing but the watch
+	}
+	g.reconcile()
 }
 
 // checkVersion sets about finding out whether progress replies can be trusted.
-func (l *attempt) checkVersion() {
-	if l.versionKnown != nil {
-		select {
-		case <-l.versionKnown:
-		default:
-			return
-		}
-	}
-	var memberID uint64
-	settled := true
-	l.s.update(func(set *watchSet) {
-		memberID, settled = l.memberID, set.progress.trusted || l.oldServer || l.worked.IsZero()
-	})
-	if settled || l.versionChecks == versionTries {
+func (a *attempt) checkVersion() {
+	v := &a.version
+	if v.checking || v.known || v.tries == versionTries || a.worked.IsZero() {
 		return
 	}
-	l.versionChecks++
-	done := make(chan struct{})
-	l.versionKnown = done
-	l.s.links.Go(func() {
-		defer close(done)
-		ctx, cancel := context.WithTimeout(l.ctx, versionTimeout)
+	v.checking = true
+	v.tries++
+	g, memberID := a.group, a.memberID
+	g.owner.running.Go(func() {
+		ctx, cancel := context.WithTimeout(a.ctx, versionTimeout)
 		defer cancel()
-		trusted, known := l.attempt.OrdersProgress(ctx, memberID)
-		l.s.update(func(set *watchSet) {
-			if known && l.s.link == l {
-				set.progress.trusted, l.oldServer = trusted, !trusted
+		orders, known := a.OrdersProgress(ctx, memberID)
+		a.update(func() {
+			v.checking, v.known, v.old = false, known, !orders
+			if known && orders {
+				a.session.trustProgress()
+				g.handOver()
 			}
+			g.resolveDenied(a)
 		})
 	})
 }

@@ -1,13 +1,13 @@
 package watch
 
 import (
+	"context"
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdx/etcdx/internal/compat"
-	"github.com/etcdx/etcdx/internal/errclass"
+	"go.uber.org/zap"
 )
 
 // A mailbox hands responses to one watch's reader, in order, however long the
@@ -20,13 +20,17 @@ type mailbox struct {
 	unhook  func() bool // stops listening to the watch's context
 	blocked func(backlog int, waited time.Duration)
 
-	isReady bool // guarded by the stream's lock, like all calls but drain
+	isReady bool // guarded by the group's lock, like all calls but drain
 
 	mu      sync.Mutex
 	backlog []clientv3.WatchResponse
 	// While draining is set, only drain may send on ch or close it.
 	draining bool
 	ended    bool
+}
+
+func newMailbox(ctx context.Context, owner *watcher) *mailbox {
+	return &mailbox{ch: make(chan clientv3.WatchResponse, 1), ready: make(chan struct{}), gone: ctx.Done(), owner: owner}
 }
 
 func (m *mailbox) started() {
@@ -54,10 +58,7 @@ func (m *mailbox) deliver(resp clientv3.WatchResponse) {
 	m.backlog = append(m.backlog, resp)
 }
 
-func (m *mailbox) end(err error) {
-	if err != nil {
-		m.deliver(compat.FailedWatchResponse(errclass.Sentinel(err)))
-	}
+func (m *mailbox) end() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.ended && !m.draining {
@@ -106,4 +107,27 @@ func (m *mailbox) send(resp clientv3.WatchResponse, backlog int) bool {
 	case <-m.owner.cfg.Closed.Done():
 	}
 	return false
+}
+
+// The limits of clientv3's log for WithWatchBufLog.
+const (
+	backlogLogInterval  = 5 * time.Second
+	backlogLogThreshold = 100 * time.Millisecond
+)
+
+func (w *watcher) backlogLogger(req *pb.WatchCreateRequest) func(int, time.Duration) {
+	var total time.Duration
+	since := time.Now()
+	return func(backlog int, waited time.Duration) {
+		total += waited
+		if time.Since(since) < backlogLogInterval {
+			return
+		}
+		if total > backlogLogThreshold {
+			w.cfg.Logger().Info("etcdx: a watch is backlogged, its reader may be too slow",
+				zap.ByteString("range-start", req.Key), zap.ByteString("range-end", req.RangeEnd),
+				zap.Int("buffer-size", backlog), zap.Duration("time-blocked", total))
+		}
+		total, since = 0, time.Now()
+	}
 }

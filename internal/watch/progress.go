@@ -2,103 +2,147 @@ package watch
 
 import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
-// progressLog counts the progress requests on one gRPC stream. A reply does not
-// say which request it answers, and the server may ignore any of them, so the
-// counts are bounds.
+// catchUpTicks is how long a confirmed subscription must last to count as caught
+// up, where no progress reply proves it. A compaction shows in about 100 ms.
+const catchUpTicks = 4
+
+// progressLog counts the progress requests on one stream. A reply does not say
+// which request it answers, and the server may ignore any of them, so the counts
+// are bounds.
 type progressLog struct {
 	asked int
 	// answered is the lowest number that the latest reply's request can have.
 	answered int
-	// presumed is the same, if requests from before the previous tick were
-	// ignored. It decides when a reader is told, never where a watch resumes.
-	presumed    int
-	askedByTick int
+	// presumed is the same, if the requests that were written off were ignored.
+	// It decides when a reader is told, never where a watch resumes.
+	presumed int
+	// toWriteOff is what asked was at the last call of writeOff.
+	toWriteOff int
+	// forReaders is the number of the latest request that the readers made.
+	forReaders int
 	// trusted is set once the server is known to send a reply only after the
 	// events that it covers.
 	trusted bool
+	// allCaughtUp is set once a trusted reply has covered every subscription.
+	allCaughtUp bool
 }
 
-// askProgress requests progress unseen, to move the resume points of quiet
-// watches.
-func (s *watchSet) askProgress() {
+func (s *session) sendProgressRequest() {
 	s.progress.asked++
 	s.outbox = append(s.outbox, &pb.WatchRequest{
 		RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}},
 	})
 }
 
-// requestProgress requests progress for the readers.
-func (s *watchSet) requestProgress() {
-	s.askProgress()
-	owe := func(w *watch) {
-		if w.confirmed {
-			w.pendingProgress++
-			w.pendingFrom = s.progress.asked
-		}
-	}
-	for _, w := range s.live {
-		owe(w)
-	}
-	for _, w := range s.waiting() {
-		owe(w)
+// askProgress requests progress unseen by the readers, if that can do any good.
+// grpc-proxy only logs an error for it.
+func (s *session) askProgress() {
+	waiting := len(s.outbox) > 0 && s.outbox[len(s.outbox)-1].GetProgressRequest() != nil
+	if len(s.live) > 0 && !waiting && !s.ignoresProgress() {
+		s.sendProgressRequest()
 	}
 }
 
-// hasPendingProgress reports whether a reader is still waiting for a reply.
-func (s *watchSet) hasPendingProgress() bool {
-	for _, w := range s.live {
-		if w.pendingProgress > 0 {
-			return true
+func (s *session) ignoresProgress() bool { return s.kind == kindProxy && s.progress.answered == 0 }
+
+// requestProgress requests progress for the readers.
+func (t *set) requestProgress() {
+	for _, s := range t.sessions {
+		s.sendProgressRequest()
+		s.progress.forReaders = s.progress.asked
+	}
+	for w := range t.watches {
+		if w.confirmed {
+			w.pendingProgress++
+		}
+	}
+}
+
+// awaitsProgress reports whether a reader or a move is waiting for a reply on s.
+func (s *session) awaitsProgress() bool {
+	for _, sub := range s.live {
+		if w := sub.watch; w.pendingProgress > 0 || len(w.subs) > 1 && !sub.caughtUp {
+			return !s.ignoresProgress()
 		}
 	}
 	return false
 }
 
-// tick writes off the requests that the server has ignored.
-func (s *watchSet) tick() {
+// writeOff gives up on the requests from before its previous call.
+func (s *session) writeOff() {
 	p := &s.progress
-	p.presumed, p.askedByTick = max(p.presumed, p.askedByTick), p.asked
-	for _, w := range s.live {
-		w.pendingProgress = min(w.pendingProgress, 1)
+	p.presumed, p.toWriteOff = max(p.presumed, p.toWriteOff), p.asked
+	for _, sub := range s.live {
+		sub.watch.pendingProgress = min(sub.watch.pendingProgress, 1)
+	}
+}
+
+// age counts a tick for the subscriptions that have not caught up.
+func (s *session) age() {
+	for _, sub := range s.live {
+		if !sub.caughtUp {
+			sub.age++
+			sub.caughtUp = sub.age == catchUpTicks
+		}
+	}
+}
+
+// trustProgress acts on the replies so far, and on those to come.
+func (s *session) trustProgress() {
+	s.progress.trusted = true
+	for _, sub := range s.live {
+		sub.applyProgress()
+	}
+}
+
+func (sub *subscription) applyProgress() {
+	if sub.progressRev > 0 && sub.watch.next > 0 {
+		sub.watch.advance(sub.progressRev)
+		sub.caughtUp = true
 	}
 }
 
 // progressed takes a reply to a progress request, which is for all watches.
-func (s *watchSet) progressed(header *pb.ResponseHeader) {
+func (s *session) progressed(header *pb.ResponseHeader) {
 	p, revision := &s.progress, header.Revision
 	p.answered++
-	for _, w := range s.live {
-		// An early reply would have come before these events, and with no
-		// newer revision than this.
-		if w.hasEvents || revision > w.createdAt {
-			p.answered = max(p.answered, w.earlier+1)
+	for _, sub := range s.live {
+		// A reply to an earlier request would have come before these events, and
+		// with no newer revision than this.
+		if sub.hasEvents || revision > sub.createdAt {
+			p.answered = max(p.answered, sub.earlierAsks+1)
 		}
 	}
 	p.presumed = max(p.presumed+1, p.answered)
 
-	askAgain := false
-	for _, w := range s.live {
-		// A reply to a request from before the watch was created can arrive
-		// ahead of the watch's history. That is harmless if it claims nothing new.
-		news := revision >= w.next
-		safe := !news || p.answered > w.earlier && len(w.fragments) == 0
-		if safe && news && w.next > 0 {
-			w.progressRev = revision
+	askAgain, coversAll := false, len(s.creating) == 0
+	for _, sub := range s.live {
+		w := sub.watch
+		// A reply to a request from before the create can arrive ahead of the
+		// watch's history. That is harmless if it claims nothing new.
+		covered := p.answered > sub.earlierAsks && len(sub.fragments) == 0
+		safe := covered || revision < w.next
+		if coversAll = coversAll && covered; covered {
+			if sub.progressRev = revision; p.trusted {
+				sub.applyProgress()
+			}
 		}
 		switch {
-		case w.pendingProgress == 0:
-		case safe && (w.pendingProgress > 1 || p.presumed >= w.pendingFrom):
+		case w.pendingProgress == 0 || w.isPast(revision):
+		case safe && (w.pendingProgress > 1 || p.presumed >= p.forReaders):
 			w.pendingProgress--
-			w.reader.deliver(clientv3.WatchResponse{Header: header})
+			w.reader.deliver(compat.WatchResponse(header, nil))
 		default:
-			// The last reply owed must be as fresh as the request for it.
+			// The last reply that a reader gets must be as fresh as its request.
 			askAgain = true
 		}
 	}
+	p.allCaughtUp = p.allCaughtUp || coversAll && p.trusted
 	if askAgain {
-		s.askProgress()
+		s.sendProgressRequest()
 	}
 }

@@ -1,17 +1,17 @@
 // Package watch is a clientv3.Watcher that resumes its watches without losing or
 // repeating an event. It speaks to the server itself, because clientv3's watcher
 // moves its resume point and drops its last error where no wrapper can see it.
+//
+// A watcher has a group for each kind of context metadata. The group decides when
+// streams open and close, and has an attempt for each. Its set of watches and the
+// session of each stream hold the protocol, and a mailbox feeds each reader.
 package watch
 
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
-	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/metadata"
@@ -39,16 +39,16 @@ type watcher struct {
 	closed  chan struct{}
 	running sync.WaitGroup
 
-	mu      sync.Mutex
-	streams map[string]*group // by context metadata; nil once closed
+	mu     sync.Mutex
+	groups map[string]*group // by context metadata; nil once closed
 }
 
 // New returns a watcher, which holds nothing until it is used.
 func New(cfg Config) clientv3.Watcher {
-	return &watcher{Watcher: cfg.Upstream, cfg: cfg, closed: make(chan struct{}), streams: make(map[string]*group)}
+	return &watcher{Watcher: cfg.Upstream, cfg: cfg, closed: make(chan struct{}), groups: make(map[string]*group)}
 }
 
-func streamKey(ctx context.Context) string {
+func groupKey(ctx context.Context) string {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	if len(md) == 0 {
 		return ""
@@ -59,20 +59,15 @@ func streamKey(ctx context.Context) string {
 // Watch returns once the server has confirmed the watch, as clientv3's does, so
 // that a write made after it is seen.
 func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOption) clientv3.WatchChan {
-	op := compat.ParseWatch(key, opts...)
-	box := &mailbox{
-		ch:    make(chan clientv3.WatchResponse, 1),
-		ready: make(chan struct{}),
-		gone:  ctx.Done(),
-		owner: w,
+	parsed := compat.ParseWatch(key, opts...)
+	box := newMailbox(ctx, w)
+	if parsed.LogBacklog {
+		box.blocked = w.backlogLogger(parsed.Request)
 	}
-	if op.LogBacklog {
-		box.blocked = w.backlogLogger(op.Request)
-	}
-	wt := newWatch(op, box)
+	wt := newWatch(parsed, box)
 
-	s := w.add(ctx, wt, box)
-	if s == nil {
+	g := w.add(ctx, wt, box)
+	if g == nil {
 		close(box.ch)
 		return box.ch
 	}
@@ -81,98 +76,95 @@ func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 	case <-ctx.Done():
 	}
 	if ctx.Err() != nil {
-		stream.ClaimCauseSlot(ctx).Set(s.lastFailure())
-		s.update(func(set *watchSet) { set.end(wt, nil) })
+		g.mu.Lock()
+		stream.ClaimCauseSlot(ctx).Set(g.lastErr)
+		g.mu.Unlock()
+		g.update(func() { g.set.end(wt, nil) })
 	}
 	return box.ch
 }
 
-// add puts wt on the stream for ctx. It returns nil if ctx or w has ended.
+// add puts wt in the group for ctx. It returns nil if ctx or w has ended.
 func (w *watcher) add(ctx context.Context, wt *watch, box *mailbox) *group {
-	key := streamKey(ctx)
-	join := func(s *group) bool {
-		return s.update(func(set *watchSet) {
-			box.unhook = context.AfterFunc(ctx, func() {
-				s.update(func(set *watchSet) { set.end(wt, nil) })
-			})
-			set.add(wt)
-		})
-	}
-
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.streams == nil || ctx.Err() != nil {
-		return nil
-	}
-	if s := w.streams[key]; s != nil && join(s) {
-		return s
-	}
-	s := newGroup(ctx, w)
-	join(s)
-	w.streams[key] = s
-	w.running.Go(func() {
-		unhook := context.AfterFunc(w.cfg.Closed, func() { s.endAll(errclass.ErrConnClosing) })
-		s.run()
-		unhook()
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		if w.streams[key] == s {
-			delete(w.streams, key)
+	for ctx.Err() == nil {
+		g := w.groupFor(ctx)
+		if g == nil || g.update(func() {
+			box.unhook = context.AfterFunc(ctx, func() { g.update(func() { g.set.end(wt, nil) }) })
+			if g.set.add(wt); w.cfg.Closed.Err() != nil {
+				g.endAll(errclass.ErrConnClosing)
+			}
+		}) {
+			return g
 		}
-	})
-	return s
+		w.forget(g) // it has just ended
+	}
+	return nil
 }
 
+// groupFor returns the group for ctx, or nil if w is closed.
+func (w *watcher) groupFor(ctx context.Context) *group {
+	key := groupKey(ctx)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.groups != nil && w.groups[key] == nil {
+		w.groups[key] = newGroup(ctx, w, key)
+	}
+	return w.groups[key]
+}
+
+func (w *watcher) forget(g *group) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.groups[g.key] == g {
+		delete(w.groups, g.key)
+	}
+}
+
+// RequestProgress returns once the request has been sent, as clientv3's does.
 func (w *watcher) RequestProgress(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	w.mu.Lock()
-	s, closed := w.streams[streamKey(ctx)], w.streams == nil
+	g := w.groups[groupKey(ctx)]
 	w.mu.Unlock()
-	if closed {
+
+	var sent chan struct{}
+	if g != nil && g.update(func() {
+		if g.progressSent == nil {
+			g.progressSent = make(chan struct{})
+		}
+		sent = g.progressSent
+		g.set.requestProgress()
+		g.remindSoon()
+	}) {
+		select {
+		case <-sent:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-g.ctx.Done():
+		}
+	}
+	select {
+	case <-w.closed:
 		return errclass.ErrWatcherClosed
+	default:
+		return nil // no watch is left to tell
 	}
-	if s != nil {
-		s.update((*watchSet).requestProgress)
-	}
-	return nil
 }
 
 func (w *watcher) Close() error {
 	w.mu.Lock()
-	streams := slices.Collect(maps.Values(w.streams))
-	if w.streams != nil {
-		w.streams = nil
+	groups := w.groups
+	if groups != nil {
+		w.groups = nil
 		close(w.closed)
 	}
 	w.mu.Unlock()
-	for _, s := range streams {
-		s.endAll(nil)
+	for _, g := range groups {
+		g.update(func() { g.endAll(nil) })
 	}
 	w.running.Wait()
 	return nil
-}
-
-// The limits of clientv3's log for WithWatchBufLog.
-const (
-	backlogLogInterval  = 5 * time.Second
-	backlogLogThreshold = 100 * time.Millisecond
-)
-
-func (w *watcher) backlogLogger(req *pb.WatchCreateRequest) func(int, time.Duration) {
-	var total time.Duration
-	since := time.Now()
-	return func(backlog int, waited time.Duration) {
-		total += waited
-		if time.Since(since) < backlogLogInterval {
-			return
-		}
-		if total > backlogLogThreshold {
-			w.cfg.Logger().Info("etcdx: a watch is backlogged, its reader may be too slow",
-				zap.ByteString("range-start", req.Key), zap.ByteString("range-end", req.RangeEnd),
-				zap.Int("buffer-size", backlog), zap.Duration("time-blocked", total))
-		}
-		total, since = 0, time.Now()
-	}
 }

@@ -1,0 +1,272 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// watchTogether opens n watches on key at once.
+func watchTogether(t *testing.T, cli *clientv3.Client, n int, key string) []clientv3.WatchChan {
+	t.Helper()
+	opened := make(chan clientv3.WatchChan, n)
+	for range n {
+		go func() { opened <- cli.Watch(t.Context(), key) }()
+	}
+	all := make([]clientv3.WatchChan, n)
+	deadline := time.After(patience)
+	for i := range all {
+		select {
+		case all[i] = <-opened:
+		case <-deadline:
+			t.Fatalf("only %d of %d watches opened", i, n)
+		}
+	}
+	return all
+}
+
+// expectAllWithin requires each watch to get one event, and all of them in time.
+func expectAllWithin(t *testing.T, limit time.Duration, watches []clientv3.WatchChan, value string) {
+	t.Helper()
+	began := time.Now()
+	for i, watch := range watches {
+		if expectEvent(t, watch, value); time.Since(began) > limit {
+			t.Fatalf("after %v, only %d of %d watches had the event", limit, i, len(watches))
+		}
+	}
+	t.Logf("%d watches had %q after %v", len(watches), value, time.Since(began))
+}
+
+func roundTrip(c *cluster.Fixture, d time.Duration) {
+	eachFront(c, func(p *proxy.Proxy) { p.Delay(d / 2) })
+}
+
+// One create at a time would take 50 s, both to open and to resume.
+func TestWatchesOpenAndResumeTogether(t *testing.T) {
+	skipBehindProxy(t, "takes one create at a time")
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		roundTrip(c, 100*time.Millisecond)
+		watches := watchTogether(t, subject.Start(t, c.ClientConfig()), 500, "key")
+		eachFront(c, (*proxy.Proxy).Reset)
+		put(t, c, "key", "value")
+		expectAllWithin(t, patience, watches, "value")
+	})
+}
+
+// Behind grpc-proxy, no connection lasts long enough to resume all the watches.
+func TestNoWatchStarvesOnAConnectionThatKeepsBreaking(t *testing.T) {
+	cluster.Long(t)
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		front, cfg := c.StartGRPCProxy(), c.ClientConfig()
+		cfg.Endpoints = []string{front.Endpoint()}
+		cli := subject.Start(t, cfg)
+		var watches []clientv3.WatchChan
+		for i := range 60 {
+			watches = append(watches, cli.Watch(t.Context(), "key", clientv3.WithRange("key"+strings.Repeat("z", i+1))))
+		}
+
+		front.Proxy.Delay(25 * time.Millisecond)
+		front.Proxy.Reset()
+		ctx, stop := context.WithCancel(t.Context())
+		var breaking sync.WaitGroup
+		defer breaking.Wait()
+		defer stop()
+		breaking.Go(func() {
+			for {
+				select {
+				case <-time.After(2500 * time.Millisecond):
+					front.Proxy.Reset()
+				case <-ctx.Done():
+					return
+				}
+			}
+		})
+		rev := put(t, c, "key", "value")
+		watches = append(watches, cli.Watch(bounded(t), "key", clientv3.WithRev(rev)))
+		expectAllWithin(t, 2*patience, watches, "value")
+	})
+}
+
+func TestQuietWatchesOutliveAPauseAndACompaction(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+		follower := c.Followers()[0]
+		roundTrip(c, 20*time.Millisecond)
+		cli, spread := startOn(t, c, follower, c.ClientConfig())
+		watches := watchTogether(t, cli, 1000, "key")
+		spread()
+
+		// The compaction comes first, so that no other member can resume the watches.
+		follower.Freeze()
+		put(t, c, "other", "")
+		_, err := c.Admin().Compact(bounded(t), put(t, c, "other", ""))
+		check(t, err)
+		time.Sleep(2500 * time.Millisecond)
+		follower.Thaw()
+		put(t, c, "key", "first")
+		expectAllWithin(t, patience, watches, "first")
+		cluster.Eventually(t, patience, oneWatchStream(c))
+		put(t, c, "key", "second")
+		expectAllWithin(t, patience, watches, "second")
+	})
+}
+
+func TestRunningWatchesHearWhileANewOneWaitsForAToken(t *testing.T) {
+	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true, JWT: true})
+	cfg := c.ClientConfig()
+	var first sync.Once
+	held, release := make(chan struct{}), make(chan struct{})
+	streams := countCalls(&cfg)
+	tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+		err := s.RecvMsg(m)
+		if m.(*pb.WatchResponse).Created && streams.of(pb.Watch_Watch_FullMethodName) > 1 {
+			first.Do(func() { close(held) })
+			select {
+			case <-release:
+			case <-t.Context().Done():
+			}
+		}
+		return err
+	})
+	cli := subject.Start(t, cfg)
+	running := watchTogether(t, cli, 200, "key")
+	c.AddUser("new", "password", "x", cluster.Read)
+
+	opened := make(chan clientv3.WatchChan, 1)
+	go func() { opened <- cli.Watch(t.Context(), "key") }()
+	receive(t, held)
+	put(t, c, "key", "during")
+	expectAllWithin(t, patience, running, "during")
+	close(release)
+	added, _ := receive(t, opened)
+	put(t, c, "key", "after")
+	expectAllWithin(t, patience, append(running, added), "after")
+}
+
+func TestAWatchWhoseFixedTokenIsStaleOutlivesAPause(t *testing.T) {
+	needsMembers(t)
+	cluster.Long(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, JWT: true})
+	cfg := c.ClientConfig()
+	login, err := c.Admin().Authenticate(bounded(t), cfg.Username, cfg.Password)
+	check(t, err)
+	cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
+	follower := c.Followers()[0]
+	cli, spread := startOn(t, c, follower, cfg)
+	watch := cli.Watch(t.Context(), "key")
+	spread()
+	c.AddUser("new", "password", "x", cluster.Read)
+
+	follower.Freeze()
+	put(t, c, "key", "value")
+	time.Sleep(5 * time.Second)
+	follower.Thaw()
+	expectEvent(t, watch, "value")
+}
+
+func TestResumingThroughGRPCProxyAsksForNoCompactedRevision(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		front, cfg := c.StartGRPCProxy(), c.ClientConfig()
+		cfg.Endpoints = []string{front.Endpoint()}
+		watches := watchTogether(t, subject.Start(t, cfg), 2, "key")
+		put(t, c, "key", "first")
+		expectAllWithin(t, patience, watches, "first")
+		_, err := c.Admin().Compact(bounded(t), put(t, c, "other", ""))
+		check(t, err)
+
+		front.Proxy.Reset()
+		for _, value := range []string{"second", "third"} {
+			put(t, c, "key", value)
+			expectAllWithin(t, patience, watches, value)
+		}
+	})
+}
+
+func TestAnOversizedCatchUpEndsNoWatch(t *testing.T) {
+	skipBehindProxy(t, "sends no fragments")
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cfg := c.ClientConfig()
+		cfg.MaxCallRecvMsgSize = 4 << 20
+		cli := subject.Start(t, cfg)
+		busy, quiet := cli.Watch(t.Context(), "busy"), cli.Watch(t.Context(), "quiet")
+		eachFront(c, (*proxy.Proxy).Pause)
+		eachFront(c, (*proxy.Proxy).Reset)
+		var want []int64
+		for range 50 {
+			want = append(want, put(t, c, "busy", strings.Repeat("x", 100_000)))
+		}
+		eachFront(c, (*proxy.Proxy).Resume)
+
+		for len(want) > 0 {
+			resp, ok := receive(t, busy)
+			if !ok || resp.Err() != nil {
+				t.Fatalf("the watch ended with %v", resp.Err())
+			}
+			for _, ev := range resp.Events {
+				if len(want) == 0 || ev.Kv.ModRevision != want[0] {
+					t.Fatalf("got revision %d, want %v", ev.Kv.ModRevision, want)
+				}
+				want = want[1:]
+			}
+		}
+		put(t, c, "quiet", "value")
+		expectEvent(t, quiet, "value")
+	})
+}
+
+func TestRequestProgressWaitsForAConnection(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cli := subject.Start(t, c.ClientConfig())
+		cli.Watch(t.Context(), "key")
+		eachFront(c, (*proxy.Proxy).Refuse)
+		eachFront(c, (*proxy.Proxy).Reset)
+		// Until the client has seen the reset, a request counts as sent.
+		cluster.Eventually(t, patience, func() error {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			if err := cli.RequestProgress(ctx); !errors.Is(err, context.DeadlineExceeded) {
+				return errors.Join(errors.New("RequestProgress did not wait"), err)
+			}
+			return nil
+		})
+		eachFront(c, func(p *proxy.Proxy) { check(t, p.Accept()) })
+		check(t, cli.RequestProgress(bounded(t)))
+	})
+}
+
+func TestForbiddenWatchesCostNoLoginAndNoStream(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Auth: true})
+	if !c.AtLeast(3, 5, 8) {
+		t.Skip("this server may say the same of a stale token")
+	}
+	cfg := c.AddUser("user", "password", "key", cluster.Read)
+	calls := countCalls(&cfg)
+	cli := subject.Start(t, cfg)
+	cli.Watch(t.Context(), "key")
+	logins := calls.of(pb.Auth_Authenticate_FullMethodName)
+	for range 10 {
+		if err := expectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+			t.Fatalf("got %v", err)
+		}
+	}
+	if more, streams := calls.of(pb.Auth_Authenticate_FullMethodName)-logins, calls.of(pb.Watch_Watch_FullMethodName); more > 0 || streams > 1 {
+		t.Errorf("they took %d logins and %d streams", more, streams)
+	}
+}

@@ -1,0 +1,151 @@
+package watch
+
+import (
+	"math/rand/v2"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+)
+
+// modelStore is what a cluster has committed.
+type modelStore struct {
+	history   []*mvccpb.Event
+	committed int64
+	compacted int64
+}
+
+// modelServer is a member's side of one watch stream, with each of its queues
+// moved one step at a time so that a test can pick any interleaving.
+type modelServer struct {
+	*modelStore
+	rng *rand.Rand
+	// old servers answer a progress request at once, past all queued events.
+	old bool
+	// revision is what the member has applied.
+	revision int64
+
+	inbox    []*pb.WatchRequest
+	watchers []*modelWatcher
+	// etcd has one queue for events and progress, and another for confirmations.
+	// Events that overtake their watch's confirmation are held back.
+	events, control []*pb.WatchResponse
+	held            map[int64][]*pb.WatchResponse
+	announced       map[int64]bool
+	wire            []*pb.WatchResponse
+}
+
+type modelWatcher struct {
+	id        int64
+	req       *pb.WatchCreateRequest
+	next      int64
+	compacted bool
+}
+
+func (m *modelServer) header() *pb.ResponseHeader {
+	return &pb.ResponseHeader{MemberId: 1, Revision: m.revision}
+}
+
+func (m *modelStore) write(rng *rand.Rand) {
+	m.committed++
+	for range 1 + rng.IntN(3) {
+		m.history = append(m.history, &mvccpb.Event{
+			Type: mvccpb.Event_EventType(rng.IntN(2)),
+			Kv:   &mvccpb.KeyValue{Key: []byte{"aabz"[rng.IntN(4)]}, ModRevision: m.committed},
+		})
+	}
+}
+
+// matching returns the events for req, from one revision through another.
+func (m *modelStore) matching(req *pb.WatchCreateRequest, from, through int64) (events []*mvccpb.Event) {
+	for _, ev := range m.history {
+		filtered := len(req.Filters) > 0 && ev.Type == mvccpb.DELETE
+		if rev := ev.Kv.ModRevision; rev >= from && rev <= through && ev.Kv.Key[0] == req.Key[0] && !filtered {
+			events = append(events, ev)
+		}
+	}
+	return events
+}
+
+func (m *modelServer) handleRequest(mayRefuse bool) {
+	if len(m.inbox) == 0 {
+		return
+	}
+	req := m.inbox[0]
+	m.inbox = m.inbox[1:]
+	switch create := req.GetCreateRequest(); {
+	case create != nil && mayRefuse && m.rng.IntN(30) == 0:
+		m.control = append(m.control, &pb.WatchResponse{
+			Header: m.header(), WatchId: -1, Created: true, Canceled: true, CancelReason: rpctypes.ErrGRPCNoLeader.Error(),
+		})
+	case create != nil:
+		w := &modelWatcher{id: create.WatchId, req: create, next: create.StartRevision}
+		if w.next == 0 {
+			w.next = m.revision + 1
+		}
+		m.watchers = append(m.watchers, w)
+		m.control = append(m.control, &pb.WatchResponse{Header: m.header(), WatchId: w.id, Created: true})
+	case req.GetCancelRequest() != nil:
+		id := req.GetCancelRequest().WatchId
+		m.watchers = slices.DeleteFunc(m.watchers, func(w *modelWatcher) bool { return w.id == id })
+		m.control = append(m.control, &pb.WatchResponse{Header: m.header(), WatchId: id, Canceled: true})
+	case m.old:
+		m.control = append(m.control, &pb.WatchResponse{Header: m.header(), WatchId: -1})
+	case len(m.watchers) > 0 && !slices.ContainsFunc(m.watchers, func(w *modelWatcher) bool { return !m.synced(w) }):
+		m.events = append(m.events, &pb.WatchResponse{Header: m.header(), WatchId: -1})
+	}
+}
+
+func (m *modelServer) synced(w *modelWatcher) bool {
+	return w.next > m.revision && w.req.StartRevision <= m.revision
+}
+
+func (m *modelServer) catchUp(w *modelWatcher) {
+	resp := &pb.WatchResponse{Header: m.header(), WatchId: w.id}
+	switch {
+	case w.compacted:
+		return
+	case w.next < m.compacted && m.compacted <= m.revision:
+		w.compacted, resp.Canceled, resp.CompactRevision = true, true, m.compacted
+	case w.next <= m.revision:
+		through := min(m.revision, w.next+m.rng.Int64N(4))
+		resp.Events, w.next = m.matching(w.req, w.next, through), through+1
+		if len(resp.Events) == 0 {
+			return
+		}
+	case !w.req.ProgressNotify || !m.synced(w) || m.rng.IntN(4) > 0:
+		return
+	}
+	m.events = append(m.events, resp)
+}
+
+func (m *modelServer) sendEvent() {
+	if len(m.events) == 0 {
+		return
+	}
+	resp := m.events[0]
+	m.events = m.events[1:]
+	if resp.WatchId != -1 && !m.announced[resp.WatchId] {
+		m.held[resp.WatchId] = append(m.held[resp.WatchId], resp)
+		return
+	}
+	for len(resp.Events) > 1 && m.rng.IntN(2) == 0 {
+		m.wire = append(m.wire, &pb.WatchResponse{Header: resp.Header, WatchId: resp.WatchId, Events: resp.Events[:1:1], Fragment: true})
+		resp.Events = resp.Events[1:]
+	}
+	m.wire = append(m.wire, resp)
+}
+
+func (m *modelServer) sendControl() {
+	if len(m.control) == 0 {
+		return
+	}
+	resp := m.control[0]
+	m.control = m.control[1:]
+	m.wire = append(m.wire, resp)
+	if resp.Created {
+		m.announced[resp.WatchId] = true
+		m.wire = append(m.wire, m.held[resp.WatchId]...)
+	}
+}

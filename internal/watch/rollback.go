@@ -1,0 +1,69 @@
+package watch
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+// rollbackReadings is how many quorum reads in a row must show a rollback.
+const rollbackReadings = 2
+
+// A historyCheck looks for a rollback below what one watch has reached.
+type historyCheck struct {
+	reached int64
+	// since is a time, on the group's clock, by which the watch had reached that.
+	since time.Duration
+	below uint8 // readings in a row, sent since then, that showed less
+}
+
+// checkHistory ends the watches whose history has been rolled back. A lagging
+// member shows old revisions too, so the only proof is a linearizable read that
+// was sent after the watch had seen a newer one.
+func (g *group) checkHistory(c stream.Cluster, now time.Time) {
+	fresh := c.Linearizable && c.Revision > 0 && c.ReadAt.After(g.lastReading)
+	if c.ID != 0 && g.clusterID != 0 && c.ID != g.clusterID {
+		fresh = false // the stream is about to report that, with the right cause
+	}
+	if fresh {
+		g.lastReading = c.ReadAt
+	}
+	sent, elapsed, found := c.ReadAt.Sub(g.began), now.Sub(g.began), false
+	for w := range g.set.watches {
+		switch h := &w.history; {
+		case !w.begun:
+		case fresh && sent > h.since && c.Revision < h.reached:
+			h.below++
+			found = found || h.below == rollbackReadings
+		case h.reached != w.next-1:
+			*h = historyCheck{reached: w.next - 1, since: elapsed}
+		case fresh:
+			h.below = 0
+		}
+	}
+	if found {
+		g.set.endIf(func(w *watch) bool { return w.history.below == rollbackReadings }, g.rolledBack(c.Revision))
+	}
+}
+
+func (g *group) rolledBack(revision int64) error {
+	err := fmt.Errorf("%w: its history was rolled back, and revision %d is below what the watch had reached; list again and start a new watch",
+		errclass.ErrClusterChanged, revision)
+	g.report(nil, event.ClusterChanged, err)
+	return err
+}
+
+// clusterLeft ends the watches that belong to the cluster that the client has
+// left. The others start over in the new one.
+func (g *group) clusterLeft(err error) {
+	g.set.endIf(func(w *watch) bool { return w.confirmed },
+		fmt.Errorf("%w; the cluster on which the watch began is gone, so list again and start a new watch", err))
+	for len(g.attempts) > 0 {
+		g.drop(g.attempts[0])
+	}
+	g.prev, g.clusterID, g.wanted = nil, 0, true
+	g.notBefore = time.Now().Add(stream.FirstBackoff)
+}
