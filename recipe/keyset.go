@@ -14,11 +14,12 @@ import (
 	"github.com/etcdx/etcdx"
 )
 
-// etcd counts the rest of the range for every page, so pages double from
-// firstPageKeys until they hold pageBytes.
+// etcd counts the rest of the range for every page, so few pages are much faster
+// than many. The first shows how many keys will fit in pageBytes.
 const (
 	firstPageKeys = 500
-	pageBytes     = 4 << 20
+	maxPageKeys   = 30_000
+	pageBytes     = 8 << 20
 )
 
 // A keySet knows which keys the reader of a ListWatch has, and in what state.
@@ -85,8 +86,8 @@ func (s *keySet) list(ctx context.Context, kv clientv3.KV) (*listing, error) {
 			return &l, nil
 		}
 		from = string(page.Kvs[len(page.Kvs)-1].Key) + "\x00"
-		if mayGrow && size < pageBytes {
-			limit *= 2
+		if mayGrow {
+			limit = max(limit, min(limit*pageBytes/int64(size+1), maxPageKeys))
 		}
 	}
 }
