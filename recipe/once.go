@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -44,6 +45,7 @@ type Once struct {
 	cancel   context.CancelFunc
 	commits  chan struct{} // a semaphore of maxReceipts
 	granting chan struct{} // a semaphore of one
+	lapses   atomic.Int64  // how often renewals have stopped getting through
 
 	mu       sync.Mutex
 	lease    *lease     // nil before the first commit
@@ -118,7 +120,8 @@ func (o *Once) commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise 
 	r := o.takeReceipt()
 	defer o.returnReceipt(r)
 	for {
-		if r.key == "" {
+		// An attempt that hangs against an expired receipt would be left in doubt.
+		if r.key == "" || r.lapses != o.lapses.Load() {
 			if err := o.create(ctx, r); err != nil {
 				return Outcome{}, fmt.Errorf("creating a receipt under %q: %w", o.prefix, err)
 			}
@@ -163,8 +166,9 @@ func (o *Once) returnReceipt(r *receipt) {
 	<-o.commits
 }
 
-// create puts r's key on a lease that is alive.
+// create puts r's key on a lease that is alive, or reads it if it is still there.
 func (o *Once) create(ctx context.Context, r *receipt) error {
+	lapses := o.lapses.Load()
 	var gone *lease
 	for {
 		l, err := o.leaseAfter(ctx, gone)
@@ -180,7 +184,7 @@ func (o *Once) create(ctx context.Context, r *receipt) error {
 		if err != nil {
 			return err
 		}
-		r.key, r.lease = key, l.id
+		r.key, r.lease, r.lapses = key, l.id, lapses
 		r.createRevision, r.modRevision, r.version = at.kv.CreateRevision, at.kv.ModRevision, at.kv.Version
 		return nil
 	}
@@ -235,6 +239,7 @@ func (o *Once) renew(l *lease) {
 			err = context.Cause(held)
 			release()
 		}
+		o.lapses.Add(1)
 		if leaseGone(err) || sleep(o.ctx, o.c, pause.next()) != nil {
 			return
 		}

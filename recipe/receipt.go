@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx"
@@ -26,15 +27,16 @@ var (
 
 // A receipt is a key that one commit after another overwrites.
 //
-// Every attempt requires the key to be unchanged since the commit began, and
-// changes it. So at most one attempt applies. The key exists before the first
-// is sent, so one that arrives after the key has gone applies nothing either.
+// An attempt writes only if the key is unchanged since the commit began, and then
+// changes it too. So at most one applies. The key exists before the first is
+// sent, so one that arrives after the key has gone applies nothing either.
 type receipt struct {
 	number int
 	uses   int64 // tells this commit's value from earlier ones
 
-	key   string // empty if it has to be created
-	lease clientv3.LeaseID
+	key    string // empty if it has to be created
+	lease  clientv3.LeaseID
+	lapses int64 // the Once's count when the key was created or checked
 	// These are as last seen in etcd.
 	createRevision, modRevision, version int64
 }
@@ -46,68 +48,106 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 	r.uses++
 	use := strconv.FormatInt(r.uses, 10)
 	ranThen, ranOtherwise := use+" then", use+" else"
-	record := func(value string) []clientv3.Op {
+	write := func(value string) []clientv3.Op {
 		return []clientv3.Op{clientv3.OpPut(r.key, value, clientv3.WithLease(r.lease))}
 	}
-	// Only the second branch is nested. Older servers, such as 3.5.21, leave nested
-	// writes out of the quota, and would take them even under a NOSPACE alarm.
-	guard := []clientv3.Cmp{unchanged(r.key, r.modRevision)}
-	cmps, then = slices.Concat(guard, cmps), slices.Concat(then, record(ranThen))
-	nested := clientv3.OpTxn(guard, slices.Concat(otherwise, record(ranOtherwise)), []clientv3.Op{clientv3.OpGet(r.key)})
+	guard, read := []clientv3.Cmp{unchanged(r.key, r.modRevision)}, []clientv3.Op{clientv3.OpGet(r.key)}
 
-	var waiting atomic.Int32 // attempts that have no reply yet
-	var mayHaveApplied atomic.Bool
-	resp, err := retry(ctx, c, func(ctx context.Context) (*clientv3.TxnResponse, error) {
-		waiting.Add(1)
-		resp, err := c.Txn(ctx).If(cmps...).Then(then...).Else(nested).Commit()
-		others := waiting.Add(-1)
+	// The second branch also runs when the guard fails, so writes in it need a
+	// guard of their own. Nesting is kept to that case: it is slow, and older
+	// servers, such as 3.5.21, leave nested writes out of the quota.
+	x := exchange{c: c, nested: slices.ContainsFunc(otherwise, func(op clientv3.Op) bool { return !op.IsGet() })}
+	if x.nested {
+		otherwise = []clientv3.Op{clientv3.OpTxn(guard, slices.Concat(otherwise, write(ranOtherwise)), read)}
+	} else {
+		otherwise = slices.Concat(otherwise, read)
+	}
+	got, err := x.send(ctx, slices.Concat(guard, cmps), slices.Concat(then, write(ranThen)), otherwise)
+	if err != nil {
+		return Outcome{}, x.failure(err)
+	}
+	outcome := Outcome{Succeeded: got.resp.Succeeded, Revision: got.resp.Header.Revision, Response: got.resp}
+
+	if got.found != nil && got.found.ModRevision == r.modRevision {
+		// The comparisons failed, and nothing was written. That is the outcome,
+		// once no other attempt can come late and find them true.
+		if !x.mayHaveApplied.Load() {
+			return outcome, nil
+		}
+		if got, err = x.send(ctx, guard, write(ranOtherwise), read); err != nil {
+			return Outcome{}, x.failure(err)
+		}
+	}
+
+	if got.wrote {
+		r.modRevision, r.version = got.resp.Header.Revision, r.version+1
+		return outcome, nil
+	}
+	// The value tells all that happened only if it is the one write since.
+	if got.found == nil || got.found.CreateRevision != r.createRevision || got.found.Version != r.version+1 {
+		r.key = ""
+		return Outcome{}, x.failure(errReceiptGone)
+	}
+	r.modRevision, r.version = got.found.ModRevision, got.found.Version
+	switch value := string(got.found.Value); {
+	case value == ranOtherwise && !x.nested:
+		return outcome, nil
+	case value == ranThen || value == ranOtherwise:
+		return Outcome{Succeeded: value == ranThen, Revision: r.modRevision}, nil
+	default:
+		return Outcome{}, errOvertaken
+	}
+}
+
+// An exchange is all the attempts of one send.
+type exchange struct {
+	c      *clientv3.Client
+	nested bool // the second branch is one nested transaction
+
+	waiting        atomic.Int32 // attempts that have no reply yet
+	mayHaveApplied atomic.Bool
+}
+
+// A reply is the answer to an attempt, whose last operation either wrote the
+// receipt or read it.
+type reply struct {
+	resp  *clientv3.TxnResponse // flat, and without that operation
+	wrote bool
+	found *mvccpb.KeyValue // nil if it wrote, or there is no receipt
+}
+
+func (x *exchange) send(ctx context.Context, cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (reply, error) {
+	return retry(ctx, x.c, func(ctx context.Context) (got reply, err error) {
+		x.waiting.Add(1)
+		resp, err := x.c.Txn(ctx).If(cmps...).Then(then...).Else(otherwise...).Commit()
+		others := x.waiting.Add(-1)
+		if err == nil {
+			got = x.parse(resp)
+		}
 		switch {
-		case etcdx.MaybeApplied(err) || err == nil && applied(resp):
-			mayHaveApplied.Store(true)
+		case got.wrote || etcdx.MaybeApplied(err):
+			x.mayHaveApplied.Store(true)
 		case err == nil && others > 0:
-			_ = sleep(ctx, c, replyGrace) // cut short if that reply comes
+			_ = sleep(ctx, x.c, replyGrace) // cut short if that reply comes
 		}
-		return resp, err
+		return got, err
 	})
-
-	if err == nil && applied(resp) {
-		r.modRevision, r.version = resp.Header.Revision, r.version+1
-		if !resp.Succeeded {
-			resp.Responses = resp.Responses[0].GetResponseTxn().Responses
-		}
-		resp.Responses = resp.Responses[:len(resp.Responses)-1]
-		return Outcome{Succeeded: resp.Succeeded, Revision: resp.Header.Revision, Response: resp}, nil
-	}
-	if err == nil {
-		switch value, ok := r.advance(resp); {
-		case !ok:
-			r.key, err = "", errReceiptGone
-		case value == ranThen || value == ranOtherwise:
-			return Outcome{Succeeded: value == ranThen, Revision: r.modRevision}, nil
-		default:
-			return Outcome{}, errOvertaken
-		}
-	}
-	if mayHaveApplied.Load() {
-		// A refusal of the last attempt says nothing about the earlier ones.
-		err = fmt.Errorf("%w: %w", errInDoubt, err)
-	}
-	return Outcome{}, err
 }
 
-// applied reports whether the attempt that got resp is the one that took effect.
-func applied(resp *clientv3.TxnResponse) bool {
-	return resp.Succeeded || resp.Responses[0].GetResponseTxn().Succeeded
+func (x *exchange) parse(resp *clientv3.TxnResponse) reply {
+	if x.nested && !resp.Succeeded {
+		resp.Responses = resp.Responses[0].GetResponseTxn().Responses
+	}
+	last := len(resp.Responses) - 1
+	got := reply{resp: resp, wrote: resp.Responses[last].GetResponsePut() != nil, found: readingOf(resp).kv}
+	resp.Responses = resp.Responses[:last]
+	return got
 }
 
-// advance returns the value that an attempt found in r. It reports false unless
-// exactly one write has come since r was last seen, as only then does the value
-// tell all that happened.
-func (r *receipt) advance(resp *clientv3.TxnResponse) (string, bool) {
-	kvs := resp.Responses[0].GetResponseTxn().Responses[0].GetResponseRange().Kvs
-	if len(kvs) == 0 || kvs[0].CreateRevision != r.createRevision || kvs[0].Version != r.version+1 {
-		return "", false
+// failure keeps the refusal of one attempt from being taken for that of all.
+func (x *exchange) failure(err error) error {
+	if x.mayHaveApplied.Load() {
+		return fmt.Errorf("%w: %w", errInDoubt, err)
 	}
-	r.modRevision, r.version = kvs[0].ModRevision, kvs[0].Version
-	return string(kvs[0].Value), true
+	return err
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -68,7 +69,7 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 			e.check(err)
 			return len(resp.Leases)
 		}
-		revision, leasesBefore := e.put("mark", ""), leases()
+		revision, leasesBefore, start := e.put("mark", ""), leases(), time.Now()
 
 		e.newReader(e.ctx, cli, "secret/").wantEnd(etcdx.ClassDenied)
 		_, registerErr := recipe.Register(e.ctx, cli.Client, "readable/key", "", longTTL)
@@ -79,7 +80,8 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 				t.Errorf("got %v, want a refusal that names the key", err)
 			}
 		}
-		if now, n := e.put("mark", ""), leases(); now != revision+1 || n > leasesBefore {
+		// A Grant that was sent twice leaves an empty lease.
+		if now, n := e.put("mark", ""), leases(); now != revision+1 || n > leasesBefore && time.Since(start) < hedgeDelay {
 			t.Errorf("%d revisions were written, and %d leases left", now-revision-1, n-leasesBefore)
 		}
 	})

@@ -138,6 +138,7 @@ func (w deafWatcher) Watch(ctx context.Context, key string, opts ...clientv3.OpO
 }
 
 func TestCampaignLeavesNoKeyBehind(t *testing.T) {
+	t.Parallel()
 	t.Run("after lost replies", func(t *testing.T) {
 		e := onShared(t)
 		cli := e.newClient()
@@ -326,6 +327,7 @@ func TestCampaignSharesAPrefixWithUpstreamsElection(t *testing.T) {
 
 // docs/leases.md warns of these. If one fails, upstream has mended it.
 func TestUpstreamStillHasTheFaultsThatTheDocsWarnOf(t *testing.T) {
+	t.Parallel()
 	t.Run("Campaign wins without a key", func(t *testing.T) {
 		e := onShared(t)
 		cli := e.newClient()

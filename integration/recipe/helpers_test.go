@@ -1,11 +1,13 @@
 package recipe_test
 
 import (
+	"cmp"
 	"context"
 	"flag"
 	"fmt"
 	"log"
 	"net/url"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -30,6 +32,8 @@ const (
 	longTTL = 10 * time.Minute
 	// shortTTL is for leases that are meant to run out.
 	shortTTL = 3 * time.Second
+	// hedgeDelay is how long a stall must be for a request to be sent twice.
+	hedgeDelay = 400 * time.Millisecond
 )
 
 // shared is for the tests that neither compact nor fault a member.
@@ -38,7 +42,7 @@ var shared *cluster.Cluster
 func TestMain(m *testing.M) {
 	cluster.Main()
 	// These tests mostly wait. The command line is parsed later, and overrides this.
-	err := flag.Set("test.parallel", "8")
+	err := flag.Set("test.parallel", "12")
 	if err == nil {
 		shared, err = cluster.New(cluster.Config{})
 	}
@@ -220,26 +224,24 @@ func (c *client) onTxn(f func(ctx context.Context, nth int, req *pb.TxnRequest, 
 
 // loseFirstReplies applies the first request of each kind, and reports it failed.
 func (c *client) loseFirstReplies() {
-	var txn, grant, revoke atomic.Bool
+	var txn, grant, revoke sync.Once
 	c.setHook(func(_ context.Context, req any, send func() error) error {
-		var lost *atomic.Bool
-		switch req := req.(type) {
+		var first *sync.Once
+		switch req.(type) {
 		case *pb.TxnRequest:
-			if len(req.Success) == 0 {
-				return send()
-			}
-			lost = &txn
+			first = &txn
 		case *pb.LeaseGrantRequest:
-			lost = &grant
+			first = &grant
 		case *pb.LeaseRevokeRequest:
-			lost = &revoke
+			first = &revoke
 		default:
 			return send()
 		}
-		if err := send(); err != nil || lost.Swap(true) {
+		var err error
+		if first.Do(func() { err = cmp.Or(send(), errReplyLost) }); err != nil {
 			return err
 		}
-		return errReplyLost
+		return send()
 	})
 }
 

@@ -253,6 +253,7 @@ func TestListWatchIsSilentWhileNothingChanges(t *testing.T) {
 }
 
 func TestListWatchFollowsARestoredCluster(t *testing.T) {
+	t.Parallel()
 	// Each case leaves "same" alone, and loses the writes of "a" and "b".
 	start := func(t *testing.T) (*env, *client, *reader, func()) {
 		e, c := onOwn(t, cluster.Config{})
@@ -334,7 +335,10 @@ func TestListWatchKeepsNoValues(t *testing.T) {
 	values := make(chan weak.Pointer[byte], 10)
 	updates := recipe.ListWatch(ctx, e.newClient().Client, e.name)
 	running.Go(func() {
-		for u := range updates {
+		for u, err := range updates {
+			if err != nil && ctx.Err() == nil && !etcdx.IsTransient(err) {
+				t.Error(err)
+			}
 			for _, ev := range u.Events {
 				values <- weak.Make(&ev.Kv.Value[0])
 			}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -13,6 +14,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
@@ -53,43 +56,57 @@ func (e *env) wantCount(key string, want int64) {
 	}
 }
 
+// countWithoutReceipt is mustCount for when the receipt has gone unnoticed. An
+// attempt that is merely slow then leaves the commit in doubt.
+func (e *env) countWithoutReceipt(once *recipe.Once, key string) {
+	e.Helper()
+	start := time.Now()
+	_, err := e.count(e.ctx, once, key)
+	if etcdx.MaybeApplied(err) && time.Since(start) >= hedgeDelay {
+		_, err = e.count(e.ctx, once, key)
+	}
+	e.check(err)
+}
+
 func TestOnceAnswersLikeATxnInOneRoundTrip(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()
 	once := e.newOnce(cli)
-	var calls, late atomic.Int64
+	var calls atomic.Int64
 	cli.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
 		calls.Add(1)
-		defer time.AfterFunc(300*time.Millisecond, func() { late.Add(1) }).Stop()
 		return send()
 	})
 	key := e.name + "key"
-	absent := []clientv3.Cmp{clientv3.Compare(clientv3.Version(key), "=", 0)}
-	then := []clientv3.Op{clientv3.OpPut(key, "value"), clientv3.OpGet(key)}
+	ops := []clientv3.Op{clientv3.OpPut(key, "value"), clientv3.OpGet(key)}
 	for _, want := range []struct {
+		otherwise []clientv3.Op
 		succeeded bool
 		responses int
-	}{{true, 2}, {false, 1}} {
-		got, err := once.Commit(e.ctx, absent, then[:2], then[1:])
-		e.check(err)
-		if late.Load() > 0 {
-			t.Log("the machine stalled, so the commit was rightly sent again")
-			return
-		}
+	}{{nil, true, 2}, {ops[1:], false, 1}, {ops, false, 2}} {
+		var got recipe.Outcome
+		e.eventually(func() (err error) {
+			calls.Store(0)
+			start := time.Now()
+			cmp := clientv3.Compare(clientv3.Version("absent"), map[bool]string{true: "=", false: ">"}[want.succeeded], 0)
+			got, err = once.Commit(e.ctx, []clientv3.Cmp{cmp}, ops, want.otherwise)
+			if e.check(err); time.Since(start) >= hedgeDelay {
+				return errors.New("the cluster is too slow to count as healthy")
+			}
+			return nil
+		})
 		resp := got.Response
-		if got.Succeeded != want.succeeded || resp.Succeeded != want.succeeded || resp.Header.Revision != got.Revision || len(resp.Responses) != want.responses {
-			t.Fatalf("got %+v, want %+v", got, want)
+		if calls.Load() != 1 || got.Succeeded != want.succeeded || resp.Succeeded != want.succeeded || resp.Header.Revision != got.Revision || len(resp.Responses) != want.responses {
+			t.Fatalf("got %+v in %d requests, want %+v", got, calls.Load(), want)
 		}
-		if kv := resp.Responses[want.responses-1].GetResponseRange().Kvs[0]; string(kv.Value) != "value" || want.succeeded && kv.ModRevision != got.Revision {
+		if kv := resp.Responses[want.responses-1].GetResponseRange().Kvs[0]; string(kv.Value) != "value" || want.responses == 2 && kv.ModRevision != got.Revision {
 			t.Fatalf("at revision %d it read %v", got.Revision, kv)
 		}
-	}
-	if calls.Load() != 2 {
-		t.Fatalf("two commits took %d requests", calls.Load())
 	}
 }
 
 func TestOnceReadsTheOutcomeOfALostReplyFromItsReceipt(t *testing.T) {
+	t.Parallel()
 	for _, succeeds := range []bool{true, false} {
 		t.Run(fmt.Sprint("succeeds=", succeeds), func(t *testing.T) {
 			e := onShared(t)
@@ -124,6 +141,7 @@ func TestOnceReadsTheOutcomeOfAReplyThatIsTooLarge(t *testing.T) {
 }
 
 func TestOnceAppliesNoAttemptThatArrivesLate(t *testing.T) {
+	t.Parallel()
 	for name, meanwhile := range map[string]func(e *env, once *recipe.Once){
 		"at once":             func(*env, *recipe.Once) {},
 		"after other commits": func(e *env, once *recipe.Once) { e.mustCount(once, "other") },
@@ -162,14 +180,49 @@ func TestOnceAppliesNoAttemptThatArrivesLate(t *testing.T) {
 			}
 			e.wantCount("key", 1)
 			if name != "after Close" {
-				e.mustCount(once, "key")
+				e.countWithoutReceipt(once, "key")
 				e.wantCount("key", 2)
 			}
 		})
 	}
 }
 
+func TestOnceReportsFailedComparisonsOnlyIfNoLateAttemptCanPassThem(t *testing.T) {
+	t.Parallel()
+	for name, overtakes := range map[string]bool{"it comes after the commit": false, "it comes just after the failure": true} {
+		t.Run(name, func(t *testing.T) {
+			e := onShared(t)
+			cli := e.newClient()
+			once := e.newOnce(cli)
+			held := make(chan *pb.TxnRequest, 1)
+			arrive := sync.OnceFunc(func() {
+				_, _ = e.admin.Put(e.ctx, e.name+"ready", "")
+				_ = e.replay(<-held)
+			})
+			cli.onTxn(func(_ context.Context, nth int, req *pb.TxnRequest, send func() error) error {
+				if nth == 1 {
+					held <- req
+					return status.Error(codes.DeadlineExceeded, "an interceptor's own timeout")
+				}
+				err := send()
+				if overtakes {
+					arrive()
+				}
+				return err
+			})
+			ready := []clientv3.Cmp{clientv3.Compare(clientv3.Version(e.name+"ready"), ">", 0)}
+			got, err := once.Commit(e.ctx, ready, []clientv3.Op{clientv3.OpPut(e.name+"key", "")}, nil)
+			if e.check(err); got.Succeeded != overtakes {
+				t.Fatalf("got %+v", got)
+			}
+			arrive()
+			e.wantCount("key", map[bool]int64{true: 1}[overtakes])
+		})
+	}
+}
+
 func TestOnceAfterACommitWasAbandoned(t *testing.T) {
+	t.Parallel()
 	for name, arrivesFirst := range map[string]bool{"and arrives before the next": true, "and arrives after the next": false} {
 		t.Run(name, func(t *testing.T) {
 			e := onShared(t)
@@ -204,6 +257,7 @@ func TestOnceAfterACommitWasAbandoned(t *testing.T) {
 }
 
 func TestOnceNeverDeniesWhatItMayHaveApplied(t *testing.T) {
+	t.Parallel()
 	for name, second := range map[string]func(e *env, send func() error) error{
 		"the receipt expires before it is read": func(e *env, send func() error) error {
 			if kvs := e.list(e.receipts()); len(kvs) > 0 {
@@ -246,23 +300,30 @@ func TestOncePassesOnARefusal(t *testing.T) {
 	e.wantCount("key", 1)
 }
 
-func TestOnceTakes126OperationsInItsTwoBranches(t *testing.T) {
+func TestOnceTakesAsManyOperationsAsTheDocsSay(t *testing.T) {
 	e := onShared(t)
 	once := e.newOnce(e.newClient())
-	gets := make([]clientv3.Op, 127)
-	for i := range gets {
-		gets[i] = clientv3.OpGet(e.name)
-	}
-	_, err := once.Commit(e.ctx, nil, gets[:100], gets[:26])
-	e.check(err)
-	if _, err := once.Commit(e.ctx, nil, gets[:100], gets[:27]); !errors.Is(err, rpctypes.ErrTooManyOps) {
-		t.Fatalf("got %v", err)
+	gets := slices.Repeat([]clientv3.Op{clientv3.OpGet(e.name)}, 128)
+	deletes := slices.Repeat([]clientv3.Op{clientv3.OpDelete(e.name)}, 27)
+	for _, tc := range []struct {
+		then, otherwise []clientv3.Op
+		want            error
+	}{
+		{gets[:127], gets[:127], nil},
+		{gets, nil, rpctypes.ErrTooManyOps},
+		{gets[:100], deletes[:26], nil},
+		{gets[:100], deletes, rpctypes.ErrTooManyOps},
+	} {
+		if _, err := once.Commit(e.ctx, nil, tc.then, tc.otherwise); !errors.Is(err, tc.want) {
+			t.Errorf("%d and %d operations: got %v, want %v", len(tc.then), len(tc.otherwise), err, tc.want)
+		}
 	}
 }
 
 func TestOnceKeepsFewReceiptsOnALease(t *testing.T) {
 	e := onShared(t)
-	once := e.newOnce(e.newClient())
+	cli := e.newClient()
+	once := e.newOnce(cli)
 	for range 20 {
 		e.mustCount(once, "key")
 	}
@@ -271,7 +332,15 @@ func TestOnceKeepsFewReceiptsOnALease(t *testing.T) {
 		t.Fatalf("the receipt's lease is %+v", lease)
 	}
 
-	const commits = 300
+	const commits, limit = 300, 256
+	full := make(chan struct{})
+	cli.onTxn(func(_ context.Context, nth int, _ *pb.TxnRequest, send func() error) error {
+		if nth == limit {
+			close(full)
+		}
+		<-full
+		return send()
+	})
 	var running sync.WaitGroup
 	for range commits {
 		running.Go(func() {
@@ -282,7 +351,7 @@ func TestOnceKeepsFewReceiptsOnALease(t *testing.T) {
 	}
 	running.Wait()
 	e.wantCount("key", 20+commits)
-	if n := len(e.list(e.receipts())); n > 256 {
+	if n := len(e.list(e.receipts())); n > limit {
 		t.Fatalf("there are %d receipts", n)
 	}
 	e.check(once.Close())
@@ -293,21 +362,36 @@ func TestOnceKeepsFewReceiptsOnALease(t *testing.T) {
 	e.wantNoKeys(e.receipts())
 }
 
-func TestOnceRenewsItsReceipts(t *testing.T) {
-	cluster.Long(t)
+// shortLeases spares a test the minute that receipts last.
+type shortLeases struct{ clientv3.Lease }
+
+func (l shortLeases) Grant(ctx context.Context, _ int64) (*clientv3.LeaseGrantResponse, error) {
+	return l.Lease.Grant(ctx, int64(shortTTL.Seconds()))
+}
+
+func TestOnceRenewsItsReceiptsAndOutlastsTheirExpiry(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()
-	e.newOnce(cli)
-	id := clientv3.LeaseID(e.awaitKeys(e.receipts(), 1)[0].Lease)
-	lowest := int64(60)
-	cluster.Eventually(t, time.Minute, func() error {
-		lease, err := e.admin.TimeToLive(e.ctx, id)
-		if e.check(err); lease.TTL > lowest+5 {
-			return nil
+	cli.Lease = shortLeases{cli.Lease}
+	once := e.newOnce(cli)
+	clock, err := e.admin.Grant(e.ctx, int64(shortTTL.Seconds())+1)
+	e.check(err)
+	e.put(e.name+"clock", "", clientv3.WithLease(clock.ID))
+	e.awaitKeys(e.name+"clock", 0)
+	e.awaitKeys(e.receipts(), 1)
+
+	cli.cutOff()
+	e.awaitKeys(e.receipts(), 0)
+	// The commit begins in the outage, where its first request is lost.
+	cli.onTxn(func(_ context.Context, nth int, _ *pb.TxnRequest, send func() error) error {
+		if nth > 1 {
+			return send()
 		}
-		lowest = min(lowest, lease.TTL)
-		return fmt.Errorf("the TTL has only gone down, to %d", lowest)
+		cli.reconnect()
+		return errReplyLost
 	})
+	e.mustCount(once, "key")
+	e.wantCount("key", 1)
 }
 
 func TestOnceCarriesOnInARestoredCluster(t *testing.T) {
@@ -320,18 +404,10 @@ func TestOnceCarriesOnInARestoredCluster(t *testing.T) {
 	c.RestoreFolders(backup)
 	c.Leader()
 	e.eventually(func() error { _, err := cli.Get(e.ctx, "absent"); return err })
-	// With the receipt back at an older state, an attempt that is merely slow
-	// leaves this commit in doubt.
-	want := int64(1)
-	if _, err := e.count(e.ctx, once, "key"); err != nil {
-		if want = 0; !etcdx.MaybeApplied(err) {
-			t.Fatal(err)
-		}
-	}
-	e.wantCount("key", want)
+	e.countWithoutReceipt(once, "key")
 	cli.loseFirstReplies()
 	e.mustCount(once, "key")
-	e.wantCount("key", want+1)
+	e.wantCount("key", 2)
 	e.wantCount("lost", 0)
 }
 

@@ -42,6 +42,7 @@ func (e *env) awaitValue(key, want string) {
 }
 
 func TestRegisterPutsTheKeyBackAndReportsTheGap(t *testing.T) {
+	t.Parallel()
 	for name, tc := range map[string]struct {
 		remove    func(e *env, lease int64)
 		sameLease bool
