@@ -1,5 +1,5 @@
-// Package soak runs writers, watchers and lock holders against three members
-// with TLS and auth, under random faults, and checks that etcdx hid no loss.
+// Package soak runs writers, watchers, lock holders and the recipes against three
+// members with TLS and auth, under random faults, and checks that etcdx hid no loss.
 //
 //	go test -race ./integration/soak    # one round, about 30 s
 //	go test -race ./integration/soak -v -timeout 20m -duration 15m

@@ -51,8 +51,10 @@ func (r *round) run() {
 	}
 	r.first = last + 1
 
+	recipes := r.startRecipes()
 	faults := r.work()
 	history := r.readHistory()
+	recipes.check(history)
 	report(r.t, checkLinearizable(r.ledger.calls))
 	report(r.t, checkWrites(r.ledger.calls, history))
 	report(r.t, checkDeletes(r.ledger.calls, history))
