@@ -8,7 +8,9 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 )
 
@@ -96,6 +98,61 @@ func BenchmarkIdleWatches(b *testing.B) {
 			runtime.KeepAlive(watches)
 		})
 	})
+}
+
+// BenchmarkStreams gives the cost of watches whose metadata gives each a stream of
+// its own, to open and then for each second of idleness.
+func BenchmarkStreams(b *testing.B) {
+	eachKind(b, func(b *testing.B, k kind) {
+		for _, n := range []int{*scale / 10, *scale} {
+			b.Run(fmt.Sprint("streams=", n), func(b *testing.B) {
+				c := startServer(b)
+				cli := k.connect(b, c)
+				memory, cpu := liveMemory(), clientCPU(b)
+				for i := range n {
+					cli.Watch(metadata.AppendToOutgoingContext(b.Context(), "watch", fmt.Sprint(i)), key)
+				}
+				opening, each := clientCPU(b)-cpu, (liveMemory()-memory)/float64(n)
+
+				cpu = clientCPU(b)
+				for b.Loop() {
+					time.Sleep(time.Second)
+				}
+				b.ReportMetric(float64(clientCPU(b)-cpu)/float64(b.N*n), "idle-cpu-ns/stream/s")
+				b.ReportMetric(float64(opening)/float64(n), "open-cpu-ns/stream")
+				b.ReportMetric(each, "B/stream")
+				requireWatches(b, c, n)
+			})
+		}
+	})
+}
+
+// BenchmarkEndWatches gives the time to tell many watches that their client has closed.
+func BenchmarkEndWatches(b *testing.B) {
+	for _, n := range []int{*scale / 10, *scale} {
+		b.Run(fmt.Sprint("watches=", n), func(b *testing.B) {
+			c := startServer(b)
+			var ending time.Duration
+			for b.Loop() {
+				cli := kind(wrapped).connect(b, c)
+				watcher, watches := etcdx.NewWatcher(cli), make([]clientv3.WatchChan, n)
+				share(b, 100, n, func(i int) error {
+					watches[i] = watcher.Watch(b.Context(), key)
+					return nil
+				})
+				began := time.Now()
+				_ = cli.Close()
+				for _, watch := range watches {
+					if resp := <-watch; resp.Err() == nil {
+						b.Fatalf("got %+v, want an error", resp)
+					}
+				}
+				ending += time.Since(began)
+				_ = watcher.Close()
+			}
+			b.ReportMetric(float64(ending)/float64(b.N*n), "end-ns/watch")
+		})
+	}
 }
 
 // BenchmarkOpenAndResume gives the time to open many watches together over a 20 ms

@@ -50,7 +50,7 @@ type attempt struct {
 		tries           int
 		checking, known bool
 		// old is set for a server before 3.4.25 or 3.5.8. Unless known is set,
-		// another member may have answered.
+		// another member may have answered, or none.
 		old bool
 	}
 }

@@ -22,6 +22,9 @@ const (
 	// limit. Even when asked for fragments, a server sends whole a response that
 	// was ready before the watch's confirmation had gone out.
 	maxOversized = 4
+	// blindLoginInterval spaces out the logins for watches that were denied
+	// permission by a server whose version cannot be learned.
+	blindLoginInterval = time.Minute
 )
 
 // failed takes the error that ended a's stream, or kept it from opening.
@@ -45,10 +48,10 @@ func (g *group) failed(a *attempt, err error) {
 			action = stream.Retry
 		}
 	}
-	switch {
-	case action == stream.Closed:
+	switch action {
+	case stream.Closed:
 		g.endAll(err)
-	case action == stream.Fatal:
+	case stream.Fatal:
 		g.set.endIf(func(w *watch) bool { return len(w.subs) == 0 }, err)
 		g.set.unplaced = false
 		g.giveUp()
@@ -126,13 +129,19 @@ func (g *group) resolveDenied(a *attempt) {
 	}
 	denied := a.denied
 	a.denied = nil
+	maybeStale := len(denied) > 0 && a.version.old && (a.version.known || g.owner.allowBlindLogin())
 	for _, r := range denied {
-		if r.watch.deniedBefore = a.version.old; a.version.old {
+		if r.watch.deniedBefore = maybeStale; maybeStale {
 			g.retryOrFail(a, r, rpctypes.ErrGRPCInvalidAuthToken)
 		} else {
 			g.failWatch(r)
 		}
 	}
+}
+
+func (w *watcher) allowBlindLogin() bool {
+	last, now := w.blindLoginAt.Load(), time.Now()
+	return (last == nil || now.Sub(*last) >= blindLoginInterval) && w.blindLoginAt.CompareAndSwap(last, &now)
 }
 
 // retryOrFail acts on r as if its cause were cause. If another stream could serve

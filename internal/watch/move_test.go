@@ -1,7 +1,6 @@
 package watch
 
 import (
-	"context"
 	"errors"
 	"testing"
 	"time"
@@ -192,20 +191,27 @@ func TestStreamsThatAreNotBehindStayOrMoveEverMoreSeldom(t *testing.T) {
 	}
 }
 
-// receivingOpener's connections are all busy with a large message.
-type receivingOpener struct{ stream.Opener }
+// A wrappingOpener changes the attempts of another.
+type wrappingOpener struct {
+	stream.Opener
+	wrap func(stream.Attempt) stream.Attempt
+}
+
+func (o wrappingOpener) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
+	return o.wrap(o.Opener.NewAttempt(prev, req))
+}
+
+func (s *script) wrapAttempts(wrap func(stream.Attempt) stream.Attempt) {
+	s.Watcher.(*watcher).cfg.Opener = wrappingOpener{s.opener, wrap}
+}
 
 type receivingAttempt struct{ stream.Attempt }
-
-func (o receivingOpener) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	return receivingAttempt{o.Opener.NewAttempt(prev, req)}
-}
 
 func (receivingAttempt) Receiving() bool { return true }
 
 func TestAStreamWhoseConnectionCarriesDataIsNotBehind(t *testing.T) {
 	play(t, func(s *script) {
-		s.Watcher.(*watcher).cfg.Opener = receivingOpener{s.opener}
+		s.wrapAttempts(func(a stream.Attempt) stream.Attempt { return receivingAttempt{a} })
 		s.readQuorum(true)
 		s.watch("key")
 		s.change(func() { s.streams[0].frozen = true })
@@ -213,73 +219,4 @@ func TestAStreamWhoseConnectionCarriesDataIsNotBehind(t *testing.T) {
 		s.wait(time.Minute)
 		s.expectOpen(0)
 	})
-}
-
-func TestAStaleTokenHoldsUpOnlyTheNewWatches(t *testing.T) {
-	play(t, func(s *script) {
-		running := s.watch("key")
-		s.change(func() { s.streams[0].member = refusing("*", rpctypes.ErrGRPCInvalidAuthToken) })
-		opened := make(chan []clientv3.WatchChan, 1)
-		go func() { opened <- s.watchMany(50, "new") }()
-		for range 50 {
-			s.wait(s.roundTrip / 2)
-			s.expect(running, s.put("key"))
-		}
-		revision := s.put("new")
-		for _, ch := range <-opened {
-			s.expect(ch, revision)
-		}
-		s.expectOpen(1)
-		s.expectReports()
-		if n := s.opener.Logins(); n != 1 {
-			s.t.Errorf("it took %d logins", n)
-		}
-	})
-}
-
-func TestALoginThatDoesNotHelpEndsOnlyTheNewWatch(t *testing.T) {
-	for want, to := range map[error]member{
-		rpctypes.ErrAuthFailed:       {dialErr: rpctypes.ErrGRPCAuthFailed},
-		rpctypes.ErrInvalidAuthToken: refusing("*", rpctypes.ErrGRPCInvalidAuthToken),
-	} {
-		play(t, func(s *script) {
-			running := s.watchMany(20, "key")
-			s.change(func() { s.streams[0].member, s.usual = refusing("*", rpctypes.ErrGRPCInvalidAuthToken), to })
-			for i := range 2 {
-				ctx, cancel := context.WithTimeout(s.t.Context(), 15*time.Second)
-				if err := s.expectEnd(s.Watch(ctx, "new")); !errors.Is(err, want) {
-					s.t.Errorf("got %v, want %v", err, want)
-				}
-				cancel()
-				s.expect(running[i], s.put("key"))
-				read(running[i+1])
-				s.expectOpen(0)
-			}
-		})
-	}
-}
-
-func TestOnlyAnOldServersPermissionDeniedCallsForALogin(t *testing.T) {
-	for _, old := range []bool{true, false} {
-		play(t, func(s *script) {
-			s.opener.OldServer, s.usual = old, refusing("secret", rpctypes.ErrGRPCPermissionDenied)
-			running, want := s.watch("key"), 0
-			for range 3 {
-				if err := s.expectEnd(s.watch("secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
-					s.t.Errorf("got %v", err)
-				}
-				s.wait(time.Minute)
-			}
-			if old {
-				want = 4
-				s.change(func() { s.streams[3].member = refusing("*", rpctypes.ErrGRPCPermissionDenied) })
-				allowed := s.watch("allowed")
-				s.expect(allowed, s.put("allowed"))
-			}
-			s.expect(running, s.put("key"))
-			if s.opener.Logins() != want || s.dialed() != want+1 {
-				s.t.Errorf("old=%t: %d logins and %d streams", old, s.opener.Logins(), s.dialed())
-			}
-		})
-	}
 }

@@ -11,6 +11,8 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -38,6 +40,8 @@ type watcher struct {
 	cfg     Config
 	closed  chan struct{}
 	running sync.WaitGroup
+
+	blindLoginAt atomic.Pointer[time.Time]
 
 	mu     sync.Mutex
 	groups map[string]*group // by context metadata; nil once closed
