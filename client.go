@@ -2,157 +2,97 @@ package etcdx
 
 import (
 	"context"
-	"sync/atomic"
-	"time"
+	"strings"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/connectivity"
 
-	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/forward"
 	"github.com/etcdx/etcdx/internal/lease"
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/transport"
 )
 
-// defaultOpenTimeout stands in for an unset DialTimeout, as it does in
-// clientv3's lease client.
-const defaultOpenTimeout = 5 * time.Second
+// New returns a client for cfg, as clientv3.New does, and leaves cfg as it is.
+// Blanks around an endpoint and empty entries are ignored.
+//
+// If cfg.DialTimeout is set, New waits until one endpoint is connected, and
+// otherwise returns a [*DialError] with each endpoint's cause. It does not wait
+// out the timeout if every endpoint has refused a certificate, or had its own
+// refused. The package documentation lists the other differences.
+func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
+	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
+	o := options{transport.Options{HealthInterval: defaultHealthInterval}}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&o)
+		}
+	}
+	ctx := cfg.Context
+	if ctx == nil {
+		ctx = context.Background()
+	}
+	c := &client{Client: transport.New(cfg, o.Options, errorTypes)}
+	cli, err := c.Start(context.WithValue(ctx, clientKey{}, c), c.wrap)
+	if err != nil {
+		return nil, c.ToUserError(err)
+	}
+	return cli, nil
+}
+
+// NewFromURL returns a client for one endpoint.
+func NewFromURL(url string) (*clientv3.Client, error) {
+	return NewFromURLs([]string{url})
+}
+
+// NewFromURLs returns a client for several endpoints.
+func NewFromURLs(urls []string) (*clientv3.Client, error) {
+	return New(clientv3.Config{Endpoints: urls})
+}
+
+// NewKV is the counterpart of clientv3.NewKV, which builds on the bare
+// connection and so returns errors without a status.
+func NewKV(c *clientv3.Client) clientv3.KV {
+	return forward.KV(clientv3.NewKV(c), clientOf(c).Finish)
+}
+
+func cleanEndpoints(endpoints []string) []string {
+	var clean []string
+	for _, ep := range endpoints {
+		if ep = strings.TrimSpace(ep); ep != "" {
+			clean = append(clean, ep)
+		}
+	}
+	return clean
+}
 
 // client is what etcdx knows about a clientv3.Client. It travels in the
 // client's context, where it is safe from a program that replaces the fields.
 type client struct {
-	options
-	cfg  clientv3.Config // the caller's; zero for a plain clientv3 client
-	pool *pool.Pool
-
-	// cli is nil until clientv3.New has returned, by when conn may have carried
-	// a login.
-	cli  atomic.Pointer[clientv3.Client]
-	conn atomic.Pointer[grpc.ClientConn]
-	// closed ends after Close, on a client from New. The client's own context
-	// also ends with Config.Context, which watches and leases outlive.
-	closed     context.Context
-	markClosed context.CancelFunc
-
-	// A caller's grpc.WithUnaryInterceptor or WithStreamInterceptor displaces
-	// clientv3's, which is what logs in. These are set once that has been seen.
-	unaryDisplaced, streamDisplaced atomic.Bool
-
-	// freshRefusals counts the new tokens that were refused in a row.
-	freshRefusals atomic.Int32
-
-	opener opener
-	token  tokenCache
+	*transport.Client
 	leases lease.Registry
 }
 
 type clientKey struct{}
 
-func newClient(cfg clientv3.Config, opts []Option) *client {
-	c := &client{cfg: cfg, options: options{healthInterval: defaultHealthInterval}}
-	for _, opt := range opts {
-		if opt != nil {
-			opt(&c.options)
-		}
-	}
-	c.opener.c = c
-	c.closed, c.markClosed = context.WithCancel(context.Background())
-	c.pool = pool.New(pool.Config{Interval: c.healthInterval, Probe: c.probe, Changed: c.logMember})
-	return c
-}
+var errorTypes = transport.Errors{Dial: newDialError, Quorum: newQuorumError}
 
-// clientOf returns the state of a client from New. For any other it returns a
-// stand-in with the default options, and a pool that knows no members.
+// clientOf returns the state of a client from New, or a stand-in for any other.
 func clientOf(cli *clientv3.Client) *client {
 	if ctx := cli.Ctx(); ctx != nil {
 		// Another client may have been given this one's context.
-		if c, ok := ctx.Value(clientKey{}).(*client); ok && c.conn.Load() == cli.ActiveConnection() {
+		if c, ok := ctx.Value(clientKey{}).(*client); ok && c.Serves(cli) {
 			return c
 		}
 	}
-	c := &client{pool: new(pool.Pool), closed: context.Background()}
-	c.opener.c = c
-	c.cli.Store(cli)
-	c.conn.Store(cli.ActiveConnection())
-	return c
+	return &client{Client: transport.Adopt(cli, errorTypes)}
 }
 
-func (c *client) attach(cli *clientv3.Client) {
-	conn := cli.ActiveConnection()
-	c.conn.Store(conn)
-	c.cli.Store(cli)
-	context.AfterFunc(cli.Ctx(), func() {
-		for s := conn.GetState(); s != connectivity.Shutdown; s = conn.GetState() {
-			conn.WaitForStateChange(context.Background(), s)
-		}
-		c.markClosed()
-		c.pool.Release()
-	})
-}
-
-// isClosing reports whether Close has begun, or Config.Context has ended.
-func (c *client) isClosing() bool {
-	ctx := c.cli.Load().Ctx()
-	return ctx != nil && ctx.Err() != nil
-}
-
-func (c *client) isClosed() bool {
-	conn := c.conn.Load()
-	return conn != nil && conn.GetState() == connectivity.Shutdown
-}
-
-func (c *client) logger() *zap.Logger {
-	if cli := c.cli.Load(); cli != nil && cli.GetLogger() != nil {
-		return cli.GetLogger()
-	}
-	if c.cfg.Logger != nil {
-		return c.cfg.Logger
-	}
-	return zap.NewNop()
-}
-
-func (c *client) logMember(addr string, now pool.Condition, err error) {
-	member := zap.String("address", cause.Redact(addr, addr))
-	switch now {
-	case pool.Healthy:
-		c.logger().Info("etcdx: member is back", member)
-	case pool.Unreachable:
-		c.logger().Warn("etcdx: member is unreachable", member, zap.String("cause", cause.Redact(cause.Describe(err), addr)))
-	default:
-		c.logger().Warn("etcdx: member is "+now.String(), member)
-	}
-}
-
-func (c *client) endpoints() []string {
-	if cli := c.cli.Load(); cli != nil {
-		return cli.Endpoints()
-	}
-	return c.cfg.Endpoints
-}
-
-func (c *client) openTimeout() time.Duration {
-	if c.cfg.DialTimeout > 0 {
-		return c.cfg.DialTimeout
-	}
-	return defaultOpenTimeout
-}
-
-// callOptions returns the options that clientv3 passes with each call, such as
-// the message size limits. It keeps them private, but shows them to any stub.
-func callOptions(cli *clientv3.Client) []grpc.CallOption {
-	var spy optionSpy
-	_, _ = clientv3.NewKVFromKVClient(&spy, cli).Compact(context.Background(), 0)
-	return spy.opts
-}
-
-type optionSpy struct {
-	pb.KVClient
-	opts []grpc.CallOption
-}
-
-func (s *optionSpy) Compact(_ context.Context, _ *pb.CompactionRequest, opts ...grpc.CallOption) (*pb.CompactionResponse, error) {
-	s.opts = opts
-	return nil, nil
+// wrap replaces each of cli's services with etcdx's.
+func (c *client) wrap(cli *clientv3.Client) {
+	cli.KV = forward.KV(cli.KV, c.Finish)
+	cli.Cluster = forward.Cluster(cli.Cluster, c.Finish)
+	cli.Maintenance = forward.Maintenance(cli.Maintenance, c.Finish)
+	cli.Auth = c.Auth(forward.Auth(cli.Auth, c.Finish))
+	// clientv3's watcher and lessor hold nothing until they are first used.
+	cli.Watcher = c.newWatcher(cli)
+	cli.Lease = c.newLease(cli, true)
 }

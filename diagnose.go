@@ -6,6 +6,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/diagnose"
 )
 
@@ -113,4 +114,16 @@ type Warning struct {
 	Endpoint string `json:"endpoint,omitempty"`
 	Cause    string `json:"cause"`
 	Hint     string `json:"hint,omitempty"`
+}
+
+func newUndialed(cfg clientv3.Config) (*clientv3.Client, error) {
+	return New(cfg, WithLazyDial(), WithHealthInterval(0))
+}
+
+func awaitConnection(ctx context.Context, cli *clientv3.Client) (causes []cause.Endpoint, connected bool) {
+	c := clientOf(cli)
+	ctx, cancel := context.WithTimeout(ctx, c.OpenTimeout())
+	defer cancel()
+	_, causes, connected = c.AwaitConnection(ctx)
+	return causes, connected
 }

@@ -157,14 +157,21 @@ func TestNewWaitsForOneEndpointAlthoughAnotherHasABadCertificate(t *testing.T) {
 
 func TestAFailedDialPointsOutASlipInTheEndpoint(t *testing.T) {
 	t.Parallel()
-	cfg := dialOnly(refuseDial, "a:2379,b:2379", "etcd-0", "http://etcd-0", "tcp://etcd-0:2379", "[::1]:2379")
+	malformed := func(_ context.Context, addr string) (net.Conn, error) {
+		if addr == "[::1]:2379" || addr == "etcd-pod" {
+			return nil, errStubRefused
+		}
+		return nil, &net.AddrError{Err: "malformed"}
+	}
+	cfg := dialOnly(malformed, "a:2379,b:2379", "etcd-0", "http://etcd-0", "tcp://etcd-0:2379", "[::1]:2379", "etcd-pod")
 	cfg.DialTimeout = time.Second
 	checkText(t, mustFailNew(t, cfg), `etcdx: no connection to etcd: context deadline exceeded
-  a:2379,b:2379: connection refused; this looks like a comma-joined list: give each endpoint as an entry of its own
-  etcd-0: connection refused; the endpoint has no port: etcd's client port is usually 2379
-  http://etcd-0: connection refused; the endpoint has no port: etcd's client port is usually 2379
-  tcp://etcd-0:2379: connection refused; unknown scheme "tcp": use http, https, unix or unixs
-  [::1]:2379: `+refusedText)
+  a:2379,b:2379: malformed; this looks like a comma-joined list: give each endpoint as an entry of its own
+  etcd-0: malformed; the endpoint has no port: etcd's client port is usually 2379
+  http://etcd-0: malformed; the endpoint has no port: etcd's client port is usually 2379
+  tcp://etcd-0:2379: malformed; unknown scheme "tcp": use http, https, unix or unixs
+  [::1]:2379: `+refusedText+`
+  etcd-pod: `+refusedText) // to its dialer, a name with no port makes sense
 }
 
 func TestNoEndpointIsRejectedBeforeItIsDialled(t *testing.T) {

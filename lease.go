@@ -2,7 +2,6 @@ package etcdx
 
 import (
 	"context"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -22,7 +21,7 @@ var ErrLeaseUncertain = lease.ErrUncertain
 // than the TTL after the last acknowledged renewal was sent. If that time has
 // passed already, KeepAlive waits up to a second for a renewal before it returns.
 func NewLease(c *clientv3.Client) clientv3.Lease {
-	return clientOf(c).newLease(false)
+	return clientOf(c).newLease(c, false)
 }
 
 // LeaseContext keeps a lease alive, and returns a context that ends when the
@@ -41,32 +40,16 @@ func NewLease(c *clientv3.Client) clientv3.Lease {
 // It goes through c.Lease. If that is clientv3's own, the TTL is counted from
 // each reply, and so the context may end a round trip too late.
 func LeaseContext(ctx context.Context, c *clientv3.Client, id clientv3.LeaseID) (context.Context, context.CancelFunc, error) {
-	return lease.Context(ctx, leaseClient{clientOf(c)}, c.Lease, id)
+	return lease.Context(ctx, clientOf(c), c.Lease, id)
 }
 
 // newLease returns a lease client. main is set for the one that New installs.
-func (c *client) newLease(main bool) clientv3.Lease {
-	return lease.New(forward.Lease(clientv3.NewLease(c.cli.Load()), c.finish), lease.Config{
-		Client:      leaseClient{c},
-		Opener:      &c.opener,
+func (c *client) newLease(cli *clientv3.Client, main bool) clientv3.Lease {
+	return lease.New(forward.Lease(clientv3.NewLease(cli), c.Finish), lease.Config{
+		Client:      c.Client,
+		Opener:      c.Client,
 		Registry:    &c.leases,
-		DialTimeout: c.cfg.DialTimeout,
+		DialTimeout: c.DialTimeout(),
 		Main:        main,
 	})
-}
-
-// leaseClient implements lease.Client.
-type leaseClient struct{ c *client }
-
-func (l leaseClient) ToUserError(err error) error    { return l.c.present(err) }
-func (l leaseClient) WithDialCauses(err error) error { return l.c.withDialCauses(err) }
-func (l leaseClient) Closing() bool                  { return l.c.isClosing() }
-func (l leaseClient) Closed() bool                   { return l.c.isClosed() }
-func (l leaseClient) OpenTimeout() time.Duration     { return l.c.openTimeout() }
-
-func (l leaseClient) DialCauses(stopped error) error {
-	if err := l.c.dialCauses(stopped); err != nil {
-		return err
-	}
-	return nil
 }

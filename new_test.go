@@ -198,7 +198,7 @@ func TestAnOutageIsLoggedWhenItBeginsAndEndsAndNotOnEachRetry(t *testing.T) {
 		t.Error(err)
 	}
 	want := []string{
-		"warn etcdx: member is unreachable map[address:etcd-0:2379 cause:connection refused]",
+		"warn etcdx: member is unreachable map[address:etcd-0:2379 cause:" + refusedText + "]",
 		"info etcdx: member is back map[address:etcd-0:2379]",
 	}
 	if got := logs.own(); !slices.Equal(got, want) {

@@ -1,15 +1,16 @@
 package etcdx
 
-import "time"
+import (
+	"time"
+
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/transport"
+)
 
 // An Option changes how [New] builds a client.
 type Option func(*options)
 
-type options struct {
-	plainErrors    bool
-	lazyDial       bool
-	healthInterval time.Duration
-}
+type options struct{ transport.Options }
 
 const defaultHealthInterval = time.Second
 
@@ -18,22 +19,46 @@ const defaultHealthInterval = time.Second
 // working. New still returns a [DialError], and watches and leases recover
 // just the same. By default errors carry a status or their dial causes.
 func WithPlainErrors() Option {
-	return func(o *options) { o.plainErrors = true }
+	return func(o *options) { o.PlainErrors = true }
 }
 
 // WithLazyDial makes New return when clientv3's would: at once, or after the
 // login if there is a password. By default New waits for a connection if
 // Config.DialTimeout is set.
 func WithLazyDial() Option {
-	return func(o *options) { o.lazyDial = true }
+	return func(o *options) { o.LazyDial = true }
 }
 
-// WithHealthInterval sets the time between probes of a member that is in use.
-// The default is 1 s. Zero or less turns member health off: nothing is probed,
-// avoided or moved, and a connection that goes dark is not replaced.
+// WithHealthInterval sets how long a member that has shown a quorum is trusted,
+// and so the time between probes of one that is in doubt. A member that only
+// carries streams is probed at 2.5 times that. The default is 1 s.
 //
-// Probes pass through the caller's interceptors, as calls of
-// grpc.health.v1.Health/Check.
+// Zero or less turns member health off: nothing is probed, avoided, held or
+// moved, a half-open connection is not replaced, and a member of another cluster
+// is not kept from calls.
+//
+// Probes pass through the caller's interceptors, where [IsProbe] recognizes them.
 func WithHealthInterval(d time.Duration) Option {
-	return func(o *options) { o.healthInterval = d }
+	return func(o *options) { o.HealthInterval = d }
+}
+
+// WithDeadlineCauses makes a call whose deadline passed for want of a quorum
+// return a [*QuorumError], which matches context.DeadlineExceeded with errors.Is.
+// By default such a call returns the context's error itself. [WithPlainErrors]
+// overrides this option.
+func WithDeadlineCauses() Option {
+	return func(o *options) { o.DeadlineCauses = true }
+}
+
+// WithObserver has f called for each [Event], one at a time and in order, on a
+// goroutine of the client's. If f blocks, it holds nothing up: about a thousand
+// events wait for it, later ones are dropped, and it gets an [EventsDropped] in
+// their place. f may be called before New returns and after Close. By default
+// events only go to the log.
+func WithObserver(f func(Event)) Option {
+	return func(o *options) {
+		if o.Observer = nil; f != nil {
+			o.Observer = func(e event.Event) { f(publicEvent(e)) }
+		}
+	}
 }

@@ -105,7 +105,8 @@ func TestSafeToRetryRefusesSuccessEndedContextsAndProbes(t *testing.T) {
 			t.Errorf("a read may be repeated after %v", err)
 		}
 	}
-	if etcdx.SafeToRetry(healthpb.Health_Check_FullMethodName, &healthpb.HealthCheckRequest{}, rpctypes.ErrGRPCNoLeader) {
+	if etcdx.SafeToRetry(healthpb.Health_Check_FullMethodName, &healthpb.HealthCheckRequest{}, rpctypes.ErrGRPCNoLeader) ||
+		etcdx.SafeToRetry(pb.KV_Range_FullMethodName, &pb.RangeRequest{Key: []byte{0}, CountOnly: true}, rpctypes.ErrGRPCNoLeader) {
 		t.Error("a health probe may be repeated")
 	}
 }
@@ -138,7 +139,8 @@ func TestTheExampleInterceptorRetriesOnlyWhatClientv3DoesNot(t *testing.T) {
 			cfg := server.config()
 			cfg.MaxUnaryRetries = clientv3Attempts
 			cfg.DialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(retrySafely)}
-			_, err := mustNew(t, cfg).Do(contextFor(t, ample), tc.op)
+			// Member health would add attempts of its own.
+			_, err := mustNew(t, cfg, etcdx.WithHealthInterval(0)).Do(contextFor(t, ample), tc.op)
 			if (err != nil) != (tc.failures == always) {
 				t.Errorf("the call returned %v", err)
 			}

@@ -13,7 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/etcdx/etcdx"
 )
@@ -57,8 +57,8 @@ func (s *stubServer) stop() { s.server.Stop() }
 
 func (s *stubServer) serve(_ any, stream grpc.ServerStream) error {
 	method, _ := grpc.MethodFromServerStream(stream)
-	if method == healthpb.Health_Check_FullMethodName {
-		return stream.SendMsg(&healthpb.HealthCheckResponse{Status: healthpb.HealthCheckResponse_SERVING})
+	if len(metadata.ValueFromIncomingContext(stream.Context(), "etcdx-probe")) > 0 {
+		return stream.SendMsg(&pb.StatusResponse{}) // which is empty, and so suits any method
 	}
 	s.mu.Lock()
 	s.calls[method]++

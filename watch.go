@@ -14,15 +14,15 @@ import (
 // Its watches deliver every event once and in order, until their context ends,
 // the watcher closes, or they report why they cannot go on.
 func NewWatcher(c *clientv3.Client) clientv3.Watcher {
-	return clientOf(c).newWatcher()
+	return clientOf(c).newWatcher(c)
 }
 
-func (c *client) newWatcher() clientv3.Watcher {
+func (c *client) newWatcher(cli *clientv3.Client) clientv3.Watcher {
 	return watch.New(watch.Config{
-		Opener:   &c.opener,
-		Closed:   c.closed,
-		Logger:   c.logger,
-		Upstream: clientv3.NewWatcher(c.cli.Load()),
+		Opener:   c.Client,
+		Closed:   c.Lifetime(),
+		Logger:   c.Logger,
+		Upstream: clientv3.NewWatcher(cli),
 	})
 }
 
@@ -36,12 +36,12 @@ func (c *client) newWatcher() clientv3.Watcher {
 func OpenWatch(ctx context.Context, c *clientv3.Client, key string, opts ...clientv3.OpOption) (clientv3.WatchChan, error) {
 	state := clientOf(c)
 	ch, err := watch.Open(ctx, c, watch.OpenConfig{
-		Timeout:  state.openTimeout(),
-		Closed:   state.closed,
-		TimedOut: func(ctxErr, last error) error { return state.timedOut(ctxErr, "opening a watch", last) },
+		Timeout:  state.OpenTimeout(),
+		Closed:   state.Lifetime(),
+		TimedOut: func(ctxErr, last error) error { return state.TimedOut(ctxErr, "opening a watch", last) },
 	}, key, opts...)
 	if err != nil {
-		return nil, state.present(err)
+		return nil, state.ToUserError(err)
 	}
 	return ch, nil
 }

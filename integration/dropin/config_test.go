@@ -169,7 +169,7 @@ func TestRetrySettingsReachClientv3(t *testing.T) {
 	t.Parallel()
 	var attempts atomic.Int32
 	failReads := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-		if method != pb.KV_Range_FullMethodName {
+		if method != pb.KV_Range_FullMethodName || etcdx.IsProbe(ctx) {
 			return invoke(ctx, method, req, reply, cc, opts...)
 		}
 		attempts.Add(1)

@@ -38,7 +38,7 @@ func TestEachFailureIsPutInPlainWordsWithWhatToCheck(t *testing.T) {
 		running = "check that etcd is running and listens for clients there"
 		hung    = "check the address, firewalls on the way, and that the member is not hung or still starting"
 		port    = "check that this is etcd's client port, not its metrics or peer port"
-		useTLS  = "the port likely expects TLS: use https:// and a TLS config, or check any proxy on the way"
+		useTLS  = "check that etcd is running behind any proxy on the way"
 	)
 	for _, tc := range []struct {
 		err        error

@@ -19,15 +19,17 @@ type Attempt struct {
 	// CustomDialer is set if the caller dials, and so may give an endpoint any
 	// meaning.
 	CustomDialer bool
+	// WrongScheme is set if the other kind of handshake, with TLS in place of
+	// plain text or the reverse, got an answer there.
+	WrongScheme bool
 }
 
-// FailedTLS reports whether TLS is what failed, certainly or likely. If only
-// one side speaks TLS, all that the client sees is a closed connection. A
-// proxy whose backend is down looks the same, so the guess is made only for an
-// endpoint that has never worked.
+// FailedTLS reports whether TLS is what failed. If only one side speaks TLS, all
+// that the client sees is a closed connection, and a proxy whose backend is down
+// looks the same. Only the other handshake tells them apart.
 func (a Attempt) FailedTLS() bool {
 	k := KindOf(a.Err)
-	return k.TLS() || k == HungUp && !a.HasWorked
+	return k.TLS() || k == HungUp && a.WrongScheme
 }
 
 // Hint says what to check, or nothing. The endpoint is as the caller wrote it.
@@ -35,7 +37,8 @@ func (a Attempt) FailedTLS() bool {
 // endpoint is an http:// URL.
 func (a Attempt) Hint(endpoint string, droppedTLS bool) string {
 	k := KindOf(a.Err)
-	if !k.TLS() && !a.HasWorked {
+	// A custom dialer may give any text a meaning, unless it says that it cannot.
+	if !k.TLS() && !a.HasWorked && (!a.CustomDialer || k == BadAddress) {
 		if hint := addressHint(endpoint); hint != "" {
 			return hint
 		}
@@ -68,14 +71,16 @@ func (a Attempt) Hint(endpoint string, droppedTLS bool) string {
 
 func (a Attempt) hungUpHint(droppedTLS bool) string {
 	switch {
-	case a.HasWorked:
+	case !a.WrongScheme && a.TLS && !a.HasWorked:
+		return "check that etcd is running behind any proxy on the way, and that it accepts the client certificate"
+	case !a.WrongScheme:
 		return "check that etcd is running behind any proxy on the way"
 	case a.TLS:
-		return "the port likely serves plain text, not TLS: check the scheme, then the client certificate and any proxy on the way"
+		return "the port likely serves plain text, not TLS: use http://, or turn TLS on in etcd"
 	case droppedTLS:
 		return "the port likely expects TLS, and an http:// first endpoint turns TLS off for all endpoints: use https://"
 	default:
-		return "the port likely expects TLS: use https:// and a TLS config, or check any proxy on the way"
+		return "the port likely expects TLS: use https:// and a TLS config"
 	}
 }
 
@@ -93,8 +98,7 @@ func certificateHint(err error) string {
 	}
 }
 
-// addressHint points out a slip in how an endpoint is written. A custom dialer
-// may give any of these a meaning, so they count only after a dial has failed.
+// addressHint points out a slip in how an endpoint is written.
 func addressHint(endpoint string) string {
 	if isSocket(endpoint) {
 		return ""

@@ -49,16 +49,17 @@ func TestAnEndpointThatReachedAServerIsNotBlamed(t *testing.T) {
 	}
 }
 
-func TestAHangUpIsBlamedOnTLSOnlyWhereNothingEverWorked(t *testing.T) {
+func TestAHangUpIsBlamedOnTLSOnlyIfTheOtherHandshakeWorks(t *testing.T) {
 	for _, tc := range []struct {
 		attempt               Attempt
 		droppedTLS, failedTLS bool
 		hint                  string
 	}{
 		{Attempt{Err: io.EOF, HasWorked: true}, true, false, "check that etcd is running behind any proxy on the way"},
-		{Attempt{Err: io.EOF, TLS: true}, false, true,
-			"the port likely serves plain text, not TLS: check the scheme, then the client certificate and any proxy on the way"},
-		{Attempt{Err: io.EOF}, true, true,
+		{Attempt{Err: io.EOF}, false, false, "check that etcd is running behind any proxy on the way"},
+		{Attempt{Err: io.EOF, TLS: true, WrongScheme: true}, false, true,
+			"the port likely serves plain text, not TLS: use http://, or turn TLS on in etcd"},
+		{Attempt{Err: io.EOF, WrongScheme: true}, true, true,
 			"the port likely expects TLS, and an http:// first endpoint turns TLS off for all endpoints: use https://"},
 	} {
 		if hint := tc.attempt.Hint("etcd-0:2379", tc.droppedTLS); hint != tc.hint || tc.attempt.FailedTLS() != tc.failedTLS {

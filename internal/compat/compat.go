@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 )
 
@@ -39,6 +40,19 @@ func (s *optionSpy) Compact(_ context.Context, _ *pb.CompactionRequest, opts ...
 func InsideInterceptor(ctx context.Context) bool {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	return len(md[rpctypes.MetadataClientAPIVersionKey]) > 0
+}
+
+// Resends reports whether clientv3 answers a failure with this code by sending a
+// write of this method again, although its context is alive.
+func Resends(method string, code codes.Code) bool {
+	switch code {
+	case codes.DeadlineExceeded, codes.Canceled:
+		return true
+	case codes.Unavailable:
+		return method == pb.Maintenance_MoveLeader_FullMethodName || method == pb.Maintenance_Alarm_FullMethodName
+	default:
+		return false
+	}
 }
 
 // WatchOptions is what the arguments of a Watch call ask for.

@@ -125,7 +125,7 @@ func (e *endpointCheck) failDial(ep cause.Endpoint) {
 	switch kind := cause.KindOf(ep.Err); {
 	case kind == cause.BadAddress, kind == cause.UnknownHost:
 		failed = stageAddress
-	case kind.TLS(), kind == cause.HungUp:
+	case ep.FailedTLS:
 		failed = stageTLS
 		e.pass(stageAddress, stageConnection)
 	case kind == cause.NotGRPC:
@@ -134,7 +134,7 @@ func (e *endpointCheck) failDial(ep cause.Endpoint) {
 	default:
 		failed = stageConnection
 		// With a host name, a timeout may have been in DNS, so the address stays unchecked.
-		if kind == cause.Refused || isIPAndPort(e.endpoint) {
+		if kind == cause.Refused || kind == cause.HungUp || isIPAndPort(e.endpoint) {
 			e.pass(stageAddress)
 		}
 	}

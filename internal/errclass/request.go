@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 )
 
 // ReadOnly reports whether req, a request of this gRPC method, changes nothing.
@@ -46,4 +47,15 @@ func opWrites(op *pb.RequestOp) bool {
 		return txnWrites(txn)
 	}
 	return op.GetRequestRange() == nil
+}
+
+// ProbeRequest returns the read with which etcdx checks for a quorum. It counts
+// one key that is hardly ever there.
+func ProbeRequest() *pb.RangeRequest { return &pb.RangeRequest{Key: []byte{0}, CountOnly: true} }
+
+// IsProbe reports whether req is a health check, whose failure is its result.
+func IsProbe(method string, req any) bool {
+	r, ok := req.(*pb.RangeRequest)
+	return method == healthpb.Health_Check_FullMethodName ||
+		ok && r != nil && r.CountOnly && string(r.Key) == "\x00" && len(r.RangeEnd) == 0 && r.Revision == 0
 }

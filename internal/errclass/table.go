@@ -63,7 +63,7 @@ var knownErrors = []knownError{
 	server(rpctypes.ErrGRPCNotLeader, LeaderChange, notApplied),
 	server(rpctypes.ErrGRPCLeaderChanged, LeaderChange, notApplied),
 	server(rpctypes.ErrGRPCTimeoutDueToLeaderFail, LeaderChange, maybeApplied),
-	unnamed("raft proposal dropped", codes.Unavailable, LeaderChange, notApplied),
+	unnamed(proposalDropped, codes.Unavailable, LeaderChange, notApplied),
 	unnamed("not a primary lessor", codes.Unavailable, LeaderChange, notApplied),
 
 	server(rpctypes.ErrGRPCTimeout, Unavailable, maybeApplied),
@@ -208,3 +208,9 @@ func unnamed(text string, code codes.Code, class Class, o outcome) knownError {
 func local(text string, code codes.Code, class Class, o outcome) knownError {
 	return knownError{text: text, class: class, outcome: o, status: status.New(code, text)}
 }
+
+const proposalDropped = "raft proposal dropped"
+
+// ProposalDropped reports whether raft refused a write without reading it, as it
+// does during a leadership transfer.
+func ProposalDropped(err error) bool { return Inspect(err).ServerText() == proposalDropped }

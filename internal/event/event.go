@@ -22,12 +22,24 @@ const (
 	StreamInterrupted
 )
 
+var kindLabels = [...]string{
+	"member_changed", "call_retried", "stream_moved", "stream_resumed", "lease_lost", "cluster_changed", "events_dropped",
+}
+
+func (k Kind) String() string {
+	if k < 0 || int(k) >= len(kindLabels) {
+		return "unknown"
+	}
+	return kindLabels[k]
+}
+
 // An Event is one piece of news. Fields that do not apply are zero.
 type Event struct {
 	Kind     Kind
 	Endpoint string
-	State    health.State
-	Method   string
+	// State is the member's new state, and Was the one before.
+	State, Was health.State
+	Method     string
 	// Leases were lost together. The log gets one line for all of them, and the
 	// observer an event for each.
 	Leases []int64

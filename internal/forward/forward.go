@@ -9,17 +9,17 @@ package forward
 import (
 	"context"
 
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/balancer"
 )
 
 // Finish turns the error of a failed call into the one that its caller gets.
-type Finish func(call *pool.Call, err error) error
+type Finish func(call *balancer.Call, err error) error
 
-func begin(ctx context.Context) *pool.Call {
-	return pool.NewCall(ctx, pool.Route{})
+func begin(ctx context.Context) *balancer.Call {
+	return balancer.NewCall(ctx)
 }
 
-func (f Finish) end(call *pool.Call, err error) error {
+func (f Finish) end(call *balancer.Call, err error) error {
 	if err == nil {
 		return nil
 	}

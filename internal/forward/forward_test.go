@@ -9,7 +9,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/balancer"
 )
 
 var errFinished = errors.New("finished")
@@ -35,7 +35,7 @@ func (f *fakeMaintenance) SnapshotWithVersion(context.Context) (*clientv3.Snapsh
 func TestASuccessIsPassedOnUntouched(t *testing.T) {
 	type key struct{}
 	next := new(fakeMaintenance)
-	w := Maintenance(next, func(*pool.Call, error) error { return errFinished })
+	w := Maintenance(next, func(*balancer.Call, error) error { return errFinished })
 	resp, err := w.Status(context.WithValue(t.Context(), key{}, "kept"), "up")
 	if resp != &next.resp || err != nil || next.ctx.Value(key{}) != "kept" {
 		t.Errorf("got %v, %v, with the context value %v", resp, err, next.ctx.Value(key{}))
@@ -44,9 +44,9 @@ func TestASuccessIsPassedOnUntouched(t *testing.T) {
 
 func TestAFailureIsFinishedWithTheRecordOfItsOwnCall(t *testing.T) {
 	next := new(fakeMaintenance)
-	var calls []*pool.Call
-	w := Maintenance(next, func(call *pool.Call, err error) error {
-		if call != pool.CallOf(next.ctx) || call.Endpoint != "down" || !errors.Is(err, io.ErrClosedPipe) {
+	var calls []*balancer.Call
+	w := Maintenance(next, func(call *balancer.Call, err error) error {
+		if call != balancer.CallOf(next.ctx) || call.Endpoint != "down" || !errors.Is(err, io.ErrClosedPipe) {
 			t.Errorf("finishing %v with the record %p for %q", err, call, call.Endpoint)
 		}
 		calls = append(calls, call)
@@ -65,7 +65,7 @@ func TestAFailureIsFinishedWithTheRecordOfItsOwnCall(t *testing.T) {
 }
 
 func TestASnapshotReadsToItsEnd(t *testing.T) {
-	w := Maintenance(new(fakeMaintenance), func(_ *pool.Call, err error) error { return err })
+	w := Maintenance(new(fakeMaintenance), func(_ *balancer.Call, err error) error { return err })
 	resp, err := w.SnapshotWithVersion(t.Context())
 	if err != nil {
 		t.Fatal(err)

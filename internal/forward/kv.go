@@ -5,7 +5,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/balancer"
 )
 
 // KV returns next with its errors passed through finish.
@@ -55,7 +55,7 @@ func (w *kv) Do(ctx context.Context, op clientv3.Op) (clientv3.OpResponse, error
 }
 
 func (w *kv) Txn(ctx context.Context) clientv3.Txn {
-	t := &txn{finish: w.Finish, call: pool.Call{Context: ctx}}
+	t := &txn{finish: w.Finish, call: balancer.Call{Context: ctx}}
 	t.Txn = w.KV.Txn(&t.call)
 	return t
 }
@@ -63,7 +63,7 @@ func (w *kv) Txn(ctx context.Context) clientv3.Txn {
 type txn struct {
 	clientv3.Txn
 	finish Finish
-	call   pool.Call
+	call   balancer.Call
 }
 
 // clientv3's Txn builds in place, and returns itself.

@@ -6,7 +6,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/balancer"
 )
 
 // Maintenance returns next with its errors passed through finish.
@@ -86,7 +86,7 @@ func (w *maintenance) Snapshot(ctx context.Context) (io.ReadCloser, error) {
 type snapshot struct {
 	io.ReadCloser
 	finish Finish
-	call   *pool.Call
+	call   *balancer.Call
 }
 
 func (s *snapshot) Read(p []byte) (int, error) {

@@ -1,8 +1,9 @@
-package etcdx
+package transport
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -10,7 +11,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
+	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const (
@@ -26,7 +29,7 @@ var errOtherCluster = errors.New("they lead to another cluster")
 // addresses that only their peers can reach, so unlike clientv3 it tries a new
 // list before it gives up the old one.
 type autoSync struct {
-	c       *client
+	c       *Client
 	cli     *clientv3.Client
 	cluster clientv3.Cluster // not cli.Cluster, which the program may replace
 
@@ -36,22 +39,22 @@ type autoSync struct {
 	failing       bool
 }
 
-func newAutoSync(c *client) *autoSync {
+func newAutoSync(c *Client) *autoSync {
 	cli := c.cli.Load()
-	return &autoSync{c: c, cli: cli, cluster: cli.Cluster}
+	return &autoSync{c: c, cli: cli, cluster: clientv3.NewCluster(cli)}
 }
 
 func (a *autoSync) run() {
 	ctx := a.cli.Ctx()
-	for sleep(ctx, a.c.cfg.AutoSyncInterval) {
+	for stream.Sleep(ctx, a.c.cfg.AutoSyncInterval) {
 		err := a.sync(ctx)
 		switch {
 		case ctx.Err() != nil:
 			return
 		case err != nil && !a.failing:
-			a.c.logger().Warn("etcdx: auto-sync keeps the current endpoints", zap.Error(err))
+			a.c.Logger().Warn("etcdx: auto-sync keeps the current endpoints", zap.Error(a.c.sanitize(err)))
 		case err == nil && a.failing:
-			a.c.logger().Info("etcdx: auto-sync works again")
+			a.c.Logger().Info("etcdx: auto-sync works again")
 		}
 		a.failing = err != nil
 	}
@@ -65,14 +68,15 @@ func (a *autoSync) sync(ctx context.Context) error {
 
 	listCtx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-	members, err := a.cluster.MemberList(listCtx)
+	call := balancer.NewInternalCall(listCtx)
+	members, err := a.cluster.MemberList(call)
 	if err != nil {
 		// The one advertised address that could be reached may have gone.
 		missing := slices.DeleteFunc(slices.Clone(a.seeds), func(ep string) bool { return slices.Contains(current, ep) })
 		if len(missing) > 0 && ctx.Err() == nil {
 			a.replace(current, slices.Concat(current, missing))
 		}
-		return err
+		return a.c.Finish(call, err)
 	}
 
 	var advertised []string
@@ -86,7 +90,7 @@ func (a *autoSync) sync(ctx context.Context) error {
 	}
 	if !a.connectedToAny(current, advertised) {
 		if err := a.try(ctx, advertised, members.Header.GetClusterId()); err != nil {
-			return errors.Join(errors.New("the members' advertised addresses are of no use"), err)
+			return fmt.Errorf("the members' advertised addresses cannot be used: %w", err)
 		}
 	}
 	a.replace(current, advertised)
@@ -96,7 +100,7 @@ func (a *autoSync) sync(ctx context.Context) error {
 func (a *autoSync) connectedToAny(current, wanted []string) bool {
 	eps, _ := a.c.pool.Endpoints()
 	for i, ep := range eps {
-		if ep.Connected && len(eps) == len(current) && slices.Contains(wanted, current[i]) {
+		if ep.Usable() && len(eps) == len(current) && slices.Contains(wanted, current[i]) {
 			return true
 		}
 	}
@@ -109,7 +113,7 @@ func (a *autoSync) replace(current, next []string) {
 		a.synced = next
 		a.cli.SetEndpoints(slices.Clone(next)...)
 		list := strings.Join(next, ",")
-		a.c.logger().Debug("etcdx: auto-sync set the endpoints", zap.String("endpoints", cause.Redact(list, list)))
+		a.c.Logger().Debug("etcdx: auto-sync set the endpoints", zap.String("endpoints", cause.Redact(list, list)))
 	}
 }
 
@@ -121,10 +125,10 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 	cfg := a.c.cfg
 	cfg.Endpoints = slices.Clone(endpoints)
 	cfg.Endpoints[0] = withSchemeOf(a.c.cfg.Endpoints[0], endpoints[0])
-	cfg.Context, cfg.Logger = ctx, zap.NewNop()
+	cfg.Logger = zap.NewNop()
 	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
-	trial, err := New(cfg, WithHealthInterval(0))
+	trial, err := New(cfg, Options{}, a.c.errors).Start(ctx, func(*clientv3.Client) {})
 	if err != nil {
 		return err
 	}
@@ -132,7 +136,7 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-	members, err := trial.MemberList(ctx, clientv3.WithSerializable())
+	members, err := trial.MemberList(balancer.NewInternalCall(ctx), clientv3.WithSerializable())
 	if err == nil && members.Header.GetClusterId() != clusterID {
 		return errOtherCluster
 	}

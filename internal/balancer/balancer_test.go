@@ -1,14 +1,14 @@
-package pool
+package balancer
 
 import (
 	"testing"
 
-	"google.golang.org/grpc/balancer"
+	gbalancer "google.golang.org/grpc/balancer"
 )
 
 // A waiter can find the balancer in its Pool just before gRPC closes it.
 func TestAClosedBalancerLeavesNobodyWaiting(t *testing.T) {
-	b := builder{}.Build(nil, balancer.BuildOptions{}).(*members)
+	b := builder{}.Build(nil, gbalancer.BuildOptions{}).(*group)
 	_, before := b.endpoints()
 	b.Close()
 	select {

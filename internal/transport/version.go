@@ -1,4 +1,4 @@
-package etcdx
+package transport
 
 import (
 	"context"
@@ -9,13 +9,14 @@ import (
 	"github.com/coreos/go-semver/semver"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
-	"github.com/etcdx/etcdx/internal/pool"
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // checkVersions does the work of Config.RejectOldCluster. Like clientv3 it
 // needs an answer from every endpoint; unlike it, it names those that gave none.
-func (c *client) checkVersions(cli *clientv3.Client) error {
+func (c *Client) checkVersions(cli *clientv3.Client) error {
 	ctx, stop := context.WithCancelCause(cli.Ctx())
 	defer stop(nil)
 	if c.cfg.DialTimeout > 0 {
@@ -25,17 +26,17 @@ func (c *client) checkVersions(cli *clientv3.Client) error {
 	}
 
 	maintenance := clientv3.NewMaintenance(cli)
-	down := make([][]pool.Endpoint, len(c.cfg.Endpoints))
+	down := make([][]balancer.Endpoint, len(c.cfg.Endpoints))
 	errs := make([]error, len(c.cfg.Endpoints))
 	var wg sync.WaitGroup
 	for i, endpoint := range c.cfg.Endpoints {
 		wg.Go(func() {
-			call := pool.NewCall(ctx, pool.Route{})
+			call := balancer.NewInternalCall(ctx)
 			resp, err := maintenance.Status(call, endpoint)
 			if err == nil {
 				err = compat.CheckVersion(resp.Version)
 			}
-			if errs[i] = err; errors.Is(err, context.DeadlineExceeded) {
+			if errs[i] = err; errors.Is(err, context.DeadlineExceeded) && ctx.Err() != nil {
 				down[i] = call.BlockedBy()
 			} else if err != nil {
 				stop(err)
@@ -51,7 +52,7 @@ func (c *client) checkVersions(cli *clientv3.Client) error {
 		}
 	}
 	if len(names) > 0 {
-		return c.dialError(names, slices.Concat(down...), context.DeadlineExceeded)
+		return c.errors.Dial(errclass.Heading{Stopped: context.DeadlineExceeded}, c.causes(names, slices.Concat(down...)))
 	}
 	if errors.Join(errs...) != nil {
 		return context.Cause(ctx)

@@ -1,0 +1,99 @@
+// Package balancer is the gRPC balancer under an etcdx client, and the only user
+// of gRPC's experimental balancer API. It keeps a connection to each endpoint,
+// remembers why one is down, and picks the connection for each call.
+//
+// It does not decide which member is bad. It passes what it sees to package
+// health, and carries out the advice.
+package balancer
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/health"
+)
+
+// Config connects a Pool to the rest of the client. Its functions are called
+// under no lock.
+type Config struct {
+	// Interval is the health interval. Zero or less turns health checking off.
+	Interval time.Duration
+	// Probe puts a question to the member behind conn. It calls sent whenever a
+	// request has left.
+	Probe func(ctx context.Context, conn *Conn, kind health.ProbeKind, sent func()) health.Result
+	// MemberChanged is told of each change of an endpoint's state, in order.
+	MemberChanged func(ep Endpoint, was health.State)
+	// ClusterChanged is told when the client has moved to another cluster.
+	ClusterChanged func(from, to uint64)
+}
+
+// A Pool stands for a client's main connection. It outlives the balancer,
+// which gRPC discards when the connection is idle.
+type Pool struct {
+	cfg     Config
+	id      uint64
+	claimed atomic.Bool
+	current atomic.Pointer[group] // nil while the connection is idle
+	cluster atomic.Uint64
+	// clusters has the cluster that each address was last seen in, by the
+	// balancer before the current one.
+	clusters atomic.Pointer[map[string]uint64]
+
+	mu sync.Mutex
+	// first and last are the ends of the list of calls in flight.
+	first, last *Flight
+	begun       bool // a call has begun since the monitor last looked
+	armed       bool // the monitor will look again soon
+}
+
+// gRPC passes a balancer nothing from its creator but JSON, so each balancer
+// looks its Pool up by number.
+var (
+	pools  sync.Map
+	lastID atomic.Uint64
+)
+
+// New returns a Pool, which must be released.
+func New(cfg Config) *Pool {
+	p := &Pool{cfg: cfg, id: lastID.Add(1)}
+	pools.Store(p.id, p)
+	return p
+}
+
+// Release forgets p. Call it once the connection is closed.
+func (p *Pool) Release() { pools.Delete(p.id) }
+
+// Cluster returns the ID of the client's cluster, or zero.
+func (p *Pool) Cluster() uint64 { return p.cluster.Load() }
+
+// NoQuorum reports whether every connected member is known to be bad or overdue.
+func (p *Pool) NoQuorum() bool {
+	g := p.current.Load()
+	return g != nil && g.noQuorum.Load()
+}
+
+// Endpoints returns the state of each endpoint, in the resolver's order, and a
+// channel that is closed when that changes. The channel is nil if p is not under
+// a connection that is in use.
+func (p *Pool) Endpoints() ([]Endpoint, <-chan struct{}) {
+	return p.current.Load().endpoints()
+}
+
+// Endpoint is the state of one endpoint.
+type Endpoint struct {
+	cause.Attempt
+	// Index is its first place in the resolver's list, which has Listed entries.
+	Index, Listed int
+	Addr          string
+	Connected     bool
+	// Since is when the latest attempt to connect began, and FailedAt when Err
+	// was last confirmed.
+	Since, FailedAt time.Time
+	Status          health.Status
+}
+
+// Usable reports whether the endpoint is connected, and not to another cluster.
+func (e Endpoint) Usable() bool { return e.Connected && e.Status.State != health.OtherCluster }

@@ -1,0 +1,250 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"path"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+// versionTimeout bounds the question for a member's version.
+const versionTimeout = 5 * time.Second
+
+// errStrayMember ends a stream that has reached a member of another cluster. It is
+// worth another stream, which will go elsewhere.
+var errStrayMember = status.Error(codes.Unavailable, "etcdx: the member is in another cluster")
+
+// An attempt implements stream.Attempt.
+type attempt struct {
+	grpc.EmptyCallOption // by which the stream interceptor finds it
+
+	c       *Client
+	req     stream.Request
+	avoid   *balancer.Conn
+	cluster atomic.Uint64 // in which this attempt or an earlier one got a response
+
+	// These are set by Open.
+	call        atomic.Pointer[balancer.Call]
+	cancel      context.CancelCauseFunc
+	needsLeader bool
+	loggedIn    atomic.Bool
+	token       atomic.Pointer[token]
+	worked      atomic.Pointer[time.Time] // when the first response came
+
+	mu      sync.Mutex
+	backoff stream.Backoff
+	refused bool // for its token, which is no fault of the member
+}
+
+// attemptKey finds the attempt in the login that clientv3 makes for its stream.
+// clientv3 passes nothing but the context there.
+type attemptKey struct{}
+
+// NewAttempt implements stream.Opener.
+func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
+	a := &attempt{c: c, req: req}
+	if prev, ok := prev.(*attempt); ok {
+		prev.mu.Lock()
+		defer prev.mu.Unlock()
+		if a.backoff = prev.backoff; !prev.refused {
+			a.avoid = cmp.Or(prev.conn(), prev.avoid)
+		}
+		a.cluster.Store(prev.cluster.Load())
+	}
+	return a
+}
+
+// AllowHedge implements stream.Opener.
+func (c *Client) AllowHedge() bool { return c.hedges.Take(time.Now()) }
+
+// Cluster implements stream.Opener.
+func (c *Client) Cluster() stream.Cluster {
+	id := c.pool.Cluster()
+	if r := c.reading.Load(); r != nil && r.ID == id {
+		return *r
+	}
+	return stream.Cluster{ID: id}
+}
+
+// Report implements stream.Opener.
+func (c *Client) Report(a stream.Attempt, e event.Event) {
+	if a, ok := a.(*attempt); ok {
+		e.Endpoint, e.Method = c.endpointOf(a.conn()), a.req.Method
+	}
+	c.report(e)
+}
+
+func (a *attempt) conn() *balancer.Conn {
+	if call := a.call.Load(); call != nil {
+		return call.Conn()
+	}
+	return nil
+}
+
+func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
+	if err := a.checkCluster(); err != nil {
+		return nil, err
+	}
+	a.needsLeader = stream.RequiresLeader(ctx)
+	ctx, a.cancel = context.WithCancelCause(context.WithValue(ctx, attemptKey{}, a))
+	call := balancer.NewCall(ctx)
+	a.call.Store(call)
+	desc := &grpc.StreamDesc{StreamName: path.Base(a.req.Method), ClientStreams: true, ServerStreams: true}
+	s, err := a.c.conn.Load().NewStream(call, desc, a.req.Method, append(slices.Clip(compat.CallOptions(a.c.cli.Load())), a)...)
+	if err == nil {
+		err = a.checkCluster() // it may have changed during the wait for a connection
+	}
+	if err != nil {
+		a.cancel(nil)
+		return nil, err
+	}
+	return &clusterStream{s, a, ctx}, nil
+}
+
+// checkCluster fails if the client has left the attempt's cluster.
+func (a *attempt) checkCluster() error {
+	if own, current := a.cluster.Load(), a.c.pool.Cluster(); own != 0 && current != 0 && own != current {
+		return errLeftCluster(own, current)
+	}
+	return nil
+}
+
+// A clusterStream lets through only responses from its attempt's cluster.
+type clusterStream struct {
+	grpc.ClientStream
+	a   *attempt
+	ctx context.Context
+}
+
+func (s *clusterStream) RecvMsg(m any) error {
+	a := s.a
+	if err := s.ClientStream.RecvMsg(m); err != nil {
+		if why := context.Cause(s.ctx); errors.Is(why, errclass.ErrClusterChanged) {
+			return why
+		}
+		return err
+	}
+	if resp, ok := m.(interface{ GetHeader() *pb.ResponseHeader }); ok {
+		if err := a.admit(resp.GetHeader().GetClusterId()); err != nil {
+			a.cancel(err)
+			return err
+		}
+	}
+	if a.worked.Load() == nil {
+		a.worked.Store(new(time.Now()))
+	}
+	return nil
+}
+
+// admit checks the cluster ID of a response, which grpc-proxy may leave zero.
+func (a *attempt) admit(id uint64) error {
+	own, current := a.cluster.Load(), a.c.pool.Cluster()
+	switch {
+	case own == 0 && (id == 0 || current == 0 || id == current):
+		a.cluster.Store(cmp.Or(id, current))
+		return a.checkCluster()
+	case id == 0 || id == own:
+		return nil
+	case own != 0 && own != current:
+		return errLeftCluster(own, id)
+	default:
+		return errStrayMember
+	}
+}
+
+func (a *attempt) Waiting() bool {
+	call := a.call.Load()
+	return call != nil && call.Blocked()
+}
+
+func (a *attempt) Decide(err error) (stream.Action, time.Duration) {
+	action := stream.ActionFor(err, a.c.needsLogin(err))
+	if action == stream.Login {
+		a.c.tokens.expire(a.token.Load())
+	}
+	if call := a.call.Load(); action == stream.NoLeader && call != nil {
+		call.LackedLeader()
+	}
+	var workedFor time.Duration
+	if since := a.worked.Load(); since != nil {
+		workedFor = time.Since(*since)
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.refused = action == stream.Login
+	return action, a.backoff.Next(err, workedFor, a.req.MaxBackoff)
+}
+
+// claimLogin reports whether the attempt's login is still to be made.
+func (a *attempt) claimLogin() bool { return !a.loggedIn.Swap(true) }
+
+func (a *attempt) login(name, password string) login {
+	return login{name: name, password: password, reuse: true, notify: a.req.Notify, maxBackoff: a.req.MaxBackoff}
+}
+
+func (a *attempt) notify(err error) {
+	if a.req.Notify != nil {
+		a.req.Notify(err)
+	}
+}
+
+// Move implements balancer.Stream.
+func (a *attempt) Move(time.Duration) { a.notify(stream.ErrMove) }
+
+// NoLeader implements balancer.Stream.
+func (a *attempt) NoLeader() {
+	if a.needsLeader {
+		a.notify(rpctypes.ErrGRPCNoLeader)
+	}
+}
+
+// ClusterChosen implements balancer.Stream.
+func (a *attempt) ClusterChosen() {
+	if err := a.checkCluster(); err != nil {
+		a.cancel(err)
+	}
+}
+
+func (a *attempt) OrdersProgress(ctx context.Context, memberID uint64) (orders, known bool) {
+	conn := a.conn()
+	var server *balancer.Server
+	if conn != nil {
+		server = conn.Server.Load()
+	}
+	if server == nil || server.Member != memberID {
+		ctx, cancel := context.WithTimeout(ctx, versionTimeout)
+		defer cancel()
+		var resp pb.StatusResponse
+		err := a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: conn}, pb.Maintenance_Status_FullMethodName, new(pb.StatusRequest), &resp)
+		switch {
+		case err == nil:
+			server = &balancer.Server{Member: resp.GetHeader().GetMemberId(), Version: resp.Version}
+		case conn != nil && refusedForAuth(err):
+			server = &balancer.Server{Member: memberID, Restricted: true}
+		default:
+			return false, false
+		}
+		if conn != nil {
+			conn.Server.Store(server)
+		}
+	}
+	// Only servers newer than the fix keep their status from a user. Behind a
+	// gateway, another member may have answered.
+	return server.Restricted || ordersProgress(server.Version), server.Member == memberID
+}

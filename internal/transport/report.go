@@ -1,0 +1,154 @@
+package transport
+
+import (
+	"fmt"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/health"
+)
+
+// longestText bounds what a server or a gateway can put into an event, in bytes.
+const longestText = 1000
+
+// report writes e to the log, and queues it for the observer.
+func (c *Client) report(e event.Event) {
+	e.Err = c.sanitize(e.Err)
+	c.log(e)
+	if c.events == nil || e.Kind > event.EventsDropped {
+		return
+	}
+	if len(e.Leases) == 0 {
+		c.events.Push(e)
+	}
+	for i := range e.Leases {
+		one := e
+		one.Leases = e.Leases[i : i+1]
+		c.events.Push(one)
+	}
+}
+
+func (c *Client) log(e event.Event) {
+	lg, endpoint, method := c.Logger(), zap.String("endpoint", cause.Escape(e.Endpoint)), zap.String("method", e.Method)
+	switch e.Kind {
+	case event.MemberChanged:
+		logMember(lg, e)
+	case event.CallRetried:
+		lg.Debug("etcdx: sending a call again", endpoint, method, zap.Error(e.Err))
+	case event.StreamInterrupted:
+		lg.Info("etcdx: stream interrupted, retrying", endpoint, method, zap.Error(e.Err))
+	case event.StreamResumed:
+		lg.Info("etcdx: stream resumed", endpoint, method)
+	case event.StreamMoved:
+		lg.Info("etcdx: stream moved", endpoint, method)
+	case event.LeaseLost:
+		lg.Warn("etcdx: leases were lost", zap.Int("leases", len(e.Leases)), zap.Error(e.Err))
+	case event.ClusterChanged:
+		lg.Warn("etcdx: the cluster has changed", zap.Error(e.Err))
+	}
+}
+
+var stateInLog = map[health.State]string{
+	health.Unreachable:  "unreachable",
+	health.Unresponsive: "unresponsive",
+	health.NoLeader:     "without a leader",
+	health.Learner:      "a learner",
+	health.OtherCluster: "in another cluster",
+}
+
+func logMember(lg *zap.Logger, e event.Event) {
+	address := zap.String("address", cause.Escape(e.Endpoint))
+	switch bad := stateInLog[e.State]; {
+	case bad != "" && e.Err != nil:
+		lg.Warn("etcdx: member is "+bad, address, zap.String("cause", e.Err.Error()))
+	case bad != "":
+		lg.Warn("etcdx: member is "+bad, address)
+	case e.Was == health.Unreachable, e.State == health.Healthy && e.Was != health.Unknown:
+		lg.Info("etcdx: member is back", address)
+	}
+}
+
+// memberChanged implements balancer.Config.MemberChanged.
+func (c *Client) memberChanged(ep balancer.Endpoint, was health.State) {
+	name := c.nameOf(ep)
+	s := c.statusOf(name, ep)
+	c.report(event.Event{Kind: event.MemberChanged, Endpoint: redact(name), State: s.State, Was: was, Err: s.Err})
+}
+
+// clusterChanged implements balancer.Config.ClusterChanged.
+func (c *Client) clusterChanged(from, to uint64) {
+	c.tokens.discard(c.tokens.current.Load())
+	c.report(event.Event{Kind: event.ClusterChanged, Err: errLeftCluster(from, to)})
+}
+
+func errLeftCluster(from, to uint64) error {
+	return fmt.Errorf("%w: the endpoints now lead to cluster %x, and no longer to %x; list again", errclass.ErrClusterChanged, to, from)
+}
+
+// nameOf returns ep as the caller wrote it.
+func (c *Client) nameOf(ep balancer.Endpoint) string {
+	if names := c.endpoints(); len(names) == ep.Listed && ep.Index >= 0 {
+		return names[ep.Index]
+	}
+	return ep.Addr // it has been removed
+}
+
+// endpointOf returns the name of conn's endpoint. conn may be nil.
+func (c *Client) endpointOf(conn *balancer.Conn) string {
+	if conn == nil {
+		return ""
+	}
+	return redact(c.nameOf(conn.Endpoint()))
+}
+
+func redact(endpoint string) string { return cause.Redact(endpoint, endpoint) }
+
+// A safeError is an error whose text has been made fit for a log or a terminal.
+type safeError struct {
+	text string
+	err  error
+}
+
+func (e *safeError) Error() string { return e.text }
+func (e *safeError) Unwrap() error { return e.err }
+
+// sanitize escapes what may be a server's or a gateway's words, and takes out the
+// secrets that a gateway may repeat. An error that held one no longer unwraps.
+func (c *Client) sanitize(err error) error {
+	if err == nil || errclass.Inspect(err).ServerText() == err.Error() {
+		return err
+	}
+	text := err.Error()
+	for _, endpoint := range c.endpoints() {
+		text = cause.Redact(text, endpoint)
+	}
+	for _, secret := range c.secrets() {
+		if secret != "" {
+			text = strings.ReplaceAll(text, secret, "xxxxx")
+		}
+	}
+	inner := err
+	if text != err.Error() {
+		inner = nil
+	}
+	if len(text) > longestText {
+		text = strings.ToValidUTF8(text[:longestText], "") + "..."
+	}
+	if text = cause.Escape(text); text == err.Error() {
+		return err
+	}
+	return &safeError{text, inner}
+}
+
+func (c *Client) secrets() []string {
+	secrets := []string{c.tokens.value(), c.cfg.Token, c.cfg.Password}
+	if cli := c.cli.Load(); cli != nil && c.cfg.Endpoints == nil {
+		secrets = append(secrets, cli.Token, cli.Password) // a plain client's Config is not known
+	}
+	return secrets
+}
