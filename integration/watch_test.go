@@ -90,7 +90,7 @@ func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
 		"fixed token":            {fixedToken: true},
 		"own stream interceptor": {renewable: true, opts: []grpc.DialOption{ownStream}},
 		"own unary interceptor":  {renewable: true, opts: []grpc.DialOption{ownUnary}},
-		"both":                   {opts: []grpc.DialOption{ownStream, ownUnary}},
+		"both":                   {renewable: true, opts: []grpc.DialOption{ownStream, ownUnary}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

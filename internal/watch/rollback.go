@@ -57,10 +57,9 @@ func (g *group) rolledBack(revision int64) error {
 }
 
 // clusterLeft ends the watches that belong to the cluster that the client has
-// left. The others start over in the new one.
+// left, with err, which names both. The others start over in the new one.
 func (g *group) clusterLeft(err error) {
-	g.set.endIf(func(w *watch) bool { return w.confirmed },
-		fmt.Errorf("%w; the cluster on which the watch began is gone, so list again and start a new watch", err))
+	g.set.endIf(func(w *watch) bool { return w.confirmed }, err)
 	for len(g.attempts) > 0 {
 		g.drop(g.attempts[0])
 	}

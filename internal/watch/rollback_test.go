@@ -14,12 +14,12 @@ import (
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-func (s *script) expectClusterChanged(ch clientv3.WatchChan, cause string) {
+func (s *script) expectRolledBack(ch clientv3.WatchChan) {
 	s.t.Helper()
 	err := s.expectEnd(ch)
 	if !errors.Is(err, errclass.ErrClusterChanged) || errclass.Of(err) != errclass.ClusterChanged ||
-		!strings.Contains(err.Error(), cause) || !strings.Contains(err.Error(), "list again") {
-		s.t.Errorf("got %v, want ErrClusterChanged with %q", err, cause)
+		!strings.Contains(err.Error(), "rolled back") || !strings.Contains(err.Error(), "list again") {
+		s.t.Errorf("got %v, want ErrClusterChanged for a rollback", err)
 	}
 }
 
@@ -38,8 +38,8 @@ func TestARollbackEndsTheWatchesThatWerePastIt(t *testing.T) {
 		after := s.watch("key")
 		s.wait(10 * time.Second)
 
-		s.expectClusterChanged(busy, "rolled back")
-		s.expectClusterChanged(listed, "rolled back")
+		s.expectRolledBack(busy)
+		s.expectRolledBack(listed)
 		s.expect(future)
 		s.expect(after, s.put("key"))
 		s.expectReports(event.StreamInterrupted, event.StreamResumed, event.ClusterChanged)
@@ -112,7 +112,9 @@ func TestOnlyAWatchThatNeverBeganGoesOnInAnotherCluster(t *testing.T) {
 		s.change(func() { s.streams[0].frozen = true })
 		time.AfterFunc(time.Second, func() { s.stream(0).stop(errclass.ErrClusterChanged) })
 		waiting := s.watch("key")
-		s.expectClusterChanged(running, "is gone")
+		if err := s.expectEnd(running); !errors.Is(err, errclass.ErrClusterChanged) {
+			s.t.Errorf("got %v, want ErrClusterChanged", err)
+		}
 		s.expect(waiting, s.put("key"))
 		s.expectOpen(1)
 	})
