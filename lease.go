@@ -34,6 +34,7 @@ func NewLease(c *clientv3.Client) clientv3.Lease {
 //   - rpctypes.ErrLeaseNotFound: the lease expired or was revoked.
 //   - rpctypes.ErrPermissionDenied: this user may not renew it.
 //   - [ErrLeaseUncertain], wrapping the last failure.
+//   - [ErrClusterChanged]: the client has left the cluster that granted it.
 //   - clientv3.ErrKeepAliveHalted: the client was closed.
 //   - The cause of ctx, or context.Canceled after cancel.
 //

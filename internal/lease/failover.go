@@ -2,6 +2,7 @@ package lease
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"time"
 
@@ -15,280 +16,296 @@ import (
 )
 
 const (
-	// stuckAfter is how long renewals go without any answer before a hedge is
-	// sent. No election ends sooner, and an 800 ms round trip stays below it.
-	stuckAfter = time.Second
-	// Hedges follow each other at a tenth of the time that the most urgent lease
-	// has left, within these limits.
-	minHedgeGap = 250 * time.Millisecond
-	maxHedgeGap = time.Second
-	maxHedges   = 6
 	// idleAfter keeps a stream open between one short session and the next.
 	idleAfter = time.Second
-	// maxBackoff leaves a 5 s lease several attempts.
-	maxBackoff = 500 * time.Millisecond
+	// maxBackoff leaves a 5 s lease several attempts. Leases with time to spare
+	// wait up to slowBackoff once an outage has gone on.
+	maxBackoff  = 500 * time.Millisecond
+	slowBackoff = 2 * time.Second
 	// maxStaleRefusals is how many logins in a row KeepAliveOnce may call for.
 	maxStaleRefusals = 8
+	// maxBisections limits the streams that are looking for denied leases.
+	maxBisections = 32
 )
 
-// renewals is the part of a renewer that gets renewals through.
-//
-// They all go over the primary stream. A follower forwards each to the leader,
-// and waits up to 7 s for one that is frozen, even after the election; a new
-// stream then succeeds at once. So while the primary is stuck, hedges try one
-// renewal each on streams of their own, and the first to be answered takes
-// over. The primary stays open meanwhile, since it may only be slow.
-type renewals struct {
+// streams is the part of a renewer that gets renewals through. They all go over
+// the primary stream, until a hedge takes its place.
+type streams struct {
 	primary *renewalStream
 	hedges  []*renewalStream
+	prev    stream.Attempt // what the next primary follows
+	// standby is set while there is to be no primary until a hedge is answered.
+	standby bool
 
-	outstanding int       // leases that are due
-	since       time.Time // when the wait for the next answer began
-	latency     [2]time.Duration
-	idleSince   time.Time
+	outstanding  int       // leases that are due
+	waitingSince time.Time // for the next answer
+	latency      [2]time.Duration
+	slowAnswerAt time.Time
+	idleSince    time.Time
 
-	retryAt time.Time      // no primary is opened before this
-	hedgeAt time.Time      // nor a hedge before this
-	prev    stream.Attempt // what the next stream follows
-	stale   int            // refusals in a row that called for a login
+	retryAt, slowRetryAt time.Time // no primary is opened before either
+	hedgeAt              time.Time // nor a hedge before this
+	staleRefusals        int       // in a row
 
-	lastErr error // nil while all is well
-	leader  stream.LeaderWait
+	lastErr      error // nil while all is well
+	failingSince time.Time
+	leaderWait   stream.LeaderWait
 }
 
-// renew makes l due.
-func (k *renewer) renew(l *lease, now time.Time) {
-	if l.due {
-		return
-	}
-	l.due = true
-	l.round++
-	k.timers.before(l, l.deadline)
-	if k.outstanding++; k.outstanding == 1 {
-		k.since = now
-	}
-	if k.primary != nil {
-		k.primary.enqueue(l)
+// byUrgency puts the leases that are due first, and then goes by deadline.
+func byUrgency(a, b *lease) int {
+	switch {
+	case a.due == b.due:
+		return cmp.Or(a.deadline.Compare(b.deadline), cmp.Compare(a.id, b.id))
+	case a.due:
+		return -1
+	default:
+		return 1
 	}
 }
 
-// clearDue makes l no longer due. The caller reschedules it.
-func (k *renewer) clearDue(l *lease) {
-	if l.due {
-		l.due = false
-		k.outstanding--
-	}
-}
+// mostUrgent needs there to be a lease.
+func (r *renewer) mostUrgent() *lease { return slices.MinFunc(r.timers.heap, byUrgency) }
 
 // dueLeases returns the leases that are due, the most urgent first.
-func (k *renewer) dueLeases() []*lease {
-	due := make([]*lease, 0, k.outstanding)
-	for l := range slices.Values(k.timers.heap) {
+func (r *renewer) dueLeases() []*lease {
+	due := make([]*lease, 0, r.outstanding)
+	for _, l := range r.timers.heap {
 		if l.due {
 			due = append(due, l)
 		}
 	}
-	slices.SortFunc(due, func(a, b *lease) int { return cmp.Or(cmp.Compare(a.at, b.at), cmp.Compare(a.id, b.id)) })
+	slices.SortFunc(due, byUrgency)
 	return due
 }
 
 // manageStreams opens and ends streams as needed, and returns when to look
 // again, or zero.
-func (k *renewer) manageStreams(now time.Time) time.Time {
-	if len(k.leases) == 0 {
-		return k.idle(now)
+func (r *renewer) manageStreams(now time.Time) time.Time {
+	if len(r.leases) == 0 {
+		return r.idle(now)
 	}
-	k.idleSince = time.Time{}
+	r.idleSince = time.Time{}
 
-	if k.primary == nil {
-		if now.Before(k.retryAt) {
-			return k.retryAt
+	if r.primary == nil && !r.standby {
+		if at := latest(r.retryAt, r.slowRetryAt); now.Before(at) {
+			return at
 		}
-		k.primary = k.openStream(now, k.dueLeases())
-		k.hedgeAt = now.Add(minHedgeGap)
+		r.openPrimary(now, r.dueLeases())
 	}
-	if k.outstanding == 0 {
-		if k.lastErr == nil {
+	if r.outstanding == 0 {
+		if r.lastErr == nil {
 			return time.Time{}
 		}
-		l, _ := k.timers.first()
-		k.renew(l, now) // only an answer shows that a stream works
+		r.renew(r.mostUrgent(), now) // only an answer shows that a stream works
 	}
-
-	// One slow answer does not make a slow link.
-	timeout := max(stuckAfter, 2*min(k.latency[0], k.latency[1]))
-	newest := k.primary
-	if len(k.hedges) > 0 {
-		newest = k.hedges[len(k.hedges)-1]
-	}
-	at := latest(k.since.Add(timeout), k.hedgeAt)
-	if newest.opened.IsZero() {
-		at = latest(at, newest.began.Add(timeout)) // it may be logging in
-	}
-	if now.Before(at) {
-		// The stream may open, so look again no later than a hedge could be due.
-		return earliest(at, latest(now.Add(minHedgeGap), k.since.Add(timeout)))
-	}
-	k.openHedge(now, newest)
-	return k.hedgeAt
+	return r.hedgeIfLate(now)
 }
 
-func (k *renewer) openHedge(now time.Time, newest *renewalStream) {
-	if len(k.hedges) == maxHedges {
-		k.hedges[0].drain()
-		k.hedges = slices.Delete(k.hedges, 0, 1)
-	}
-	urgent := k.dueLeases()[:1]
-	k.prev = newest.attempt
-	k.hedges = append(k.hedges, k.openStream(now, urgent))
-	k.hedgeAt = now.Add(min(max(urgent[0].deadline.Sub(now)/10, minHedgeGap), maxHedgeGap))
+func (r *renewer) openPrimary(now time.Time, leases []*lease) {
+	r.primary = r.openStream(r.prev, now, leases)
+	r.hedgeAt = latest(r.hedgeAt, now.Add(minHedgeGap))
 }
 
-func (k *renewer) idle(now time.Time) time.Time {
-	if k.idleSince.IsZero() {
-		k.idleSince = now
+func (r *renewer) idle(now time.Time) time.Time {
+	if r.idleSince.IsZero() {
+		r.idleSince = now
 	}
 	// Only a stream that works is worth keeping.
-	if end := k.idleSince.Add(idleAfter); k.primary != nil && k.lastErr == nil && len(k.primary.sent) == 0 && now.Before(end) {
+	if end := r.idleSince.Add(idleAfter); r.primary != nil && r.lastErr == nil && len(r.primary.sent) == 0 && now.Before(end) {
 		return end
 	}
-	k.drainAll()
-	k.renewals = renewals{}
-	k.Registry.remove(k)
+	r.drainAll()
+	r.streams = streams{standby: r.standby}
+	r.Registry.remove(r)
 	return time.Time{}
 }
 
-func (k *renewer) drainHedges() {
-	for _, s := range k.hedges {
+func (r *renewer) drainAll() {
+	for _, s := range r.hedges {
 		s.drain()
 	}
-	k.hedges = nil
-}
-
-func (k *renewer) drainAll() {
-	k.drainHedges()
-	if k.primary != nil {
-		k.primary.drain()
-		k.primary = nil
+	if r.primary != nil {
+		r.primary.drain()
 	}
+	r.primary, r.hedges = nil, nil
 }
 
 // answered takes a response on s. Even on a draining stream it proves a renewal.
-func (k *renewer) answered(s *renewalStream, resp *pb.LeaseKeepAliveResponse) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	now := time.Now()
+func (r *renewer) answered(s *renewalStream, resp *pb.LeaseKeepAliveResponse, now time.Time) {
 	request, ok := s.takeSent(clientv3.LeaseID(resp.ID))
 	if !ok {
 		return
 	}
-	took := now.Sub(latest(request.at, s.worked)) // not counting its turn in a burst
-	s.worked = now
-
-	deadline := expiry(request.at, resp.TTL)
-	if resp.TTL > 0 {
-		k.Registry.record(request.lease.id, deadline)
-	} else {
-		k.Registry.forget(request.lease.id)
-	}
-	if len(request.lease.listeners) > 0 {
-		k.acknowledged(request, resp, deadline, now)
+	took := s.measure(request.sent, now)
+	switch l := request.lease; {
+	case l.cluster == 0:
+		l.cluster = r.clusterOf(resp.Header)
+	case differ(l.cluster, resp.GetHeader().GetClusterId()):
+		r.wrongCluster(s, l)
+		return
 	}
 	if !s.draining {
-		k.latency = [2]time.Duration{took, k.latency[0]}
-		k.working(s, now)
+		if took > timerStep {
+			r.slowAnswerAt = now
+		}
+		r.latency = [2]time.Duration{took, r.latency[0]}
 	}
-	k.advance(now)
+	r.acknowledged(ack{request, now, resp}, now)
+	if !s.draining {
+		r.working(s, now)
+	}
 }
 
-// working makes s, which has just answered, the only stream.
-func (k *renewer) working(s *renewalStream, now time.Time) {
-	if s != k.primary {
-		k.hedges = slices.DeleteFunc(k.hedges, func(hedge *renewalStream) bool { return hedge == s })
-		k.drainAll()
-		k.primary = s
-		for _, l := range k.dueLeases() {
+// working makes s, which has just answered, the primary.
+func (r *renewer) working(s *renewalStream, now time.Time) {
+	switch {
+	case r.lastErr != nil:
+		r.report(s, event.Event{Kind: event.StreamResumed})
+	case s != r.primary:
+		r.report(s, event.Event{Kind: event.StreamMoved})
+	}
+	if s != r.primary {
+		r.removeHedge(s)
+		r.drainAll()
+		r.primary, r.standby = s, false
+		for _, l := range r.dueLeases() {
 			s.enqueue(l)
 		}
-		if k.lastErr == nil {
-			k.lastErr = errclass.ErrNotAcknowledged
-		}
 	}
-	k.drainHedges()
-	if k.lastErr != nil {
-		k.report(s, event.Event{Kind: event.StreamResumed})
+	r.drainHedges(now)
+	r.waitingSince, r.hedgeAt, r.lastErr, r.staleRefusals = now, time.Time{}, nil, 0
+	r.leaderWait.Reset()
+}
+
+// notified takes trouble that does not end s, or nil for a login that succeeded.
+func (r *renewer) notified(s *renewalStream, err error, now time.Time) {
+	switch {
+	case s.draining || s.ctx.Err() != nil:
+	case err == nil:
+		r.leaderWait.Reset()
+	case !errors.Is(err, stream.ErrMove):
+		r.failed(s, err, latest(s.lastAnswer, s.began), now)
+	case s == r.primary:
+		r.move(s.attempt, now)
 	}
-	k.since, k.lastErr, k.stale = now, nil, 0
-	k.leader.Reset()
 }
 
 // ended takes the end of s.
-func (k *renewer) ended(s *renewalStream, err error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+func (r *renewer) ended(s *renewalStream, err error, now time.Time) {
+	// The server answers in order, and ends the stream at the first refusal.
+	denied := len(s.sent) > 0 && errclass.Is(err, rpctypes.ErrPermissionDenied)
+	if denied && (!s.draining || s.bisecting) {
+		r.lose(s.sent[0].lease, rpctypes.ErrPermissionDenied)
+	}
 	if s.draining {
-		k.Registry.drained(s)
+		r.Registry.drained(s)
+		if s.bisecting {
+			r.bisectionEnded(s, denied, now)
+		}
 		return
 	}
-	now := time.Now()
-	defer k.advance(now)
-	k.hedges = slices.DeleteFunc(k.hedges, func(hedge *renewalStream) bool { return hedge == s })
-	wasPrimary := s == k.primary
+	wasPrimary := s == r.primary
 	if wasPrimary {
-		k.primary = nil
+		r.primary = nil
 	}
+	r.removeHedge(s)
+	r.prev = s.attempt
 
-	k.prev = s.attempt
 	action, backoff := s.attempt.Decide(err)
 	switch {
-	case len(s.sent) > 0 && errclass.Is(err, rpctypes.ErrPermissionDenied):
-		// The server answers in order, and ends the stream at the first refusal.
-		k.drop(s.sent[0].lease, rpctypes.ErrPermissionDenied)
+	case denied:
+		if wasPrimary && len(r.leases) > 0 {
+			r.bisect(s, now)
+			r.openPrimary(now, nil)
+		}
+		return
+	case errors.Is(err, errclass.ErrClusterChanged):
+		r.leaveCluster()
+		r.retryAt, r.slowRetryAt = now.Add(stream.FirstBackoff), time.Time{}
 		return
 	case action == stream.Login:
-		if k.stale++; k.once && k.stale == maxStaleRefusals {
-			k.dropAll(err)
+		if r.staleRefusals++; r.once && r.staleRefusals == maxStaleRefusals {
+			r.dropAll(err)
 		}
-	case action == stream.Closed && !k.once:
-		k.dropAll(errHalted)
-	case !action.Retries() && k.once:
-		k.dropAll(err)
+	case action == stream.Closed && !r.once:
+		r.dropAll(errHalted)
+	case !action.Retries() && r.once:
+		r.dropAll(err)
 	}
-	k.failed(s, err, s.worked, now)
+	r.failed(s, err, s.lastAnswer, now)
 	if wasPrimary {
-		k.retryAt = now.Add(backoff)
+		r.retryAt, r.slowRetryAt = now.Add(backoff), now.Add(r.affordableWait(now))
 	}
 }
 
-// failed notes a failure that will be retried. worked is when the stream that
-// failed last answered, or zero.
-func (k *renewer) failed(s *renewalStream, err error, worked, now time.Time) {
-	if k.lastErr == nil && len(k.leases) > 0 {
-		k.report(s, event.Event{Kind: event.StreamInterrupted, Err: err})
+// failed notes a failure that will be retried. worked is when s last worked, or
+// zero.
+func (r *renewer) failed(s *renewalStream, err error, worked, now time.Time) {
+	if s.replacement && r.primary != nil && s != r.primary {
+		return // the primary may be working
 	}
-	k.lastErr = err
+	if r.lastErr == nil && len(r.leases) > 0 {
+		r.failingSince = now
+		r.report(s, event.Event{Kind: event.StreamInterrupted, Err: err})
+	}
+	r.lastErr = err
 	if errclass.Is(err, rpctypes.ErrNoLeader) {
-		k.leader.Refused(worked, now)
+		r.leaderWait.Refused(worked, now)
 	}
+}
+
+// affordableWait returns how long the next attempt can wait, so that a long
+// outage costs the cluster few streams. It is half of the outage so far, and at
+// most an eighth of the time until a caller would be told.
+func (r *renewer) affordableWait(now time.Time) time.Duration {
+	wait := min(now.Sub(r.failingSince)/2, slowBackoff)
+	if r.once {
+		wait /= 2 // its caller is blocked
+	}
+	for _, l := range r.timers.heap {
+		deadline := l.deadline
+		if slices.ContainsFunc(l.listeners, func(ln *listener) bool { return ln.needsLeader }) {
+			deadline = earliest(deadline, r.leaderWait.Deadline())
+		}
+		wait = min(wait, deadline.Sub(now)/8)
+	}
+	return wait
 }
 
 // lastFailure returns why renewals are not getting through.
-func (k *renewer) lastFailure() error {
-	if k.lastErr == nil {
+func (r *renewer) lastFailure() error {
+	if r.lastErr == nil {
 		return errclass.ErrNotAcknowledged
 	}
-	return errclass.Sentinel(k.lastErr)
+	return errclass.Sentinel(r.lastErr)
 }
 
-// report publishes e once the lock is released. s may be nil. The caller of
-// KeepAliveOnce gets an error instead.
-func (k *renewer) report(s *renewalStream, e event.Event) {
-	if k.once {
-		return
+// bisect sends the renewals that were behind a denied one on two streams, half
+// on each. Every denial ends a stream, so taking them in turn would cost the
+// permitted leases a round trip for each.
+func (r *renewer) bisect(denied *renewalStream, now time.Time) {
+	rest := denied.unanswered()
+	size := len(rest)
+	if r.bisections < maxBisections {
+		size = (size + 1) / 2
 	}
-	var attempt stream.Attempt
-	if s != nil {
-		attempt = s.attempt
+	for part := range slices.Chunk(rest, max(size, 1)) {
+		s := r.openStream(denied.attempt, now, part)
+		s.bisecting = true
+		s.closeAfterQueue()
+		r.bisections++
 	}
-	k.mu.Defer(func() { k.Opener.Report(attempt, e) })
+}
+
+func (r *renewer) bisectionEnded(s *renewalStream, denied bool, now time.Time) {
+	r.bisections--
+	switch {
+	case denied:
+		r.bisect(s, now)
+	case r.primary != nil:
+		for _, l := range s.unanswered() {
+			r.primary.enqueue(l)
+		}
+	}
 }

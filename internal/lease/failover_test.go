@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -52,7 +54,7 @@ func TestAStreamOpenedAfterTheElectionTakesOver(t *testing.T) {
 
 func TestASlowStreamIsNeverGivenUp(t *testing.T) {
 	for roundTrip, maxStreams := range map[time.Duration]int{800 * time.Millisecond: 1, 2 * time.Second: 12} {
-		scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: roundTrip, ttl: 5} }, func(s *leaseScript) {
+		scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{roundTrip: roundTrip, ttl: 5} }, func(s *leaseScript) {
 			h := s.hold(s.t.Context(), 1)
 			s.runFor(time.Minute)
 			s.expectHeld(h)
@@ -140,4 +142,62 @@ func TestBackingOffStartsOverAfterAStreamHasWorked(t *testing.T) {
 			s.t.Errorf("the first pause of a new outage was %v", pause)
 		}
 	})
+}
+
+func TestALongOutageTakesFewerStreamsThanClientv3sTwoASecond(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.at >= 20*time.Second && r.at < 40*time.Second {
+			return scriptedAnswer{err: rpctypes.ErrGRPCNoLeader}
+		}
+		return scriptedAnswer{ttl: 60}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(40 * time.Second)
+		if streams, reads := len(s.endings()), s.quorumReads(); streams > 22 || reads > 2 {
+			s.t.Errorf("20 s with no leader took %d streams and %d reads", streams, reads)
+		}
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+func TestManyDeniedLeasesCostNoPermittedOne(t *testing.T) {
+	const denied = 1000
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.at > 0 && r.id <= denied {
+			return scriptedAnswer{roundTrip: 20 * time.Millisecond, err: rpctypes.ErrGRPCPermissionDenied}
+		}
+		return scriptedAnswer{roundTrip: 20 * time.Millisecond, ttl: 5}
+	}, func(s *leaseScript) {
+		held := s.holdMany(denied + 1)
+		s.runFor(20 * time.Second)
+		s.expectHeld(held[denied])
+		for _, h := range held[:denied] {
+			s.expectClosed(h, 0, 4*time.Second, rpctypes.ErrPermissionDenied)
+		}
+		if n, open := len(s.endings()), s.openStreams(); n > denied+10 || open != 1 {
+			s.t.Errorf("it took %d streams, and %d are open", n, open)
+		}
+	})
+}
+
+func TestLeasesThatAreLostTogetherAreReportedTogether(t *testing.T) {
+	for cause, answer := range map[error]scriptedAnswer{
+		rpctypes.ErrLeaseNotFound: {after: time.Millisecond},
+		ErrUncertain:              {after: never},
+	} {
+		scriptLeases(t, firstThen(scriptedAnswer{ttl: 5}, answer), func(s *leaseScript) {
+			s.holdMany(50)
+			s.runFor(10 * time.Second)
+			events, lost := s.opener.Events(), 0
+			for _, e := range events {
+				if e.Kind == event.LeaseLost && errors.Is(e.Err, cause) {
+					lost += len(e.Leases)
+				}
+			}
+			if lost != 50 || len(events) > 2 {
+				s.t.Errorf("for %v, got %v", cause, events)
+			}
+		})
+	}
 }

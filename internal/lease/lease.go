@@ -4,16 +4,16 @@ package lease
 
 import (
 	"context"
+	"sync"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// Client is what this package needs to know of the client, mostly for errors.
+// Client is what this package needs of the client besides streams.
 type Client interface {
 	// ToUserError gives err the form in which a caller gets it.
 	ToUserError(err error) error
@@ -29,6 +29,8 @@ type Client interface {
 	Closed() bool
 	// OpenTimeout is how long Context waits for a first renewal.
 	OpenTimeout() time.Duration
+	// QuorumRead makes one linearizable read, and returns its header.
+	QuorumRead(ctx context.Context) (*pb.ResponseHeader, error)
 }
 
 // Service makes the lease calls other than renewals.
@@ -65,11 +67,14 @@ type lessor struct {
 	Service
 	*Config
 	renewer *renewer
+
+	mu     sync.Mutex
+	shared map[string]*sharedRenewer // for KeepAliveOnce, by metadata
 }
 
 // New returns a lease client with a keep-alive stream of its own.
 func New(service Service, cfg Config) clientv3.Lease {
-	return &lessor{Service: service, Config: &cfg, renewer: newRenewer(context.Background(), &cfg, false)}
+	return &lessor{Service: service, Config: &cfg, renewer: newRenewer(context.Background(), &cfg), shared: make(map[string]*sharedRenewer)}
 }
 
 func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
@@ -77,7 +82,8 @@ func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResp
 	if err != nil {
 		return nil, err
 	}
-	l.Registry.record(resp.ID, expiry(sent, resp.TTL))
+	l.Registry.record(resp.ID, l.clusterOf(resp.ResponseHeader), sent, resp.TTL, time.Now())
+	l.renewer.granted(resp.ResponseHeader, sent)
 	return resp, nil
 }
 
@@ -85,8 +91,8 @@ func (l *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.Lea
 	resp, err := l.Service.Revoke(ctx, id)
 	if err == nil {
 		l.Registry.forget(id)
-		for _, k := range l.Registry.active() {
-			k.revoked(id)
+		for _, r := range l.Registry.active() {
+			r.revoked(id)
 		}
 	}
 	return resp, err
@@ -99,32 +105,13 @@ func (l *lessor) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cl
 	return l.renewer.listen(ctx, id, clientv3.LeaseResponseChSize)
 }
 
-// KeepAliveOnce runs a renewer of its own, whose streams have ctx's metadata.
-func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
-	k := newRenewer(context.WithoutCancel(ctx), l.Config, true)
-	defer k.halt()
-	slotted, slot := stream.WithCauseSlot(ctx)
-	ch, _ := k.listen(slotted, id, 1)
-	resp, ok := <-ch
-	switch err := slot.Get(); {
-	case ok && resp.TTL > 0:
-		return resp, nil
-	case ok:
-		return resp, l.Client.ToUserError(rpctypes.ErrLeaseNotFound)
-	case err != nil:
-		return nil, l.Client.ToUserError(errclass.Sentinel(err))
-	default:
-		return nil, l.Client.WithDialCauses(ctx.Err())
-	}
-}
-
 // Close stops all renewals, and gives their streams a moment to end cleanly.
 func (l *lessor) Close() error {
 	l.renewer.halt()
 	if l.Main && l.Client.Closing() {
 		// Closing the connection would cancel the other lease clients' streams.
-		for _, k := range l.Registry.active() {
-			k.halt()
+		for _, r := range l.Registry.active() {
+			r.halt()
 		}
 	}
 	l.Registry.awaitDraining(closeWait)

@@ -15,22 +15,23 @@ import (
 // this client's count. It is likely gone, but another may have renewed it.
 const expiredWait = time.Second
 
-// A listener is one KeepAlive call.
+// A listener is one KeepAlive or KeepAliveOnce call.
 type listener struct {
 	ch          chan *clientv3.LeaseKeepAliveResponse
 	slot        *stream.CauseSlot
+	stop        func() bool // undoes the context.AfterFunc, if there is one
+	round       uint32      // the lease's, once the call had joined it
 	needsLeader bool
-	stop        func() bool
 }
 
 // listen renews the lease now, and from then on until ctx ends.
-func (k *renewer) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+func (r *renewer) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
 	ln := &listener{
 		ch:          make(chan *clientv3.LeaseKeepAliveResponse, buffer),
 		slot:        stream.ClaimCauseSlot(ctx),
 		needsLeader: stream.RequiresLeader(ctx),
 	}
-	resolved, err := k.join(ctx, id, ln)
+	resolved, err := r.join(ctx, id, ln)
 	if resolved != nil {
 		// An open channel would report as alive a lease that may have expired.
 		select {
@@ -42,10 +43,10 @@ func (k *renewer) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (
 }
 
 // join adds ln to the lease, and returns the lease's resolved channel.
-func (k *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) (<-chan struct{}, error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.halted {
+func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) (<-chan struct{}, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.halted {
 		close(ln.ch)
 		return nil, errHalted
 	}
@@ -55,43 +56,48 @@ func (k *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) (
 	}
 
 	now := time.Now()
-	l := k.leases[id]
+	l := r.leases[id]
 	if l == nil {
-		l = k.addLease(id, now)
+		l = r.addLease(id, now)
 	}
 	l.listeners = append(l.listeners, ln)
 	if ctx.Done() != nil {
 		ln.stop = context.AfterFunc(ctx, func() {
-			k.mu.Lock()
-			defer k.mu.Unlock()
-			k.closeListeners(l, nil, func(other *listener) bool { return other == ln })
-			k.advance(time.Now())
+			r.update(func(time.Time) { r.closeListeners(l, nil, func(other *listener) bool { return other == ln }) })
 		})
 	}
-	k.renew(l, now)
-	k.advance(now)
+	if !l.due || r.once {
+		r.renew(l, now)
+	}
+	ln.round = l.round
+	r.slowRetryAt = time.Time{} // this caller may have less time than the others
+	r.advance(now)
 	return l.resolved, nil
 }
 
-func (k *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
-	l := &lease{id: id, deadline: now.Add(seconds(maxTTL))}
-	if !k.once {
-		k.Registry.add(k)
-		l.deadline, l.validUntil = now.Add(k.firstTimeout()), k.Registry.deadline(id)
-		switch {
-		case l.validUntil.After(now.Add(timerStep)):
-			l.deadline = earliest(l.deadline, l.validUntil)
-		case !l.validUntil.IsZero():
-			l.deadline, l.resolved = now.Add(expiredWait), make(chan struct{})
-		}
+func (r *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
+	validUntil, cluster := r.Registry.lookup(id)
+	l := &lease{id: id, cluster: cluster}
+	r.leases[id] = l
+	if r.once {
+		l.interval = seconds(maxTTL)
+		l.deadline = now.Add(l.interval)
+		return l
 	}
-	k.leases[id] = l
+	r.Registry.add(r)
+	l.interval, l.deadline = firstInterval, now.Add(r.firstTimeout())
+	switch {
+	case validUntil.After(now.Add(timerStep)):
+		l.deadline = earliest(l.deadline, validUntil)
+	case !validUntil.IsZero():
+		l.deadline, l.resolved = now.Add(expiredWait), make(chan struct{})
+	}
 	return l
 }
 
-// closeListeners closes the listeners that match, for the reason why, which is nil if
-// they left. A lease with no listener is no longer renewed.
-func (k *renewer) closeListeners(l *lease, why error, match func(*listener) bool) {
+// closeListeners closes the listeners that match, for the reason why, which is
+// nil if they left. A lease with no listener is no longer renewed.
+func (r *renewer) closeListeners(l *lease, why error, match func(*listener) bool) {
 	l.listeners = slices.DeleteFunc(l.listeners, func(ln *listener) bool {
 		if !match(ln) {
 			return false
@@ -103,22 +109,22 @@ func (k *renewer) closeListeners(l *lease, why error, match func(*listener) bool
 		close(ln.ch)
 		return true
 	})
-	if len(l.listeners) > 0 || k.leases[l.id] != l {
+	if len(l.listeners) > 0 || r.leases[l.id] != l {
 		return
 	}
 	l.resolve()
-	k.clearDue(l)
-	delete(k.leases, l.id)
-	k.timers.remove(l)
+	r.clearDue(l)
+	delete(r.leases, l.id)
+	r.timers.remove(l)
 }
 
-func (k *renewer) drop(l *lease, why error) {
-	k.closeListeners(l, why, func(*listener) bool { return true })
+func (r *renewer) drop(l *lease, why error) {
+	r.closeListeners(l, why, func(*listener) bool { return true })
 }
 
-func (k *renewer) dropAll(why error) {
-	for _, l := range k.leases {
-		k.drop(l, why)
+func (r *renewer) dropAll(why error) {
+	for _, l := range r.leases {
+		r.drop(l, why)
 	}
 }
 
@@ -132,11 +138,15 @@ func (l *lease) resolve() {
 
 // deliver passes a renewal to the listeners that have room for it.
 func (l *lease) deliver(resp *pb.LeaseKeepAliveResponse) {
-	out := &clientv3.LeaseKeepAliveResponse{ResponseHeader: resp.Header, ID: l.id, TTL: resp.TTL}
+	out := toClientv3(resp)
 	for _, ln := range l.listeners {
 		select {
 		case ln.ch <- out:
 		default:
 		}
 	}
+}
+
+func toClientv3(resp *pb.LeaseKeepAliveResponse) *clientv3.LeaseKeepAliveResponse {
+	return &clientv3.LeaseKeepAliveResponse{ResponseHeader: resp.Header, ID: clientv3.LeaseID(resp.ID), TTL: resp.TTL}
 }

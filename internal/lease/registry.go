@@ -7,109 +7,146 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// expiredRetention is how long a lease is remembered at least, once its time has run
-// out. There has to be an end, since many leases are granted and left to expire.
-const expiredRetention = time.Minute
+const (
+	// expiredRetention is how long a lease is remembered at least, once its time has
+	// run out. There has to be an end, since many are granted and left to expire.
+	expiredRetention = time.Minute
+	// onceHedgeGap is the least time between hedges for all KeepAliveOnce calls. The
+	// client's budget refills as fast, so they leave its reserve to KeepAlive.
+	onceHedgeGap = time.Second
+)
 
 // A Registry is what all the lease clients of one client share. The zero
 // value is ready to use.
 type Registry struct {
 	mu sync.Mutex
-	// deadlines has the leases that were granted or renewed here. They count from
-	// origin, which takes a third of the memory of a time.Time.
-	deadlines map[clientv3.LeaseID]time.Duration
-	origin    time.Time
-	sweepAt   int // the size at which to drop those that expired long ago
+	// known has the leases that were granted or renewed here.
+	known   map[clientv3.LeaseID]knownLease
+	origin  time.Time
+	sweepAt int // the size at which to drop those that expired long ago
 	// renewers are those behind KeepAlive that have leases or a stream.
 	renewers map[*renewer]struct{}
 	// draining has the streams that have been told to end, and have not yet.
-	draining map[*renewalStream]struct{}
+	draining    map[*renewalStream]struct{}
+	onceHedgeAt time.Time
 }
 
-// record records until when the lease is known to live.
-func (b *Registry) record(id clientv3.LeaseID, deadline time.Time) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.deadlines == nil {
-		b.origin = time.Now()
+type knownLease struct {
+	validUntil time.Duration // since origin, in a third of the memory of a time.Time
+	cluster    uint64
+}
+
+// record notes that the server counts a lease's TTL from start or later. It
+// returns until when the lease is known to live, by this or an earlier record.
+func (g *Registry) record(id clientv3.LeaseID, cluster uint64, start time.Time, ttl int64, now time.Time) time.Time {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.known == nil {
+		g.origin = now
 	}
-	if len(b.deadlines) >= b.sweepAt {
-		horizon, kept := time.Since(b.origin)-expiredRetention, make(map[clientv3.LeaseID]time.Duration)
-		for id, at := range b.deadlines {
-			if at > horizon {
-				kept[id] = at
-			}
+	if len(g.known) >= g.sweepAt {
+		g.sweep(now)
+	}
+	validUntil := expiry(start, ttl).Sub(g.origin)
+	// Answers can come in any order. But if more is left than the whole TTL, the ID
+	// has been granted again.
+	if old, ok := g.known[id]; ok && !differ(old.cluster, cluster) && old.validUntil <= expiry(now, ttl).Sub(g.origin) {
+		validUntil = max(validUntil, old.validUntil)
+	}
+	g.known[id] = knownLease{validUntil, cluster}
+	return g.origin.Add(validUntil)
+}
+
+// sweep copies the map, since one never shrinks.
+func (g *Registry) sweep(now time.Time) {
+	horizon, kept := now.Sub(g.origin)-expiredRetention, make(map[clientv3.LeaseID]knownLease)
+	for id, l := range g.known {
+		if l.validUntil > horizon {
+			kept[id] = l
 		}
-		b.deadlines, b.sweepAt = kept, 2*len(kept)+64
 	}
-	at := deadline.Sub(b.origin)
-	if known, ok := b.deadlines[id]; !ok || at > known {
-		b.deadlines[id] = at
-	}
+	g.known, g.sweepAt = kept, 2*len(kept)+64
 }
 
-// deadline returns what was recorded of the lease, or zero.
-func (b *Registry) deadline(id clientv3.LeaseID) time.Time {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if at, ok := b.deadlines[id]; ok {
-		return b.origin.Add(at)
+// lookup returns what was recorded of the lease, or zeros.
+func (g *Registry) lookup(id clientv3.LeaseID) (validUntil time.Time, cluster uint64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if l, ok := g.known[id]; ok {
+		return g.origin.Add(l.validUntil), l.cluster
 	}
-	return time.Time{}
+	return time.Time{}, 0
 }
 
 // forget drops a lease that is gone. Its deadline may be years away.
-func (b *Registry) forget(id clientv3.LeaseID) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	delete(b.deadlines, id)
+func (g *Registry) forget(id clientv3.LeaseID) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	delete(g.known, id)
 }
 
-func (b *Registry) add(k *renewer) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.renewers == nil {
-		b.renewers = make(map[*renewer]struct{})
+// allowHedge takes a hedge from the client's budget. KeepAliveOnce gets none while
+// KeepAlive is being refused, since only KeepAlive has leases to lose.
+func (g *Registry) allowHedge(opener stream.Opener, once bool, now time.Time) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if once && now.Before(g.onceHedgeAt) {
+		return false
 	}
-	b.renewers[k] = struct{}{}
+	allowed := opener.AllowHedge()
+	if once && allowed || !once && !allowed {
+		g.onceHedgeAt = now.Add(onceHedgeGap)
+	}
+	return allowed
 }
 
-func (b *Registry) remove(k *renewer) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	delete(b.renewers, k)
+func (g *Registry) add(r *renewer) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.renewers == nil {
+		g.renewers = make(map[*renewer]struct{})
+	}
+	g.renewers[r] = struct{}{}
 }
 
-func (b *Registry) active() []*renewer {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return slices.Collect(maps.Keys(b.renewers))
+func (g *Registry) remove(r *renewer) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	delete(g.renewers, r)
+}
+
+func (g *Registry) active() []*renewer {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.Collect(maps.Keys(g.renewers))
 }
 
 // trackDraining has Close wait for s.
-func (b *Registry) trackDraining(s *renewalStream) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.draining == nil {
-		b.draining = make(map[*renewalStream]struct{})
+func (g *Registry) trackDraining(s *renewalStream) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.draining == nil {
+		g.draining = make(map[*renewalStream]struct{})
 	}
-	b.draining[s] = struct{}{}
+	g.draining[s] = struct{}{}
 }
 
-func (b *Registry) drained(s *renewalStream) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	delete(b.draining, s)
+func (g *Registry) drained(s *renewalStream) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	delete(g.draining, s)
 }
 
 // awaitDraining waits for the streams that are ending, and cancels those that take
 // longer than limit.
-func (b *Registry) awaitDraining(limit time.Duration) {
-	b.mu.Lock()
-	streams := slices.Collect(maps.Keys(b.draining))
-	b.mu.Unlock()
+func (g *Registry) awaitDraining(limit time.Duration) {
+	g.mu.Lock()
+	streams := slices.Collect(maps.Keys(g.draining))
+	g.mu.Unlock()
 	timer := time.AfterFunc(limit, func() {
 		for _, s := range streams {
 			s.cancel()

@@ -12,8 +12,8 @@ import (
 
 func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
-		s.Registry.record(1, expiry(s.start, 3))
-		s.Registry.record(2, expiry(s.start, 60))
+		s.granted(1, 3)
+		s.granted(2, 60)
 		s.runFor(time.Second)
 		short, long, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3)
 		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrUncertain)
@@ -23,18 +23,18 @@ func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
 	})
 }
 
-func TestALapsedLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
+func TestAnExpiredLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
 		if r.id == 1 {
 			return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60}
 		}
 		return scriptedAnswer{after: never}
 	}, func(s *leaseScript) {
-		s.Registry.record(1, expiry(s.start, 3))
-		s.Registry.record(2, expiry(s.start, 3))
+		s.granted(1, 3)
+		s.granted(2, 3)
 		s.runFor(time.Minute)
 		for id := range clientv3.LeaseID(200) { // enough for a sweep
-			s.Registry.record(100+id, time.Now())
+			s.granted(100+id, 60)
 		}
 		// The loss of lease 2 is remembered too.
 		for _, id := range []clientv3.LeaseID{1, 2, 2} {
@@ -80,7 +80,7 @@ func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
 
 // holdElsewhere has a second renewer of the same client hold a lease for a second.
 func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *renewer {
-	other := newRenewer(context.Background(), s.Config, false)
+	other := newRenewer(context.Background(), s.Config)
 	if _, err := other.listen(context.Background(), id, 1); err != nil {
 		s.t.Fatal(err)
 	}
@@ -90,7 +90,7 @@ func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *renewer {
 
 func TestALeaseInItsLastMomentIsStillTried(t *testing.T) {
 	scriptLeases(t, promptly(5), func(s *leaseScript) {
-		s.Registry.record(1, expiry(s.start, 5))
+		s.granted(1, 5)
 		s.runFor(4910 * time.Millisecond)
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(time.Minute)
@@ -100,7 +100,7 @@ func TestALeaseInItsLastMomentIsStillTried(t *testing.T) {
 
 func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 800 * time.Millisecond, ttl: 60} }, func(s *leaseScript) {
-		s.Registry.record(1, expiry(s.start, 60))
+		s.granted(1, 60)
 		s.hold(s.t.Context(), 1).cancel()
 		s.runFor(4500 * time.Millisecond)
 		h := s.hold(s.t.Context(), 1)
@@ -112,10 +112,11 @@ func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 // Renewals on different streams can be answered in any order.
 func TestAnOlderRenewalDoesNotShortenWhatTheRegistryKnows(t *testing.T) {
 	var registry Registry
-	newer := time.Now().Add(time.Minute)
-	registry.record(1, newer)
-	registry.record(1, newer.Add(-time.Second))
-	if got := registry.deadline(1); !got.Equal(newer) {
+	now := time.Now()
+	newer := expiry(now, 60)
+	registry.record(1, 1, now, 60, now)
+	registry.record(1, 1, now.Add(-time.Second), 60, now)
+	if got, _ := registry.lookup(1); !got.Equal(newer) {
 		t.Errorf("the deadline moved by %v", got.Sub(newer))
 	}
 }
@@ -124,10 +125,11 @@ func TestTheRegistryForgetsLeasesThatHaveRunOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var registry Registry
 		for id := range clientv3.LeaseID(10000) {
-			registry.record(id, expiry(time.Now(), 5))
+			registry.record(id, 1, time.Now(), 5, time.Now())
 			time.Sleep(time.Second)
 		}
-		if n := len(registry.deadlines); n > 200 || registry.deadline(9999).IsZero() {
+		newest, _ := registry.lookup(9999)
+		if n := len(registry.known); n > 200 || newest.IsZero() {
 			t.Errorf("the registry has %d entries for 65 live or recent leases, or lost the newest", n)
 		}
 	})
@@ -136,8 +138,19 @@ func TestTheRegistryForgetsLeasesThatHaveRunOut(t *testing.T) {
 func TestTheRegistryForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3600}, scriptedAnswer{ttl: 0}), func(s *leaseScript) {
 		s.expectClosed(s.hold(s.t.Context(), 1), 20*time.Minute, 21*time.Minute, rpctypes.ErrLeaseNotFound)
-		if !s.Registry.deadline(1).IsZero() {
+		if known, _ := s.Registry.lookup(1); !known.IsZero() {
 			s.t.Error("the lease is still in the registry")
 		}
+	})
+}
+
+func TestTheRegistryFollowsAShorterTTL(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3}, scriptedAnswer{after: never}), func(s *leaseScript) {
+		s.granted(1, 60)
+		first := s.hold(s.t.Context(), 1)
+		s.runFor(500 * time.Millisecond)
+		first.cancel()
+		s.runFor(0)
+		s.expectClosed(s.hold(s.t.Context(), 1), 2800*time.Millisecond, 3*time.Second-1, ErrUncertain)
 	})
 }

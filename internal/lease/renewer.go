@@ -2,9 +2,9 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -12,30 +12,9 @@ import (
 	"github.com/etcdx/etcdx/internal/later"
 )
 
-const (
-	// expiryMargin is how early a channel closes at least, to allow for a late
-	// timer and for the holder's own scheduling. The timer queue adds up to a step.
-	expiryMargin = 50 * time.Millisecond
-	// Renewals go out in batches, and larger ones take less CPU for each. A lease
-	// with at least batchTTL to spare waits up to batchStep for the next batch.
-	batchTTL  = 10 * time.Second
-	batchStep = 500 * time.Millisecond
-	// maxTTL keeps sums of times from overflowing. etcd allows 285 years.
-	maxTTL = 100 * 365 * 24 * 60 * 60
-)
-
-// expiry returns until when a lease can be relied on, if it was granted or
-// renewed by a request sent at sent. The server cannot have started its count
-// any earlier.
-func expiry(sent time.Time, ttl int64) time.Time {
-	return sent.Add(seconds(ttl) - expiryMargin)
-}
-
-func seconds(ttl int64) time.Duration { return time.Duration(min(ttl, maxTTL)) * time.Second }
-
 // A renewer renews leases, and tells their listeners when one can no longer be
-// relied on. This file has the schedule, listener.go has the callers, and
-// failover.go has the streams.
+// relied on. listener.go has its callers, schedule.go the times at which it
+// renews, failover.go its streams, and leadership.go how far it trusts an answer.
 //
 // It has no goroutine. Its timer, its streams and its callers each take the
 // lock, make their change and call advance, none of which blocks.
@@ -45,6 +24,8 @@ type renewer struct {
 	// once is set for KeepAliveOnce, which has no deadline but its context's,
 	// and hears of each failure that retrying cannot mend.
 	once bool
+	// late, if set, is told that the stream is late, in place of a hedge.
+	late chan lateStream
 
 	mu      later.Mutex
 	halted  bool
@@ -52,160 +33,174 @@ type renewer struct {
 	timers  timerQueue
 	timer   *time.Timer
 	timerAt time.Time
-	renewals
+	// losses are yet to be reported, and will not be before reportAt.
+	losses   []event.Event
+	reportAt time.Time
+	// bisections counts the streams that are looking for denied leases.
+	bisections int
+	streams
+	leaderChecks
 }
 
 // A lease is one that has listeners.
 type lease struct {
 	id        clientv3.LeaseID
+	cluster   uint64 // zero if unknown
 	listeners []*listener
-	// validUntil is until when the server is known to keep it, or zero.
-	validUntil time.Time
-	// deadline is when its listeners are told that it may be gone. It differs
-	// from validUntil only before the first acknowledgement.
+	// deadline is when its listeners are told that it may be gone.
 	deadline time.Time
-	// resolved is set while a lease whose time had run out is not renewed or dropped.
+	// resolved is set while KeepAlive blocks on a lease whose time had run out.
 	resolved chan struct{}
-	// due is set while a renewal is wanted and not acknowledged. The lease is
-	// then in the timer queue for its deadline, and otherwise for its next renewal.
-	due   bool
-	round uint32 // how often it has been due
+	// interval is the time from an unanswered renewal to the next.
+	interval time.Duration
+	// round numbers its renewals. Copies of one on other streams share the number.
+	round uint32
+	// due is set until the latest round has been answered.
+	due          bool
+	acknowledged bool // at least once
 	timerEntry
 }
 
-func newRenewer(ctx context.Context, cfg *Config, once bool) *renewer {
-	// On a member with no leader, a stream then fails instead of waiting.
-	ctx = clientv3.WithRequireLeader(ctx)
+func newRenewer(ctx context.Context, cfg *Config) *renewer {
 	return &renewer{
-		Config: cfg, ctx: ctx, once: once,
-		leases: make(map[clientv3.LeaseID]*lease), timers: timerQueue{origin: time.Now()},
+		Config: cfg,
+		// On a member with no leader, a stream then fails instead of waiting.
+		ctx:    clientv3.WithRequireLeader(ctx),
+		leases: make(map[clientv3.LeaseID]*lease),
+		timers: timerQueue{origin: time.Now()},
 	}
+}
+
+// update runs change under the lock, and then all that follows from it.
+func (r *renewer) update(change func(now time.Time)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := time.Now()
+	change(now)
+	r.advance(now)
 }
 
 // revoked ends a lease that this client has revoked.
-func (k *renewer) revoked(id clientv3.LeaseID) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if l := k.leases[id]; l != nil {
-		k.drop(l, rpctypes.ErrLeaseNotFound)
-		k.advance(time.Now())
-	}
+func (r *renewer) revoked(id clientv3.LeaseID) {
+	r.update(func(time.Time) {
+		if l := r.leases[id]; l != nil {
+			r.drop(l, rpctypes.ErrLeaseNotFound)
+		}
+	})
 }
 
 // halt ends all leases and streams for good.
-func (k *renewer) halt() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.halted = true
-	k.dropAll(errHalted)
-	k.drainAll()
-	k.Registry.remove(k)
-	if k.timer != nil {
-		k.timer.Stop()
-	}
-}
-
-// acknowledged takes the server's answer to a renewal, which holds until deadline.
-func (k *renewer) acknowledged(r sentRenewal, resp *pb.LeaseKeepAliveResponse, deadline, now time.Time) {
-	l := r.lease
-	if resp.TTL > 0 && deadline.After(now) && deadline.After(l.validUntil) {
-		l.validUntil, l.deadline = deadline, deadline
-	}
-	switch {
-	case k.once:
-		l.deliver(resp)
-		k.drop(l, nil)
-	case resp.TTL <= 0:
-		k.drop(l, rpctypes.ErrLeaseNotFound)
-	case !l.due:
-	case r.round != l.round:
-		// Another stream answered this round first, and the next has begun.
-		k.timers.before(l, l.deadline)
-	case !deadline.After(now):
-		// It is too old to prove anything, and may be all that is known.
-		if l.validUntil.IsZero() {
-			l.deadline = now
-		}
-		k.clearDue(l)
-		k.renew(l, now)
-	default:
-		l.validUntil, l.deadline = deadline, deadline // even if the TTL has shrunk
-		k.clearDue(l)
-		k.scheduleRenewal(l, seconds(resp.TTL), r.at, now)
-		l.deliver(resp)
-		l.resolve()
-	}
-}
-
-// scheduleRenewal has l renewed a third of its TTL after the reply.
-func (k *renewer) scheduleRenewal(l *lease, ttl time.Duration, sent, now time.Time) {
-	// grpc-proxy answers only when its own renewal is, at the same third. One
-	// that comes just after that would wait for a whole cycle.
-	step := timerStep
-	if ttl >= batchTTL && now.Sub(sent) < timerStep {
-		step = batchStep
-	}
-	// A slow reply must not use up the time for the next one.
-	if at, limit := now.Add(ttl/3), sent.Add(ttl/2); at.Add(step).Before(limit) {
-		k.timers.after(l, at, step)
-	} else {
-		k.timers.before(l, limit)
+func (r *renewer) halt() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.halted = true
+	r.reportLosses()
+	r.dropAll(errHalted)
+	r.drainAll()
+	r.cancelChecks()
+	r.Registry.remove(r)
+	if r.timer != nil {
+		r.timer.Stop()
 	}
 }
 
 // advance does all that is due, and sets the timer for what is next.
-func (k *renewer) advance(now time.Time) {
-	if k.halted {
+func (r *renewer) advance(now time.Time) {
+	if r.halted {
 		return
 	}
-	var lost []int64
-	// A lease that becomes due too late is scheduled for a time that has passed.
-	for l, at := k.timers.first(); l != nil && !at.After(now); l, at = k.timers.first() {
-		if l.due {
-			k.drop(l, &uncertainError{k.lastFailure()})
-			lost = append(lost, int64(l.id))
-		} else {
-			k.renew(l, now)
+	var timedOut error
+	for l, at := r.timers.first(); l != nil && !at.After(now); l, at = r.timers.first() {
+		if r.timers.before(l.deadline) > now.Sub(r.timers.origin) {
+			r.renew(l, now)
+			continue
 		}
+		if timedOut == nil {
+			timedOut = &uncertainError{r.lastFailure()}
+		}
+		r.lose(l, timedOut)
 	}
-	if len(lost) > 0 {
-		k.report(k.primary, event.Event{Kind: event.LeaseLost, Leases: lost, Err: &uncertainError{k.lastFailure()}})
-	}
-	if k.leader.Over(now) {
-		k.leader.Reset()
-		k.noLeader()
+	if r.leaderWait.Over(now) {
+		r.leaderWait.Reset()
+		r.noLeader()
 	}
 
-	next := earliest(k.manageStreams(now), k.leader.Deadline())
-	_, first := k.timers.first()
-	k.wakeAt(earliest(next, first), now)
+	// Losses come in bursts, and the log gets a line for each report.
+	if len(r.losses) > 0 && !now.Before(r.reportAt) {
+		r.reportLosses()
+		r.reportAt = now.Add(timerStep)
+	}
+	next := earliest(r.manageStreams(now), r.leaderWait.Deadline())
+	if len(r.losses) > 0 {
+		next = earliest(next, r.reportAt)
+	}
+	_, first := r.timers.first()
+	r.wakeAt(earliest(next, first), now)
 }
 
-func (k *renewer) noLeader() {
+// noLeader closes the listeners that require a leader.
+func (r *renewer) noLeader() {
 	var why error = &uncertainError{rpctypes.ErrNoLeader}
-	if k.once {
+	if r.once {
 		why = rpctypes.ErrNoLeader
 	}
-	for _, l := range k.leases {
-		k.closeListeners(l, why, func(ln *listener) bool { return ln.needsLeader })
+	for _, l := range r.leases {
+		r.closeListeners(l, why, func(ln *listener) bool { return ln.needsLeader })
+		if len(l.listeners) == 0 {
+			r.addLoss(l, why)
+		}
+	}
+}
+
+// lose ends a lease against its holder's will.
+func (r *renewer) lose(l *lease, why error) {
+	if len(l.listeners) > 0 {
+		r.drop(l, why)
+		r.addLoss(l, why)
+	}
+}
+
+func (r *renewer) addLoss(l *lease, why error) {
+	for i, e := range r.losses {
+		if errors.Is(why, e.Err) {
+			r.losses[i].Leases = append(e.Leases, int64(l.id))
+			return
+		}
+	}
+	r.losses = append(r.losses, event.Event{Kind: event.LeaseLost, Leases: []int64{int64(l.id)}, Err: why})
+}
+
+func (r *renewer) reportLosses() {
+	for _, e := range r.losses {
+		r.report(r.primary, e)
+	}
+	r.losses = nil
+}
+
+// report publishes e once the lock is released. s may be nil. KeepAliveOnce
+// reports nothing, since its caller gets the error.
+func (r *renewer) report(s *renewalStream, e event.Event) {
+	switch {
+	case r.once:
+	case s == nil:
+		r.mu.Defer(func() { r.Opener.Report(nil, e) })
+	default:
+		r.mu.Defer(func() { r.Opener.Report(s.attempt, e) })
 	}
 }
 
 // wakeAt has advance run at t or before. It leaves an earlier timer alone,
 // since that is cheaper than moving it for each acknowledgement.
-func (k *renewer) wakeAt(t, now time.Time) {
-	if t.IsZero() || !k.timerAt.IsZero() && !k.timerAt.After(t) {
+func (r *renewer) wakeAt(t, now time.Time) {
+	if t.IsZero() || !r.timerAt.IsZero() && !r.timerAt.After(t) {
 		return
 	}
-	k.timerAt = t
-	if k.timer != nil {
-		k.timer.Reset(t.Sub(now))
+	r.timerAt = t
+	if r.timer != nil {
+		r.timer.Reset(t.Sub(now))
 		return
 	}
-	k.timer = time.AfterFunc(t.Sub(now), func() {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.timerAt = time.Time{}
-		k.advance(time.Now())
+	r.timer = time.AfterFunc(t.Sub(now), func() {
+		r.update(func(time.Time) { r.timerAt = time.Time{} })
 	})
 }

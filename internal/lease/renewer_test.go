@@ -180,7 +180,7 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 	})
 }
 
-func TestHaltingWaitsOnlyBrieflyForASilentMember(t *testing.T) {
+func TestHaltingWaitsOnlyBrieflyForAnUnresponsiveMember(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(2 * time.Second)

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -23,16 +24,20 @@ import (
 // A leaseScript plays the server for a renewer, on synctest's clock.
 type leaseScript struct {
 	*renewer
+	lessor *lessor
 	t      *testing.T
 	start  time.Time
 	opener *streamtest.Opener
 	// answer decides on each renewal. Streams are numbered from 0, and answer in
 	// order, so a delay holds up what follows.
 	answer func(r scriptedRenewal) scriptedAnswer
+	// read decides on each quorum read. By default they are answered at once.
+	read func(at time.Duration) scriptedAnswer
 
 	mu      sync.Mutex
 	streams []*scriptedStream
 	seen    []scriptedRenewal
+	reads   int
 }
 
 type scriptedRenewal struct {
@@ -42,10 +47,12 @@ type scriptedRenewal struct {
 }
 
 type scriptedAnswer struct {
-	after time.Duration
-	ttl   int64
-	err   error
-	last  bool // the stream ends after this response
+	after         time.Duration // holds up the renewals behind it
+	roundTrip     time.Duration // does not
+	term, cluster uint64        // 1 by default
+	ttl           int64
+	err           error
+	last          bool // the stream ends after this response
 }
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -56,27 +63,71 @@ func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, tes
 	synctest.Test(t, func(t *testing.T) {
 		s := &leaseScript{t: t, start: time.Now(), answer: answer}
 		s.opener = &streamtest.Opener{Dial: s.openScripted}
-		s.renewer = newRenewer(context.Background(), &Config{Opener: s.opener, Registry: new(Registry)}, false)
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{} }
+		client := scriptedClient{script: s}
+		s.lessor = New(client, Config{Client: client, Opener: s.opener, Registry: new(Registry)}).(*lessor)
+		s.renewer = s.lessor.renewer
 		defer s.Registry.awaitDraining(closeWait)
 		defer s.halt()
 		test(s)
 	})
 }
 
+func (a scriptedAnswer) header() *pb.ResponseHeader {
+	return &pb.ResponseHeader{ClusterId: cmp.Or(a.cluster, 1), RaftTerm: cmp.Or(a.term, 1)}
+}
+
+func (s *leaseScript) now() time.Duration { return time.Since(s.start) }
+
+// scriptedClient is the script's Client and Service.
+type scriptedClient struct {
+	Client
+	Service
+	script *leaseScript
+}
+
+func (scriptedClient) ToUserError(err error) error    { return err }
+func (scriptedClient) WithDialCauses(err error) error { return err }
+func (scriptedClient) Closed() bool                   { return false }
+
+func (c scriptedClient) QuorumRead(ctx context.Context) (*pb.ResponseHeader, error) {
+	s := c.script
+	s.mu.Lock()
+	s.reads++
+	s.mu.Unlock()
+	answer := s.read(s.now())
+	if !stream.Sleep(ctx, answer.roundTrip+answer.after) {
+		return nil, ctx.Err()
+	}
+	return answer.header(), answer.err
+}
+
+// TimedGrant grants the ID that equals the TTL, in the client's cluster.
+func (c scriptedClient) TimedGrant(_ context.Context, ttl int64) (*clientv3.LeaseGrantResponse, time.Time, error) {
+	header := scriptedAnswer{cluster: c.script.opener.Cluster().ID}.header()
+	return &clientv3.LeaseGrantResponse{ResponseHeader: header, ID: clientv3.LeaseID(ttl), TTL: ttl}, time.Now(), nil
+}
+
+// granted records a Grant that was sent at the start.
+func (s *leaseScript) granted(id clientv3.LeaseID, ttl int64) {
+	s.Registry.record(id, 1, s.start, ttl, time.Now())
+}
+
 type scriptedStream struct {
 	grpc.ClientStream
 	ctx      context.Context
 	script   *leaseScript
+	attempt  *streamtest.Attempt
 	number   int
 	requests chan scriptedRenewal
 	over     bool
 	ended    error // guarded by script.mu
 }
 
-func (s *leaseScript) openScripted(ctx context.Context, _ *streamtest.Attempt) (grpc.ClientStream, error) {
+func (s *leaseScript) openScripted(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stream := &scriptedStream{ctx: ctx, script: s, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<14)}
+	stream := &scriptedStream{ctx: ctx, script: s, attempt: a, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<15)}
 	s.streams = append(s.streams, stream)
 	return stream, nil
 }
@@ -111,10 +162,10 @@ func (s *scriptedStream) RecvMsg(m any) (err error) {
 			return io.EOF
 		}
 		answer := s.script.answer(r)
-		if stream.Sleep(s.ctx, answer.after) {
+		if stream.Sleep(s.ctx, max(r.at+answer.roundTrip-s.script.now(), 0)+answer.after) {
 			s.over = answer.last
 			resp := m.(*pb.LeaseKeepAliveResponse)
-			resp.ID, resp.TTL = int64(r.id), answer.ttl
+			resp.Header, resp.ID, resp.TTL = answer.header(), int64(r.id), answer.ttl
 			return answer.err
 		}
 	case <-s.ctx.Done():
@@ -185,6 +236,32 @@ func (s *leaseScript) endings() (errs []error) {
 		errs = append(errs, stream.ended)
 	}
 	return errs
+}
+
+func (s *leaseScript) openStreams() int {
+	return len(slices.DeleteFunc(s.endings(), func(err error) bool { return err != nil }))
+}
+
+func (s *leaseScript) quorumReads() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.reads
+}
+
+// notify passes err to a stream's Notify.
+func (s *leaseScript) notify(number int, err error) {
+	s.mu.Lock()
+	attempt := s.streams[number].attempt
+	s.mu.Unlock()
+	attempt.Notify(err)
+}
+
+// holdMany holds the leases from 1 to n.
+func (s *leaseScript) holdMany(n clientv3.LeaseID) (held []*heldLease) {
+	for id := range n {
+		held = append(held, s.hold(s.t.Context(), id+1))
+	}
+	return held
 }
 
 func promptly(ttl int64) func(scriptedRenewal) scriptedAnswer {

@@ -20,17 +20,20 @@ type timerEntry struct {
 	index int32         // in the heap, counted from 1; zero if not queued
 }
 
-// before schedules l for the last step that is not after t.
-func (q *timerQueue) before(l *lease, t time.Time) {
-	q.set(l, t.Sub(q.origin).Truncate(timerStep))
+// before returns the last step that is not after t.
+func (q *timerQueue) before(t time.Time) time.Duration {
+	return t.Sub(q.origin).Truncate(timerStep)
 }
 
-// after schedules l for the first multiple of step that is after t.
-func (q *timerQueue) after(l *lease, t time.Time, step time.Duration) {
-	q.set(l, t.Sub(q.origin).Truncate(step)+step)
+// after returns the first multiple of step that is after t.
+func (q *timerQueue) after(t time.Time, step time.Duration) time.Duration {
+	return t.Sub(q.origin).Truncate(step) + step
 }
 
 func (q *timerQueue) set(l *lease, at time.Duration) {
+	if l.index != 0 && l.at == at {
+		return
+	}
 	if l.at = at; l.index == 0 {
 		heap.Push(&q.heap, l)
 	} else {

@@ -1,0 +1,77 @@
+package lease
+
+import (
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+func (s *leaseScript) grant(ttl int64) {
+	if _, err := s.lessor.Grant(s.t.Context(), ttl); err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+func TestALeaseEndsWithItsClusterAndNewOnesGoOn(t *testing.T) {
+	const changed = 5 * time.Second
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.at < changed:
+			return scriptedAnswer{ttl: int64(r.id)}
+		case r.stream == 0:
+			return scriptedAnswer{err: errclass.ErrClusterChanged}
+		}
+		return scriptedAnswer{ttl: int64(r.id), cluster: 2}
+	}, func(s *leaseScript) {
+		s.opener.SetCluster(stream.Cluster{ID: 1})
+		s.grant(60)
+		s.grant(61)
+		held := s.hold(s.t.Context(), 60)
+		s.runFor(changed)
+		s.opener.SetCluster(stream.Cluster{ID: 2})
+		s.grant(5)
+		fresh := s.hold(s.t.Context(), 5)
+		s.expectClosed(held, changed, changed, errclass.ErrClusterChanged)
+
+		s.runFor(time.Second)
+		s.expectClosed(s.hold(s.t.Context(), 61), s.now(), s.now(), errclass.ErrClusterChanged)
+		if _, err := s.lessor.KeepAliveOnce(s.t.Context(), 60); !errors.Is(err, errclass.ErrClusterChanged) {
+			s.t.Errorf("KeepAliveOnce got %v", err)
+		}
+		s.runFor(time.Minute)
+		s.expectHeld(fresh)
+		if slices.ContainsFunc(s.renewalsSeen(), func(r scriptedRenewal) bool { return r.at >= changed && r.id != 5 }) {
+			s.t.Errorf("a lease was renewed in another cluster: %v", s.renewalsSeen())
+		}
+	})
+}
+
+// With member health off, nothing keeps a hedge away from a stray member.
+func TestAHedgeThatReachesAnotherClusterIsIgnored(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.stream > 0:
+			return scriptedAnswer{cluster: 2}
+		case r.at > 0 && r.at < 7*time.Second:
+			return scriptedAnswer{ttl: 10, roundTrip: 7*time.Second - r.at}
+		}
+		return scriptedAnswer{ttl: 10}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+		if endings := s.endings(); len(endings) < 2 || endings[0] != nil || s.openStreams() != 1 {
+			s.t.Errorf("the streams ended so: %v", endings)
+		}
+	})
+}
+
+func TestAnotherClustersAcknowledgementRenewsNothing(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 6}, scriptedAnswer{ttl: 6, cluster: 2}), func(s *leaseScript) {
+		s.expectClosed(s.hold(s.t.Context(), 1), 2*time.Second, 3*time.Second, errclass.ErrClusterChanged)
+	})
+}

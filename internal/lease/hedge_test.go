@@ -1,0 +1,87 @@
+package lease
+
+import (
+	"errors"
+	"io"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+func TestHedgesComeOutOfTheBudget(t *testing.T) {
+	scriptLeases(t, silent, func(s *leaseScript) {
+		for s.opener.AllowHedge() {
+		}
+		s.hold(s.t.Context(), 1)
+		s.runFor(4500 * time.Millisecond)
+		if n := len(s.endings()); n != 1+4 {
+			s.t.Errorf("got %d streams, want the first and one for each second", n)
+		}
+	})
+}
+
+func TestAHedgeOnASlowLinkGetsTheTimeToTakeOver(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.at == 0:
+			return scriptedAnswer{ttl: 9}
+		case r.stream == 0:
+			return scriptedAnswer{after: never}
+		}
+		return scriptedAnswer{ttl: 9, roundTrip: 4 * time.Second}
+	}, func(s *leaseScript) {
+		held := s.holdMany(1)
+		s.runFor(time.Minute)
+		s.expectHeld(held...)
+		if endings := s.endings(); endings[1] != nil {
+			s.t.Errorf("the streams ended so: %v, want the first hedge to stay", endings)
+		}
+	})
+}
+
+func TestAMoveEndsTheOldStreamOnlyOnceTheNewOneHasAnswered(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		return scriptedAnswer{ttl: 3, roundTrip: time.Duration(r.stream) * 900 * time.Millisecond}
+	}, func(s *leaseScript) {
+		held := s.holdMany(3)
+		s.runFor(500 * time.Millisecond)
+		s.notify(0, stream.ErrMove)
+		s.notify(0, stream.ErrMove)
+		s.runFor(800 * time.Millisecond) // in which the old stream answers again
+		if endings := s.endings(); len(endings) != 2 || s.openStreams() != 2 {
+			s.t.Errorf("during the move, the streams had ended so: %v", endings)
+		}
+		s.runFor(time.Minute)
+		s.expectHeld(held...)
+		if endings := s.endings(); len(endings) != 2 || !errors.Is(endings[0], io.EOF) || endings[1] != nil {
+			s.t.Errorf("the streams ended so: %v", endings)
+		}
+		if events := s.opener.Events(); len(events) != 1 || events[0].Kind != event.StreamMoved {
+			s.t.Errorf("got the events %v", events)
+		}
+	})
+}
+
+func TestTheOldStreamStaysIfItsReplacementDoesNotWork(t *testing.T) {
+	for _, replacement := range []scriptedAnswer{{after: never}, {err: rpctypes.ErrGRPCNoLeader}} {
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+			if r.stream > 0 {
+				return replacement
+			}
+			return scriptedAnswer{ttl: 5}
+		}, func(s *leaseScript) {
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(time.Second)
+			s.notify(0, stream.ErrMove)
+			s.runFor(time.Minute)
+			s.expectHeld(h)
+			if endings := s.endings(); len(endings) != 2 || endings[0] != nil || endings[1] == nil || len(s.opener.Events()) != 0 {
+				s.t.Errorf("the streams ended so: %v, with the events %v", endings, s.opener.Events())
+			}
+		})
+	}
+}
