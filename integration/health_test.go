@@ -16,7 +16,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
@@ -455,11 +454,10 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 	}
 	awaitNoLeader(t, c, c.Members...)
 	eachFront(c, (*proxy.Proxy).Resume)
-	// The probe that the pause held up has a stale answer, so wait for more.
-	probes := calls.of(healthpb.Health_Check_FullMethodName)
 	cluster.Eventually(t, patience, func() error {
-		if calls.of(healthpb.Health_Check_FullMethodName) < probes+6 {
-			return errors.New("the members have not been probed again")
+		members := etcdx.Members(cli)
+		if slices.ContainsFunc(members, func(m etcdx.Member) bool { return m.State != etcdx.MemberNoLeader }) {
+			return fmt.Errorf("the members are %v", members)
 		}
 		return nil
 	})
@@ -478,26 +476,22 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 	}
 }
 
-func TestProbesNeedNoPermissionAndCountAsOK(t *testing.T) {
+func TestProbesNeedNoPermission(t *testing.T) {
 	needsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.AddUser("reader", "password", "key", cluster.Read)
 	calls := countCalls(&cfg)
-	subject.Start(t, cfg, etcdx.WithHealthInterval(50*time.Millisecond)).Watch(t.Context(), "key")
+	cli := subject.Start(t, cfg, etcdx.WithHealthInterval(50*time.Millisecond))
+	cli.Watch(t.Context(), "key")
 
-	probes := func(labels ...string) float64 {
-		return c.MetricSum("grpc_server_handled_total", append(labels, "grpc_service", "grpc.health.v1.Health")...)
-	}
 	cluster.Eventually(t, patience, func() error {
-		if all := probes(); all < 5 || probes("grpc_code", "OK") < all {
-			return fmt.Errorf("%v of %v probes were OK", probes("grpc_code", "OK"), all)
+		if n, state := calls.of(probeCalls), etcdx.Members(cli)[0].State; n < 10 || state != etcdx.MemberHealthy {
+			return fmt.Errorf("the caller's interceptor has seen %d probes, and the member is %v", n, state)
 		}
 		return nil
 	})
-	if calls.of(healthpb.Health_Check_FullMethodName) < 5 {
-		t.Error("the caller's interceptor did not see the probes")
-	}
+	expectNoAlert(t, c.Members[0], 0)
 }
 
 func TestClientWorksThroughGRPCProxy(t *testing.T) {

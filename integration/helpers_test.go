@@ -187,6 +187,9 @@ func passThrough(ctx context.Context, method string, req, reply any, cc *grpc.Cl
 	return invoker(ctx, method, req, reply, cc, opts...)
 }
 
+// probeCalls stands in for a method, to count the calls that etcdx makes for itself.
+const probeCalls = "probes"
+
 // A tally counts the calls and streams that a client starts, by method.
 type tally struct {
 	mu     sync.Mutex
@@ -202,7 +205,9 @@ func countCalls(cfg *clientv3.Config) *tally {
 	}
 	cfg.DialOptions = append(cfg.DialOptions,
 		grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			add(method)
+			if add(method); etcdx.IsProbe(ctx) {
+				add(probeCalls)
+			}
 			return invoker(ctx, method, req, reply, cc, opts...)
 		}),
 		grpc.WithChainStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {

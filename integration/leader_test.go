@@ -69,7 +69,8 @@ func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
 
 func TestWatchOutlastsLoginsThatKeepMeetingALeaderChange(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Auth: true})
+	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	c := cluster.Start(t, cluster.Config{Auth: true, JWT: true})
 	var until atomic.Pointer[time.Time]
 	var refused atomic.Int32
 	cfg := c.ClientConfig()
@@ -85,6 +86,7 @@ func TestWatchOutlastsLoginsThatKeepMeetingALeaderChange(t *testing.T) {
 	cfg.Logger = zap.New(core)
 	watch := subject.Start(t, cfg).Watch(t.Context(), "key")
 
+	c.AddUser("new", "password", "x", cluster.Read) // so that the next stream needs a login
 	until.Store(new(time.Now().Add(4 * time.Second)))
 	eachFront(c, (*proxy.Proxy).Reset)
 	put(t, c, "key", "value")

@@ -53,11 +53,12 @@ func leaveStuckMember(t *testing.T, c *cluster.Fixture, f memberFault, bad *clus
 	f.strike(t, c, bad)
 	struck := time.Now()
 	c.Leader()
-	put(t, c, "key", t.Name())
+	value := t.Name()
+	put(t, c, "key", value)
 	if !lockedLeader { // which renews nothing, as the next test shows
 		t.Run("lease", func(t *testing.T) { expectKept(t, struck, lease) })
 	}
-	t.Run("watch", func(t *testing.T) { expectEvent(t, watch, t.Name()) })
+	t.Run("watch", func(t *testing.T) { expectEvent(t, watch, value) })
 	t.Run("calls", func(t *testing.T) { awaitSteadyCalls(t, caller, id) })
 }
 

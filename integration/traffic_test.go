@@ -171,19 +171,30 @@ func TestProbesTripNoStandardAlertOnALearner(t *testing.T) {
 			t.Fatal("the client never reached the learner")
 		}
 
-		// The alert is on each method's share of these codes, on each member. Nothing
-		// but probes calls these methods here, so one failure is a large share.
-		for _, m := range []*cluster.Member{c.Members[0], learner} {
-			metrics, err := m.Metrics()
-			check(t, err)
-			for _, method := range []string{"Check", "Range", "Status", "MemberList"} {
-				for _, code := range []string{"Unknown", "FailedPrecondition", "ResourceExhausted", "Internal", "Unavailable", "DataLoss", "DeadlineExceeded"} {
-					n, err := metrics.Sum("grpc_server_handled_total", "grpc_method", method, "grpc_code", code)
-					if check(t, err); n > 0 {
-						t.Errorf("%v (learner: %t) failed %v calls of %s as %s", m, m == learner, n, method, code)
-					}
-				}
-			}
+		expectNoAlert(t, c.Members[0], 0)
+		if cfg.Username == "" {
+			expectNoAlert(t, learner, 0)
+		} else {
+			// Before its first login, a client can tell a learner only by a refusal. The
+			// alert needs failures for five minutes on end.
+			expectNoAlert(t, learner, 1)
 		}
 	})
+}
+
+// etcd's standard alert is on each method's share of these codes, on each member.
+// Where only probes call these methods, one failure is a large share.
+func expectNoAlert(t *testing.T, m *cluster.Member, allowed float64) {
+	t.Helper()
+	metrics, err := m.Metrics()
+	check(t, err)
+	for _, method := range []string{"Check", "Range", "Txn", "Status", "MemberList"} {
+		for _, code := range []string{"Unknown", "FailedPrecondition", "ResourceExhausted", "Internal", "Unavailable", "DataLoss", "DeadlineExceeded"} {
+			n, err := metrics.Sum("grpc_server_handled_total", "grpc_method", method, "grpc_code", code)
+			check(t, err)
+			if allowed -= n; n > 0 && allowed < 0 {
+				t.Errorf("%v failed %v calls of %s as %s", m, n, method, code)
+			}
+		}
+	}
 }

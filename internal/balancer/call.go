@@ -56,6 +56,9 @@ type Route struct {
 	// RequireLeader adds the metadata of clientv3.WithRequireLeader. It is added
 	// after all interceptors, so that a call which one of them makes lacks it.
 	RequireLeader bool
+	// AwaitLeader holds it for as long as the members say that they have no
+	// leader. A probe brings news of one at once, so there is no need to poll.
+	AwaitLeader bool
 	// Anonymous leaves out the client's token.
 	Anonymous bool
 }

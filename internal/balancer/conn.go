@@ -65,6 +65,9 @@ func (c *Conn) Received() {
 	}
 }
 
+// Receiving reports whether a large message is arriving. c may be nil.
+func (c *Conn) Receiving() bool { return c != nil && c.meter.traffic().Receiving(time.Now()) }
+
 // A Stream is a watch or keep-alive stream, which can be opened again elsewhere.
 // Its methods are called under no lock, and must not block.
 type Stream interface {

@@ -102,6 +102,10 @@ func (p *picker) choose(ctx context.Context, call *Call, now time.Time) (conn *C
 	default:
 		choices = p.pending
 	}
+	if route.AwaitLeader && leaderless(choices) {
+		p.block(call)
+		return nil, false
+	}
 	if route.Kind == NewStream && p.spreading && p.hold(ctx, call, now) {
 		return nil, false
 	}
@@ -109,6 +113,11 @@ func (p *picker) choose(ctx context.Context, call *Call, now time.Time) (conn *C
 		return p.best(choices, route, nil), false
 	}
 	return p.chooseForWrite(ctx, call, choices, now)
+}
+
+func leaderless(choices []choice) bool {
+	return slices.ContainsFunc(choices, func(c choice) bool { return c.NoLeader }) &&
+		!slices.ContainsFunc(choices, func(c choice) bool { return c.Tier < health.Bad && !c.Silent || c.Unprobed })
 }
 
 func (p *picker) chooseForWrite(ctx context.Context, call *Call, choices []choice, now time.Time) (conn *Conn, unproved bool) {

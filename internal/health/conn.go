@@ -134,9 +134,12 @@ func (c *Conn) succeed(now time.Time) {
 func (c *Conn) congested() bool { return c.Received-c.receivedBefore > bulkBytes }
 
 // stallsAt returns when a transfer in progress will count as stalled.
-func (c *Conn) stallsAt() time.Time {
-	return c.LastByte.Add(min(max(3*c.Gap, minStall), maxStall))
+func (t Traffic) stallsAt() time.Time {
+	return t.LastByte.Add(min(max(3*t.Gap, minStall), maxStall))
 }
+
+// Receiving reports whether a large message is arriving at now.
+func (t Traffic) Receiving(now time.Time) bool { return t.Partial && now.Before(t.stallsAt()) }
 
 func later(a, b time.Time) time.Time {
 	if a.After(b) {

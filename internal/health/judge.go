@@ -42,6 +42,8 @@ type Rating struct {
 	// Stuck is set if the member is there, and has no quorum or does not get on.
 	// Otherwise the link may just be slow, and a write on it may succeed.
 	Stuck bool
+	// Silent is set if a probe is overdue, and nothing else has arrived either.
+	Silent bool
 	// NoLeader is set if the member has said that it has none.
 	NoLeader bool
 }
@@ -160,7 +162,8 @@ func (s *step) rate(c *Conn) {
 	starved := c.starved() && c.asked.IsZero() && s.late(c, c.launched)
 	c.Unprobed = c.outcome == Unsupported || c.outcome == Failed && !c.worked || starved || s.blind(c)
 	c.Near = c.latency() <= nearby
-	c.NoLeader = c.outcome == Leaderless && !s.silent(c)
+	c.Silent = s.silent(c)
+	c.NoLeader = c.outcome == Leaderless && !c.Silent
 	c.Stuck = c.NoLeader || s.overdue(c) && s.answering(c)
 	switch {
 	case c.outcome == NotVoter:

@@ -192,9 +192,9 @@ func (s *step) schedule(c *Conn) {
 	if !s.active {
 		return
 	}
-	if c.echo == nil && c.echoed.IsZero() && s.overdue(c) && c.outcome != NotVoter && c.launched.Before(s.now) && c.repeatDelay == 0 {
+	if c.repeatDelay == 0 && s.overdue(c) {
 		c.repeatDelay = 2 * minTimeout
-		s.echo(c)
+		c.startEcho()
 	}
 	if c.outcome == Leaderless && c.wait == nil && s.reached(c.waitLaunched.Add(s.interval)) {
 		c.wait, c.waitLaunched = &Probe{Kind: AwaitLeader}, s.now
@@ -202,17 +202,18 @@ func (s *step) schedule(c *Conn) {
 	}
 }
 
-func (s *step) echo(c *Conn) {
-	c.echo = &Probe{Kind: Echo}
-	c.Start = append(c.Start, c.echo)
+// startEcho asks only a voter, since a learner would count a failed request.
+func (c *Conn) startEcho() {
+	if c.echo == nil && c.identified && c.outcome != NotVoter {
+		c.echo = &Probe{Kind: Echo}
+		c.Start = append(c.Start, c.echo)
+	}
 }
 
 func (s *step) launch(c *Conn) {
 	if !c.asked.IsZero() {
 		c.repeatDelay = min(2*max(c.repeatDelay, minTimeout), s.intervals(repeatIntervals))
-		if c.echo == nil && c.outcome != NotVoter {
-			s.echo(c) // to show whether the member is still there
-		}
+		c.startEcho() // to show whether the member is still there
 	}
 	if len(c.pending) == 2 {
 		c.cancel, c.pending = append(c.cancel, c.pending[1]), c.pending[:1]

@@ -69,6 +69,8 @@ func (s *step) stateOf(e *Endpoint) (State, error) {
 		return Unreachable, e.DialErr
 	case c == nil && s.reached(e.Down.Add(unreachableAfter)):
 		return Unreachable, errNotConnected
+	case e.Status.State == OtherCluster && (c == nil || c.Standing == Unidentified):
+		return OtherCluster, e.Status.Err // so that a reconnect does not report it again
 	case c == nil, s.interval <= 0:
 		return Unknown, nil
 	case c.Standing == Stray && s.choosing.IsZero():
@@ -88,7 +90,7 @@ func (s *step) stateOf(e *Endpoint) (State, error) {
 		return Unknown, c.err
 	case c.outcome == Quorum && !s.overdue(c) && c.Standing == Own:
 		return Healthy, nil
-	case e.Status.State == Unreachable:
+	case e.Status.State == Unreachable, e.Status.State == OtherCluster && c.Standing == Own:
 		return Unknown, nil
 	default:
 		return e.Status.State, e.Status.Err

@@ -93,6 +93,7 @@ func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clien
 	c.pool = balancer.New(balancer.Config{
 		Interval: c.opts.HealthInterval, Probe: c.probe, MemberChanged: c.memberChanged, ClusterChanged: c.clusterChanged,
 	})
+	c.tokens.pool = c.pool
 	c.balanced = !balancer.ChoosesPolicy(c.cfg.DialOptions)
 	c.monitored = c.balanced && c.opts.HealthInterval > 0
 

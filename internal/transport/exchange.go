@@ -115,6 +115,8 @@ func (x *exchange) settle(err error) error {
 		x.call.LackedLeader()
 	case x.abandoned && x.ctx.Err() == nil:
 		return errAbandoned
+	case v.Expired:
+		x.c.tokens.suspect.Store(true)
 	}
 	if x.flight.ServerTimeout() && !pastDeadline(x.ctx) {
 		// This is the server's own limit on a proposal, which it usually words so.

@@ -39,12 +39,14 @@ type login struct {
 	notify func(error)
 	// maxBackoff, if set, replaces maxLoginBackoff.
 	maxBackoff time.Duration
+	// awaitLeader is set if the cluster is known to have had no leader.
+	awaitLeader bool
 }
 
 func (c *Client) login(ctx context.Context, l login) error {
 	var backoff stream.Backoff
 	// A member with no leader then refuses at once, and not after 7 s.
-	route := balancer.Route{Kind: balancer.LightRead, RequireLeader: true}
+	route := balancer.Route{Kind: balancer.LightRead, RequireLeader: true, AwaitLeader: l.awaitLeader}
 	for {
 		sent, conn, err := c.tryLogin(ctx, l, route)
 		if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {
@@ -62,7 +64,8 @@ func (c *Client) login(ctx context.Context, l login) error {
 		if !stream.Sleep(ctx, backoff.Next(err, 0, cmp.Or(l.maxBackoff, maxLoginBackoff))) {
 			return ctx.Err()
 		}
-		route.Avoid = conn
+		// A wait with no end would outlast giveUp.
+		route.Avoid, route.AwaitLeader = conn, l.giveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
 	}
 }
 

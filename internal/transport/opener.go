@@ -36,7 +36,7 @@ type attempt struct {
 
 	c       *Client
 	req     stream.Request
-	avoid   *balancer.Conn
+	route   balancer.Route
 	cluster atomic.Uint64 // in which this attempt or an earlier one got a response
 
 	// These are set by Open.
@@ -49,7 +49,7 @@ type attempt struct {
 
 	mu      sync.Mutex
 	backoff stream.Backoff
-	refused bool // for its token, which is no fault of the member
+	action  stream.Action // the latest that was decided on
 }
 
 // attemptKey finds the attempt in the login that clientv3 makes for its stream.
@@ -58,13 +58,14 @@ type attemptKey struct{}
 
 // NewAttempt implements stream.Opener.
 func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	a := &attempt{c: c, req: req}
+	a := &attempt{c: c, req: req, route: balancer.Route{Kind: balancer.NewStream}}
 	if prev, ok := prev.(*attempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
-		if a.backoff = prev.backoff; !prev.refused {
-			a.avoid = cmp.Or(prev.conn(), prev.avoid)
+		if a.backoff = prev.backoff; prev.action != stream.Login { // which is no fault of the member
+			a.route.Avoid = cmp.Or(prev.conn(), prev.route.Avoid)
 		}
+		a.route.AwaitLeader = prev.action == stream.NoLeader || prev.route.AwaitLeader && prev.Waiting()
 		a.cluster.Store(prev.cluster.Load())
 	}
 	return a
@@ -114,6 +115,7 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 		a.cancel(nil)
 		return nil, err
 	}
+	a.c.tokens.suspect.Store(true) // until the first response
 	return &clusterStream{s, a, ctx}, nil
 }
 
@@ -148,6 +150,7 @@ func (s *clusterStream) RecvMsg(m any) error {
 	}
 	if a.worked.Load() == nil {
 		a.worked.Store(new(time.Now()))
+		a.c.tokens.suspect.Store(false)
 	}
 	return nil
 }
@@ -173,6 +176,8 @@ func (a *attempt) Waiting() bool {
 	return call != nil && call.Blocked()
 }
 
+func (a *attempt) Receiving() bool { return a.conn().Receiving() }
+
 func (a *attempt) Decide(err error) (stream.Action, time.Duration) {
 	action := stream.ActionFor(err, a.c.needsLogin(err))
 	if action == stream.Login {
@@ -187,7 +192,7 @@ func (a *attempt) Decide(err error) (stream.Action, time.Duration) {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.refused = action == stream.Login
+	a.action = action
 	return action, a.backoff.Next(err, workedFor, a.req.MaxBackoff)
 }
 
@@ -195,7 +200,7 @@ func (a *attempt) Decide(err error) (stream.Action, time.Duration) {
 func (a *attempt) claimLogin() bool { return !a.loggedIn.Swap(true) }
 
 func (a *attempt) login(name, password string) login {
-	return login{name: name, password: password, reuse: true, notify: a.req.Notify, maxBackoff: a.req.MaxBackoff}
+	return login{name: name, password: password, reuse: true, notify: a.req.Notify, maxBackoff: a.req.MaxBackoff, awaitLeader: a.route.AwaitLeader}
 }
 
 func (a *attempt) notify(err error) {

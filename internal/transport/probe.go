@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -40,6 +41,10 @@ func (c *Client) probe(ctx context.Context, conn *balancer.Conn, kind health.Pro
 	default:
 		p.route.RequireLeader = kind == health.ReadQuorum
 		header, err := p.readQuorum(ctx)
+		if err == nil && c.tokens.value() != "" && c.tokens.suspect.Swap(false) {
+			// Behind a gateway, a restore brings no new connection to identify.
+			go (&prober{c: c, conn: conn}).checkToken(c.lifetime, c.tokens.load(), header)
+		}
 		return p.result(health.Quorum, header, err)
 	}
 }
@@ -124,7 +129,7 @@ func (p *prober) emptyTxn(ctx context.Context, route balancer.Route) (*pb.Respon
 // It also checks the client's token. A simple token names a raft index, and a member
 // waits until it has reached that. After a restore it would hold every call.
 func (p *prober) identify(ctx context.Context) health.Result {
-	t := p.c.tokens.current.Load()
+	t := p.c.tokens.load()
 	var resp pb.StatusResponse
 	hung, err := p.withToken(ctx, t, func(ctx context.Context, route balancer.Route) error {
 		return p.send(ctx, route, pb.Maintenance_Status_FullMethodName, new(pb.StatusRequest), &resp)
@@ -144,13 +149,24 @@ func (p *prober) identify(ctx context.Context) health.Result {
 			}
 			header, err = p.readQuorum(ctx)
 		}
-		if err == nil && p.tokenHangs(ctx, t) {
-			p.c.tokens.discard(t)
+		if err == nil {
+			p.checkToken(ctx, t, header)
 		}
 	} else if err != nil && ctx.Err() == nil {
 		header, err = p.emptyTxn(ctx, p.route)
 	}
 	return p.result(health.Answered, header, err)
+}
+
+// checkToken discards t if it hangs on a member that has just completed a quorum
+// read, with this header.
+func (p *prober) checkToken(ctx context.Context, t *token, header *pb.ResponseHeader) {
+	if t == nil || t.value == "" || t.cluster != 0 && t.cluster != cmp.Or(header.GetClusterId(), t.cluster) {
+		return
+	}
+	if p.tokenHangs(ctx, t) {
+		p.c.tokens.discard(t)
+	}
 }
 
 func (p *prober) tokenHangs(ctx context.Context, t *token) bool {

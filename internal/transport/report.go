@@ -82,7 +82,6 @@ func (c *Client) memberChanged(ep balancer.Endpoint, was health.State) {
 
 // clusterChanged implements balancer.Config.ClusterChanged.
 func (c *Client) clusterChanged(from, to uint64) {
-	c.tokens.discard(c.tokens.current.Load())
 	c.report(event.Event{Kind: event.ClusterChanged, Err: errLeftCluster(from, to)})
 }
 

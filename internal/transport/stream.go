@@ -51,7 +51,7 @@ func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 		route.Kind = balancer.NewStream
 	}
 	if a != nil {
-		route.Avoid = a.avoid
+		route = a.route
 	}
 	call.Steer(route)
 	if !c.monitored || cc != c.conn.Load() {

@@ -16,13 +16,18 @@ import (
 type token struct {
 	name, password string
 	value          string // empty if auth is off
+	cluster        uint64 // that issued it, or zero
 	stale          bool   // it has been refused
 }
 
 // A tokenStore holds the latest token, and adds it to each call. etcdx keeps it in
 // place of clientv3, which would log in for every stream, and send it with probes.
 type tokenStore struct {
+	pool    *balancer.Pool
 	current atomic.Pointer[token]
+	// suspect is set when a request has gone unanswered, which may be for its token.
+	// The next probe that finds a healthy member looks into that.
+	suspect atomic.Bool
 	// turn is held during a login for a stream, so that one serves all.
 	turn chan struct{}
 }
@@ -41,8 +46,18 @@ func (s *tokenStore) GetRequestMetadata(ctx context.Context, _ ...string) (map[s
 // RequireTransportSecurity implements credentials.PerRPCCredentials.
 func (s *tokenStore) RequireTransportSecurity() bool { return false }
 
+// load returns the current token, or nil if it is from a cluster that the client
+// has left. The next call is then refused, and logs in again.
+func (s *tokenStore) load() *token {
+	t := s.current.Load()
+	if t != nil && t.cluster != 0 && s.pool.Cluster() != 0 && t.cluster != s.pool.Cluster() {
+		return nil
+	}
+	return t
+}
+
 func (s *tokenStore) value() string {
-	if t := s.current.Load(); t != nil {
+	if t := s.load(); t != nil {
 		return t.value
 	}
 	return ""
@@ -50,7 +65,7 @@ func (s *tokenStore) value() string {
 
 // usable reports whether there is a token for this user that has not been refused.
 func (s *tokenStore) usable(name, password string) bool {
-	t := s.current.Load()
+	t := s.load()
 	return t != nil && !t.stale && t.name == name && t.password == password
 }
 
@@ -76,6 +91,8 @@ func (c *Client) keepToken(req, reply any, err error, own bool) {
 	login, _ := req.(*pb.AuthenticateRequest)
 	resp, _ := reply.(*pb.AuthenticateResponse)
 	if (own || login.GetName() == c.cfg.Username) && (err == nil || errclass.Is(err, rpctypes.ErrAuthNotEnabled)) {
-		c.tokens.current.Store(&token{name: login.GetName(), password: login.GetPassword(), value: resp.GetToken()})
+		c.tokens.current.Store(&token{
+			name: login.GetName(), password: login.GetPassword(), value: resp.GetToken(), cluster: resp.GetHeader().GetClusterId(),
+		})
 	}
 }
