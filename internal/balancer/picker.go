@@ -17,9 +17,12 @@ import (
 )
 
 const (
-	// maxHold bounds the wait of a call that might succeed if it were sent. It
-	// also waits for no more than half of the time that it has.
-	maxHold = 5 * time.Second
+	// A call that might succeed if it were sent is held for a limited time, and
+	// for a share of its deadline: while it is not known which cluster a member is
+	// in, and, for a write, while it may be just the link that is slow.
+	maxHold       = 3 * time.Second
+	identityShare = 2
+	quorumShare   = 4
 	// proofSlack is how far past the health interval a success still counts.
 	proofSlack = 250 * time.Millisecond
 )
@@ -92,7 +95,7 @@ func (p *picker) choose(ctx context.Context, call *Call, now time.Time) (conn *C
 	route, choices := call.route, p.own
 	switch {
 	case len(choices) > 0:
-	case p.hold(ctx, call, now):
+	case p.hold(ctx, call, now, identityShare):
 		return nil, false
 	case route.Kind == Write && p.endpoints > 1:
 		if conn = p.best(p.pending, route, func(c choice) bool { return c.Standing == health.Undecided }); conn == nil {
@@ -106,7 +109,7 @@ func (p *picker) choose(ctx context.Context, call *Call, now time.Time) (conn *C
 		p.block(call)
 		return nil, false
 	}
-	if route.Kind == NewStream && p.spreading && p.hold(ctx, call, now) {
+	if route.Kind == NewStream && p.spreading && p.hold(ctx, call, now, quorumShare) {
 		return nil, false
 	}
 	if route.Kind != Write || p.g.interval <= 0 {
@@ -152,7 +155,7 @@ func (p *picker) chooseForWrite(ctx context.Context, call *Call, choices []choic
 	case tier > health.Degraded && slices.ContainsFunc(choices, func(c choice) bool { return c.Stuck }):
 		p.block(call)
 		return nil, false
-	case p.hold(ctx, call, now):
+	case p.hold(ctx, call, now, quorumShare):
 		return nil, false
 	default:
 		pick(nil)
@@ -191,10 +194,10 @@ func (p *picker) best(choices []choice, route Route, ok func(choice) bool) *Conn
 }
 
 // hold blocks call for a limited time, and reports false once that has passed.
-func (p *picker) hold(ctx context.Context, call *Call, now time.Time) bool {
+func (p *picker) hold(ctx context.Context, call *Call, now time.Time, share time.Duration) bool {
 	began, limit := call.began.load(), maxHold
 	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, deadline.Sub(began)/2)
+		limit = min(limit, deadline.Sub(began)/share)
 	}
 	if !now.Before(began.Add(limit)) {
 		return false

@@ -71,7 +71,7 @@ func (s *step) advise(c *Conn) {
 	case fast != nil && c.sampled > 2 && !s.receiving(c):
 		// The other's figures may be from before all links became slow.
 		s.sampleAfter = later(s.sampleAfter, c.checked)
-		if fast.checked.After(c.checked) && c.latency() > minTimeout+2*fast.samples[0] {
+		if !fast.checked.Before(c.checked) && c.latency() > minTimeout+2*fast.samples[0] {
 			s.moveStreams(c, c.checked)
 		}
 	case c.Tier == Good:

@@ -58,7 +58,7 @@ func (s *step) replace(e *Endpoint) SpareAction {
 		c.Close(s.now)
 		e.Conn, e.Spare, e.trying = e.Spare, nil, false
 		return PromoteSpare
-	case wanted && !s.reached(e.until):
+	case wanted && (e.Spare == nil || e.Spare.failing.IsZero()) && !s.reached(e.until):
 		return NoChange
 	default:
 		e.Spare, e.trying = nil, false

@@ -1,0 +1,367 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"net"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/test/bufconn"
+
+	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/forward"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A rig is a client of members named a, b, c and so on. gRPC is real, and runs in
+// memory on synctest's clock.
+type rig struct {
+	t   *testing.T
+	c   *Client
+	cli *clientv3.Client
+	kv  clientv3.KV
+
+	mu      sync.Mutex
+	changed chan struct{}
+	members map[string]*member
+	seen    []seenCall
+	events  []event.Event
+}
+
+// A member is how one endpoint behaves. It is guarded by rig.mu.
+type member struct {
+	listener *bufconn.Listener
+	cluster  uint64
+	frozen   bool          // nothing is read or written
+	stuck    bool          // whatever takes a quorum hangs
+	leader   bool          // it has one
+	delay    time.Duration // of each answer
+	// refuse, if set, may fail a call before anything else.
+	refuse func(method string, probe bool) error
+	// dials counts its connections, and those numbered below dark are half-open.
+	dials, dark int
+}
+
+type seenCall struct {
+	member, method string
+	probe          bool
+}
+
+func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*clientv3.Config, *Options)) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &rig{t: t, changed: make(chan struct{}), members: make(map[string]*member)}
+		cfg := clientv3.Config{Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(r.dial)}}
+		for _, name := range strings.Split(names, "") {
+			m := &member{listener: bufconn.Listen(1 << 20), cluster: 1, leader: true}
+			r.members[name], cfg.Endpoints = m, append(cfg.Endpoints, name)
+			server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, s grpc.ServerStream) error { return r.serve(name, s) }))
+			go func() { _ = server.Serve(m.listener) }()
+			defer server.Stop()
+		}
+		opts := Options{HealthInterval: time.Second, Observer: func(e event.Event) {
+			r.locked(func() { r.events = append(r.events, e) })
+		}}
+		for _, f := range adjust {
+			f(&cfg, &opts)
+		}
+		explain := func(h errclass.Heading) error {
+			h.Subject = errclass.NoConnection
+			return errors.New(h.String())
+		}
+		r.c = New(cfg, opts, Errors{Dial: func(h errclass.Heading, _ []cause.Endpoint) error { return explain(h) }})
+		var err error
+		if r.cli, err = r.c.Start(t.Context(), func(cli *clientv3.Client) { r.kv = forward.KV(cli.KV, r.c.Finish) }); err != nil {
+			t.Fatal(err)
+		}
+		defer func() {
+			r.set(names, func(m *member) { m.frozen, m.dark = false, 0 })
+			_ = r.cli.Close()
+		}()
+		test(r)
+	})
+}
+
+func (r *rig) locked(f func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f()
+}
+
+// set changes the named members, once all that is under way has settled.
+func (r *rig) set(names string, change func(*member)) {
+	synctest.Wait()
+	r.locked(func() {
+		for _, name := range names {
+			change(r.members[string(name)])
+		}
+		close(r.changed)
+		r.changed = make(chan struct{})
+	})
+}
+
+// await reports whether ok came to hold before done was closed.
+func (r *rig) await(done <-chan struct{}, ok func() bool) bool {
+	for {
+		r.mu.Lock()
+		holds, changed := ok(), r.changed
+		r.mu.Unlock()
+		if holds {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-done:
+			return false
+		}
+	}
+}
+
+// The faults, and their end.
+func freeze(m *member)     { m.frozen = true }
+func stick(m *member)      { m.stuck = true }
+func loseLeader(m *member) { m.leader = false }
+func heal(m *member)       { m.frozen, m.stuck, m.leader, m.delay, m.refuse = false, false, true, 0, nil }
+
+func slow(d time.Duration) func(*member) { return func(m *member) { m.delay = d } }
+
+func refuseProbes(err error) func(*member) {
+	return func(m *member) {
+		m.refuse = func(_ string, probe bool) error {
+			if probe {
+				return err
+			}
+			return nil
+		}
+	}
+}
+
+func becomeLearner(m *member) {
+	m.refuse = func(string, bool) error { return rpctypes.ErrGRPCNotSupportedForLearner }
+}
+
+// A gatedConn passes nothing while its member is frozen or it is half-open.
+type gatedConn struct {
+	net.Conn
+	r      *rig
+	open   func() bool
+	closed chan struct{}
+	close  func()
+}
+
+func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
+	r.mu.Lock()
+	m := r.members[name]
+	number := m.dials
+	m.dials++
+	r.mu.Unlock()
+	conn, err := m.listener.DialContext(ctx)
+	c := &gatedConn{Conn: conn, r: r, open: func() bool { return !m.frozen && number >= m.dark }, closed: make(chan struct{})}
+	c.close = sync.OnceFunc(func() { close(c.closed) })
+	return c, err
+}
+
+func (c *gatedConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if !c.r.await(c.closed, c.open) {
+		return 0, net.ErrClosed
+	}
+	return n, err
+}
+
+func (c *gatedConn) Close() error {
+	c.close()
+	return c.Conn.Close()
+}
+
+func (r *rig) serve(name string, s grpc.ServerStream) error {
+	ctx := s.Context()
+	full, _ := grpc.MethodFromServerStream(s)
+	call := seenCall{name, path.Base(full), len(metadata.ValueFromIncomingContext(ctx, "etcdx-probe")) > 0}
+	r.mu.Lock()
+	r.seen = append(r.seen, call)
+	m := r.members[name]
+	now := *m
+	r.mu.Unlock()
+
+	stream.Sleep(ctx, now.delay)
+	if now.refuse != nil {
+		if err := now.refuse(call.method, call.probe); err != nil {
+			return err
+		}
+	}
+	switch call.method {
+	case "Check":
+		return s.SendMsg(&healthpb.HealthCheckResponse{})
+	case "Range", "Put", "Txn":
+		if !now.leader && len(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataRequireLeaderKey)) > 0 {
+			return rpctypes.ErrGRPCNoLeader
+		}
+		if !r.await(ctx.Done(), func() bool { return m.leader && !m.stuck }) {
+			return ctx.Err()
+		}
+		if !now.leader && call.method != "Put" {
+			return rpctypes.ErrGRPCLeaderChanged
+		}
+	}
+	// Every response starts with a header.
+	err := s.SendMsg(&pb.PutResponse{Header: &pb.ResponseHeader{ClusterId: now.cluster, MemberId: uint64(name[0]), Revision: 1}})
+	if call.method == "Watch" {
+		<-ctx.Done()
+	}
+	return err
+}
+
+// during returns the calls that members got while f ran.
+func (r *rig) during(f func()) (calls []seenCall) {
+	synctest.Wait()
+	r.locked(func() { r.seen = nil })
+	f()
+	synctest.Wait()
+	r.locked(func() { calls = slices.Clone(r.seen) })
+	return calls
+}
+
+// tally returns, in order, the member of each probe or of each other call.
+func tally(calls []seenCall, probes bool) (members string) {
+	for _, call := range calls {
+		if call.probe == probes {
+			members += call.member
+		}
+	}
+	return members
+}
+
+// An op is a call, which returns the header of its response.
+type op func(context.Context, clientv3.KV) (*pb.ResponseHeader, error)
+
+func get(ctx context.Context, kv clientv3.KV) (*pb.ResponseHeader, error) {
+	resp, err := kv.Get(ctx, "key")
+	return (*pb.RangeResponse)(resp).GetHeader(), err
+}
+
+func put(ctx context.Context, kv clientv3.KV) (*pb.ResponseHeader, error) {
+	resp, err := kv.Put(ctx, "key", "value")
+	return (*pb.PutResponse)(resp).GetHeader(), err
+}
+
+func readTxn(ctx context.Context, kv clientv3.KV) (*pb.ResponseHeader, error) {
+	resp, err := kv.Txn(ctx).Then(clientv3.OpGet("key")).Commit()
+	return (*pb.TxnResponse)(resp).GetHeader(), err
+}
+
+type result struct {
+	member string
+	took   time.Duration
+	err    error
+}
+
+// start makes a call in the background, with no deadline if timeout is zero.
+func (r *rig) start(ctx context.Context, call op, timeout time.Duration) <-chan result {
+	done := make(chan result, 1)
+	go func() {
+		if timeout > 0 {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, timeout)
+			defer cancel()
+		}
+		began := time.Now()
+		header, err := call(ctx, r.kv)
+		done <- result{string(rune(header.GetMemberId())), time.Since(began), err}
+	}()
+	return done
+}
+
+func (r *rig) do(call op, timeout time.Duration) result {
+	return <-r.start(r.t.Context(), call, timeout)
+}
+
+// load makes ten calls a second for d, each of which must succeed within half a
+// second, and returns the members that answered.
+func (r *rig) load(call op, d time.Duration) string {
+	r.t.Helper()
+	var used []string
+	for end := time.Now().Add(d); time.Now().Before(end); time.Sleep(100 * time.Millisecond) {
+		res := r.do(call, 500*time.Millisecond)
+		if res.err != nil {
+			r.t.Fatal(res.err)
+		}
+		used = append(used, res.member)
+	}
+	slices.Sort(used)
+	return strings.Join(slices.Compact(used), "")
+}
+
+func (r *rig) expectLoad(call op, d time.Duration, want string) {
+	r.t.Helper()
+	if got := r.load(call, d); got != want {
+		r.t.Errorf("calls were answered by %q, want %q", got, want)
+	}
+}
+
+// watch opens a stream on the named member, and returns what it is notified of
+// and, last, the error that ends it.
+func (r *rig) watch(ctx context.Context, name string) <-chan error {
+	r.t.Helper()
+	all := r.cli.Endpoints()
+	r.cli.SetEndpoints(name)
+	news := make(chan error, 100)
+	s, err := r.c.NewAttempt(nil, stream.Request{Method: "/etcdserverpb.Watch/Watch", Notify: func(err error) { news <- err }}).Open(ctx)
+	if err == nil {
+		err = s.RecvMsg(new(pb.WatchResponse))
+	}
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	go func() { news <- s.RecvMsg(new(pb.WatchResponse)) }()
+	synctest.Wait()
+	r.cli.SetEndpoints(all...)
+	time.Sleep(time.Second)
+	return news
+}
+
+// expectNews requires the next news to come within this time. If want is nil,
+// there must be none.
+func (r *rig) expectNews(news <-chan error, within time.Duration, want error) {
+	r.t.Helper()
+	var got error
+	select {
+	case got = <-news:
+	case <-time.After(within):
+	}
+	if !errors.Is(got, want) {
+		r.t.Errorf("within %v the stream was told %v, want %v", within, got, want)
+	}
+}
+
+// states returns what the named member has been reported as, in order.
+func (r *rig) states(name string) (states []string) {
+	synctest.Wait()
+	r.locked(func() {
+		for _, e := range r.events {
+			if e.Kind == event.MemberChanged && e.Endpoint == name {
+				states = append(states, e.State.String())
+			}
+		}
+	})
+	return states
+}
+
+func aMinute() { time.Sleep(time.Minute) }

@@ -1,0 +1,140 @@
+package transport
+
+import (
+	"errors"
+	"maps"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+func TestAStreamOnABadMemberIsToldToMoveAndLeftOpen(t *testing.T) {
+	all := maps.Clone(faults)
+	all["a learner"], all["not serving"] = becomeLearner, refuseProbes(status.Error(codes.Unavailable, "no healthy upstream"))
+	for name, fault := range all {
+		t.Run(name, func(t *testing.T) {
+			withRig(t, "abc", func(r *rig) {
+				news := r.watch(r.t.Context(), "a")
+				r.set("a", fault)
+				r.expectNews(news, 3*time.Second, stream.ErrMove)
+				aMinute()
+				if n := len(news); n < 2 || n > 6 {
+					r.t.Errorf("the advice was repeated %d times in a minute", n)
+				}
+				for len(news) > 0 {
+					r.expectNews(news, time.Second, stream.ErrMove)
+				}
+			})
+		})
+	}
+}
+
+func TestAStreamLeavesAMemberThatLags(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", slow(500*time.Millisecond))
+		r.expectNews(r.watch(r.t.Context(), "a"), 10*time.Second, stream.ErrMove)
+	})
+}
+
+func TestAStreamLeavesALeaderlessMemberWhoseRoundTripExceedsTheInterval(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("abc", slow(1500*time.Millisecond))
+		news := r.watch(r.t.Context(), "a")
+		r.expectNews(news, time.Minute, nil)
+		r.set("a", loseLeader)
+		r.expectNews(news, 15*time.Second, stream.ErrMove)
+	})
+}
+
+func TestIfNoMemberLooksHealthyNothingMoves(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		lenient, strict := r.watch(r.t.Context(), "a"), r.watch(clientv3.WithRequireLeader(r.t.Context()), "a")
+		r.set("a", freeze)
+		r.set("b", loseLeader)
+		r.set("c", stick)
+		r.expectNews(strict, 2500*time.Millisecond, nil)
+		r.expectNews(strict, 3*time.Second, rpctypes.ErrGRPCNoLeader)
+		r.expectNews(lenient, time.Minute, nil)
+	})
+}
+
+func TestAnElectionMovesNothing(t *testing.T) {
+	for lasting := 100 * time.Millisecond; lasting < 2400*time.Millisecond; lasting += 100 * time.Millisecond {
+		withRig(t, "abc", func(r *rig) {
+			news := r.watch(clientv3.WithRequireLeader(r.t.Context()), "a")
+			r.set("abc", loseLeader)
+			r.start(r.t.Context(), get, time.Minute)
+			time.Sleep(lasting)
+			for _, name := range []string{"c", "b", "a"} {
+				r.set(name, heal)
+				time.Sleep(50 * time.Millisecond)
+			}
+			r.expectNews(news, time.Minute, nil)
+		})
+	}
+}
+
+func TestSlownessOfAllMembersIsNoFault(t *testing.T) {
+	for _, delay := range []time.Duration{200 * time.Millisecond, time.Second, 3 * time.Second} {
+		withRig(t, "abc", func(r *rig) {
+			news := r.watch(r.t.Context(), "a")
+			r.set("abc", slow(delay))
+			r.expectNews(news, 5*time.Minute, nil)
+		})
+	}
+}
+
+func TestAConnectionIsReplacedOnlyByOneThatAnswers(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		news := r.watch(r.t.Context(), "a")
+		r.set("a", freeze)
+		r.expectNews(news, time.Minute, nil)
+		r.set("a", heal)
+		r.expectNews(news, time.Minute, nil)
+		r.set("a", func(m *member) {
+			if m.dark = m.dials; m.dials > 7 {
+				r.t.Errorf("a member that was frozen for a minute was dialed %d times", m.dials)
+			}
+		})
+		r.expectNews(news, 7*time.Second, stream.ErrMove)
+	})
+}
+
+func TestAStreamEndsWhenTheClientLeavesItsCluster(t *testing.T) {
+	withRig(t, "ab", func(r *rig) {
+		r.set("b", func(m *member) { m.cluster = 2 })
+		news := r.watch(r.t.Context(), "a")
+		r.set("a", freeze)
+		r.expectNews(news, time.Minute, nil) // one against one is no majority
+		r.set("a", heal)
+
+		r.cli.SetEndpoints("b")
+		r.expectLoad(put, time.Second, "b")
+		for err := range news {
+			if !errors.Is(err, stream.ErrMove) {
+				if !errors.Is(err, errclass.ErrClusterChanged) {
+					r.t.Errorf("the stream ended with %v", err)
+				}
+				return
+			}
+		}
+	})
+}
+
+func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
+	for version, want := range map[string]bool{
+		"3.3.27": false, "3.4.24": false, "3.4.25": true, "3.5.7": false, "3.5.8": true,
+		"3.6.0": true, "3.7.4": true, "4.0.0": true, "": false, "latest": false,
+	} {
+		if got := ordersProgress(version); got != want {
+			t.Errorf("ordersProgress(%q) = %t", version, got)
+		}
+	}
+}
