@@ -64,6 +64,9 @@ type Attempt interface {
 	Open(ctx context.Context) (grpc.ClientStream, error)
 	// Waiting reports whether Open is still waiting for a connection.
 	Waiting() bool
+	// Receiving reports whether a large message is arriving on the stream's
+	// connection, so that silence says nothing against the stream.
+	Receiving() bool
 	// Decide says what to do about err, which is from Open, from the stream, or
 	// the reason for which the server refused one request on it. The duration is
 	// the wait before the next attempt, and each call lengthens the next.

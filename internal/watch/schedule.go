@@ -50,12 +50,6 @@ type lag struct {
 	answered int   // progressLog.answered at the last tick
 }
 
-// A meter is a stream.Attempt that can see a response arrive before it is whole.
-type meter interface {
-	// Receiving reports whether the stream's connection is busy carrying data.
-	Receiving() bool
-}
-
 func (g *group) runSchedule(now time.Time) {
 	c := &g.schedule
 	if !c.remindAt.IsZero() && !now.Before(c.remindAt) {
@@ -132,9 +126,8 @@ func (g *group) tick(now time.Time) {
 // While the store stands still no event is being missed, so nothing moves.
 func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
 	s, l := a.session, &a.lag
-	m, metered := a.Attempt.(meter)
 	// Silence means nothing where no reply is due, and a busy stream is only slow.
-	excused := s.idle() || s.ignoresProgress() || s.gotEvents || metered && m.Receiving()
+	excused := s.idle() || s.ignoresProgress() || s.gotEvents || a.Receiving()
 	replied := s.progress.answered > l.answered
 	s.gotEvents, l.answered = false, s.progress.answered
 	if cluster.Linearizable {

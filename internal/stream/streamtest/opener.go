@@ -100,6 +100,9 @@ func (a *Attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 // Waiting implements stream.Attempt.
 func (a *Attempt) Waiting() bool { return false }
 
+// Receiving implements stream.Attempt.
+func (a *Attempt) Receiving() bool { return false }
+
 // OrdersProgress implements stream.Attempt.
 func (a *Attempt) OrdersProgress(context.Context, uint64) (orders, known bool) {
 	return !a.opener.OldServer, true
