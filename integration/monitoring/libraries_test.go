@@ -1,0 +1,112 @@
+package monitoring
+
+import (
+	"fmt"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	grpcprom "github.com/grpc-ecosystem/go-grpc-middleware/providers/prometheus"
+	oldgrpcprom "github.com/grpc-ecosystem/go-grpc-prometheus"
+	"github.com/prometheus/client_golang/prometheus"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+)
+
+// series returns the values of a counter or a gauge, summed by one label.
+func series(t *testing.T, reg *prometheus.Registry, name, label string) map[string]float64 {
+	t.Helper()
+	families, err := reg.Gather()
+	check(t, err)
+	values := make(map[string]float64)
+	for _, family := range families {
+		for _, m := range family.Metric {
+			for _, l := range m.Label {
+				if family.GetName() == name && l.GetName() == label {
+					values[l.GetValue()] += m.GetCounter().GetValue() + m.GetGauge().GetValue()
+				}
+			}
+		}
+	}
+	return values
+}
+
+func TestTheReadinessHandlerAndTheMetricsFollowAnOutage(t *testing.T) {
+	t.Parallel()
+	c, reg := cluster.Start(t, cluster.Config{}), prometheus.NewRegistry()
+	m := c.Members[0]
+	handler := readiness(start(t, direct(c, c.ClientConfig()), withMetrics(reg)))
+	await := func(code int, body string, gauge float64) {
+		t.Helper()
+		cluster.Eventually(t, ample, func() error {
+			w := httptest.NewRecorder()
+			handler(w, httptest.NewRequest(http.MethodGet, "/readyz", nil))
+			healthy := series(t, reg, "etcd_client_member_healthy", "endpoint")
+			if w.Code != code || !strings.Contains(w.Body.String(), body) || !maps.Equal(healthy, map[string]float64{m.Endpoint(): gauge}) {
+				return fmt.Errorf("got %d %q, and the gauge %v", w.Code, w.Body, healthy)
+			}
+			return nil
+		})
+	}
+
+	await(http.StatusOK, "", 1)
+	m.Kill()
+	await(http.StatusServiceUnavailable, m.Endpoint()+": connection refused", 0)
+	c.Restart(m)
+	await(http.StatusOK, "", 1)
+	if events := series(t, reg, "etcd_client_events_total", "kind"); events["member_changed"] < 3 {
+		t.Errorf("the events are %v, want at least 3 changes", events)
+	}
+}
+
+func TestProbesStayOutOfMetricsAndTraces(t *testing.T) {
+	t.Parallel()
+	cfg := cluster.Start(t, cluster.Config{}).ClientConfig()
+	current, archived, unfiltered := grpcprom.NewClientMetrics(), oldgrpcprom.NewClientMetrics(), grpcprom.NewClientMetrics()
+	spans := tracetest.NewSpanRecorder()
+	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
+	countCalls(&cfg, current)
+	traceCalls(&cfg, provider)
+	cfg.DialOptions = append(cfg.DialOptions,
+		grpc.WithChainUnaryInterceptor(skipProbes(archived.UnaryClientInterceptor()), unfiltered.UnaryClientInterceptor()))
+
+	cli := start(t, cfg)
+	awaitStates(t, cli, etcdx.MemberHealthy)
+	check(t, errOf(cli.Put(within(t, ample), "key", "value")))
+	check(t, errOf(cli.Get(within(t, ample), "key")))
+
+	// A quorum check is no part of the caller's trace, and must not end its span.
+	ctx, parent := provider.Tracer("test").Start(within(t, ample), "parent")
+	check(t, etcdx.CheckQuorum(ctx, cli))
+	if !parent.IsRecording() {
+		t.Error("the quorum check ended the caller's span")
+	}
+
+	started := func(metrics prometheus.Collector) map[string]float64 {
+		reg := prometheus.NewRegistry()
+		reg.MustRegister(metrics)
+		return series(t, reg, "grpc_client_started_total", "grpc_method")
+	}
+	want := map[string]float64{"Put": 1, "Range": 1}
+	for name, got := range map[string]map[string]float64{"go-grpc-middleware": started(current), "go-grpc-prometheus": started(archived)} {
+		if !maps.Equal(got, want) {
+			t.Errorf("%s counted %v, want %v", name, got, want)
+		}
+	}
+	if got := started(unfiltered); got["Range"] < 3 || got["Status"] < 1 {
+		t.Errorf("there were no probes to leave out: %v", got)
+	}
+	traced := make(map[string]float64)
+	for _, span := range spans.Started() {
+		traced[strings.TrimPrefix(span.Name(), "etcdserverpb.KV/")]++
+	}
+	if want["parent"] = 1; !maps.Equal(traced, want) {
+		t.Errorf("otelgrpc traced %v, want %v", traced, want)
+	}
+}
