@@ -72,7 +72,6 @@ func (r *renewer) clearDue(l *lease) {
 // acknowledged applies a to its lease, which may have ended meanwhile.
 func (r *renewer) acknowledged(a ack, now time.Time) {
 	l, ttl := a.lease, a.resp.TTL
-	awaited := l.due
 	if a.round == l.round {
 		r.clearDue(l)
 	}
@@ -92,7 +91,7 @@ func (r *renewer) acknowledged(a ack, now time.Time) {
 		if start.Before(a.sent) {
 			r.awaitConfirmation(a, now)
 		}
-		if awaited && l.resolved == nil && expiry(a.sent, ttl).After(now) {
+		if l.resolved == nil && expiry(a.sent, ttl).After(now) {
 			l.deliver(a.resp)
 		}
 		r.extend(a, start, now)
