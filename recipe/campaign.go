@@ -150,7 +150,7 @@ func (t *Term) guardKey(revision int64) error {
 	var pause backoff
 	for {
 		err := awaitChange(t.ctx, t.c, t.key, revision)
-		// A restore can bring back candidates that were ahead.
+		// A restore can also bring back candidates that were ahead.
 		if errors.Is(err, errKeyChanged) || errors.Is(err, etcdx.ErrClusterChanged) {
 			return err
 		}

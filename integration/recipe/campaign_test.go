@@ -267,6 +267,18 @@ func TestTermOutlastsACompactionButNotARestore(t *testing.T) {
 	receive(e, term.Context().Done(), "the term to end")
 }
 
+func TestTermEndsWhenARestoreKeepsItsLeaseButNotItsKey(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{})
+	cli := e.newClient()
+	restore := e.backUpBeforeFirstTxn(c, cli)
+	term := e.lead(cli, longTTL)
+	restore()
+	receive(e, term.Context().Done(), "the term to end")
+	if cause := context.Cause(term.Context()); !errors.Is(cause, etcdx.ErrClusterChanged) {
+		t.Fatalf("the cause is %v", cause)
+	}
+}
+
 // A compactingWatcher compacts before each watch, until turns is full.
 type compactingWatcher struct {
 	clientv3.Watcher

@@ -3,6 +3,7 @@ package recipe_test
 import (
 	"cmp"
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -267,4 +268,29 @@ func (c *client) recordFirstTxn() <-chan *pb.TxnRequest {
 		return send()
 	})
 	return sent
+}
+
+// backUpBeforeFirstTxn makes a backup that has a recipe's lease and not its key.
+// Renewals then go on through the restore, and only the watch can tell.
+func (e *env) backUpBeforeFirstTxn(c *cluster.Fixture, cli *client) (restore func()) {
+	if cluster.ThroughGRPCProxy() {
+		e.Skip("the test counts the watches on the member, which grpc-proxy merges")
+	}
+	backup := sync.OnceValues(c.Cluster.CopyFolders)
+	cli.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
+		_, _ = backup()
+		return send()
+	})
+	return func() {
+		path, err := backup()
+		e.check(err)
+		e.eventually(func() error {
+			if c.Metric(c.Members[0], "etcd_debugging_mvcc_watcher_total") == 0 {
+				return errors.New("the key is not watched yet")
+			}
+			return nil
+		})
+		c.RestoreFolders(path)
+		c.Leader()
+	}
 }

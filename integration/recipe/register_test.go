@@ -120,6 +120,16 @@ func TestRegisterPutsTheKeyIntoARestoredCluster(t *testing.T) {
 	e.awaitErr(reg, nil)
 }
 
+func TestRegisterPutsTheKeyBackWhenARestoreKeepsOnlyItsLease(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{})
+	cli := e.newClient()
+	restore := e.backUpBeforeFirstTxn(c, cli)
+	reg := e.register(cli, e.name, "mine", longTTL)
+	restore()
+	receive(e, reg.Changed(), "the gap")
+	e.awaitValue(e.name, "mine")
+}
+
 func TestRegisterWaitsForAnotherRegistrationOfTheKey(t *testing.T) {
 	e := onShared(t)
 	first := e.register(e.newClient(), e.name, "first", longTTL)
