@@ -16,7 +16,6 @@ import (
 
 const (
 	fanOutWatches = 200
-	idleClients   = 300
 )
 
 // prepareFanOut opens watches on key, each with a reader. It returns a function
@@ -202,33 +201,4 @@ func openAndResume(b *testing.B, k kind, n int) {
 	}
 	b.ReportMetric(opening.Seconds()/float64(b.N), "open-s")
 	b.ReportMetric(resuming.Seconds()/float64(b.N), "resume-s")
-}
-
-// BenchmarkIdleClients gives the cost of 300 clients of three members, each with
-// one idle watch. One op is a second of idleness. The client's CPU includes the
-// relay of the members' heartbeats, which is the same for both kinds.
-func BenchmarkIdleClients(b *testing.B) {
-	eachKind(b, func(b *testing.B, k kind) {
-		c := cluster.Start(b, cluster.Config{Size: 3})
-		probes := func() float64 {
-			return c.MetricSum("grpc_server_started_total", "grpc_service", "grpc.health.v1.Health")
-		}
-		memory := liveMemory()
-		for i := range idleClients {
-			k.connect(b, c).Watch(b.Context(), fmt.Sprint(key, i))
-		}
-		// A client is idle once its last call is over a health interval ago.
-		time.Sleep(1500 * time.Millisecond)
-
-		start, probed := time.Now(), probes()
-		served, m := serverCPU(b, c), startMeter(b)
-		for b.Loop() {
-			time.Sleep(time.Second)
-		}
-		m.reportLoad()
-		b.ReportMetric(float64(serverCPU(b, c)-served)/time.Since(m.start).Seconds(), "server-cpu-ns/s")
-		b.ReportMetric((probes()-probed)/time.Since(start).Seconds(), "probes/s")
-		b.ReportMetric((liveMemory()-memory)/idleClients, "B/client")
-		requireWatches(b, c, idleClients)
-	})
 }

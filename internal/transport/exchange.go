@@ -44,7 +44,8 @@ type request struct {
 // An exchange sends a request, and acts on the monitor's advice meanwhile.
 type exchange struct {
 	request
-	flight balancer.Flight
+	flight   balancer.Flight
+	canceler canceler
 
 	// The monitor uses these between Begin and End.
 	cancel    context.CancelFunc // nil for a write that has a deadline
@@ -68,24 +69,25 @@ func (r *request) watched() bool {
 // attempt sends the request once, or more often if it is a read that moves.
 func (x *exchange) attempt() error {
 	x.call.Steer(x.route)
-	ctx, pool := x.ctx, x.c.pool
-	if x.route.Only != nil {
-		err := x.invoker(ctx, x.method, x.req, x.reply, x.cc, x.opts...)
+	if x.route.Only != nil || !x.c.balanced || x.cc != x.c.conn.Load() {
+		err := x.invoker(x.ctx, x.method, x.req, x.reply, x.cc, x.opts...)
 		x.call.Answered(false)
 		return err
 	}
+
+	ctx := x.ctx
 	_, bounded := ctx.Deadline()
-	if x.watched() && (!bounded || x.route.Kind == balancer.Read || x.route.Kind == balancer.LightRead) {
+	switch reads := x.route.Kind == balancer.Read || x.route.Kind == balancer.LightRead; {
+	case !x.c.monitored || bounded && !reads: // nothing would cancel it
+	case len(x.c.cfg.DialOptions) == 0:
+		ctx = x.canceler.begin(ctx)
+		x.cancel = x.canceler.cancel
+		defer x.canceler.end()
+	default:
 		ctx, x.cancel = context.WithCancel(ctx)
 		defer x.cancel()
 	}
-	if !x.c.balanced || x.cc != x.c.conn.Load() {
-		return x.invoker(ctx, x.method, x.req, x.reply, x.cc, x.opts...)
-	}
-
-	pool.Begin(&x.flight, x.call, x)
-	err := x.invokeWatched(ctx)
-	if err != nil || x.hedge != nil {
+	if err := x.invokeWatched(ctx); err != nil || x.hedge != nil {
 		return x.settle(err)
 	}
 	x.call.Answered(takesQuorum(x.route.Kind, x.req))
@@ -93,6 +95,7 @@ func (x *exchange) attempt() error {
 }
 
 func (x *exchange) invokeWatched(ctx context.Context) error {
+	x.c.pool.Begin(&x.flight, x.call, x)
 	defer x.c.pool.End(&x.flight) // also if an interceptor panics
 	return x.invoker(ctx, x.method, x.req, x.reply, x.cc, x.opts...)
 }
@@ -107,6 +110,9 @@ func (x *exchange) settle(err error) error {
 			reflect.ValueOf(x.reply).Elem().Set(reflect.ValueOf(h.reply).Elem())
 			return h.err
 		}
+	}
+	if ctxErr := x.ctx.Err(); ctxErr != nil && status.Code(err) == codes.Canceled && errclass.Of(err) == errclass.Canceled {
+		err = status.FromContextError(ctxErr).Err() // a canceler hides a deadline
 	}
 	switch v := errclass.Inspect(err); {
 	case err == nil || v.ServerText() != "" && v.Class != errclass.LeaderChange:
