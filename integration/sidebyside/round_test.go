@@ -1,0 +1,208 @@
+package sidebyside
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+)
+
+const (
+	// tick is the time between a side's reads, and between its other calls.
+	tick = 200 * time.Millisecond
+	// keysPerTxn is within etcd's limit on a transaction.
+	keysPerTxn = 100
+)
+
+// A round puts both sides through one plan. The clients outlive it.
+type round struct {
+	t       *testing.T
+	cluster *cluster.Fixture
+	plan    plan
+	prefix  string
+
+	ours, plain *workload
+	first       *pb.ResponseHeader // from before the round
+	history     map[string][]int64 // the revisions at which each watched key was written
+	resets      []time.Time
+}
+
+func (r *round) run(ours, plain *side) {
+	// The metadata gives the watches a new stream. On the last round's, clientv3
+	// would have them refused for its stale token, and there would be nothing to compare.
+	ctx, cancel := context.WithCancel(metadata.AppendToOutgoingContext(r.t.Context(), "round", r.prefix))
+	r.ours, r.plain = &workload{side: ours, ctx: ctx}, &workload{side: plain, ctx: ctx}
+	defer func() {
+		cancel()
+		for _, w := range r.both() {
+			w.callers.Wait()
+			w.background.Wait()
+		}
+	}()
+	r.first, r.history = r.header(), make(map[string][]int64)
+	r.plain.timeOutages()
+	r.open()
+
+	for _, w := range r.both() {
+		w.shape(r.plan.roundTrip, r.plan.bytesPerSecond)
+	}
+	r.play()
+	r.compareEvents()
+	for _, w := range r.both() {
+		w.callers.Wait()
+		w.shape(0, 0)
+	}
+	elected := r.header().RaftTerm != r.first.RaftTerm // as happens on a crowded machine
+	r.compareCalls(elected)
+	r.compareLeases(elected)
+}
+
+func (r *round) both() []*workload { return []*workload{r.ours, r.plain} }
+
+func (r *round) key(i int) string { return fmt.Sprint(r.prefix, i) }
+
+func (r *round) header() *pb.ResponseHeader {
+	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
+	defer cancel()
+	resp, err := r.cluster.Admin().Get(ctx, "key")
+	check(r.t, err)
+	return resp.Header
+}
+
+// open starts the watches and leases, over links that are still sound.
+func (r *round) open() {
+	timeout := time.After(patience)
+	for _, w := range r.both() {
+		var opening []<-chan struct{}
+		for i := range r.plan.watches {
+			opening = append(opening, w.watch(r.key(i), r.first.Revision+1))
+		}
+		for _, opened := range opening {
+			select {
+			case <-opened:
+			case <-timeout:
+				r.t.Fatal("a watch did not open")
+			}
+		}
+	}
+	for range r.plan.leases {
+		for _, w := range r.both() {
+			check(r.t, cluster.Wait(patience, w.holdLease))
+		}
+	}
+}
+
+// play runs the plan's steps beside the calls and the events.
+func (r *round) play() {
+	start := time.Now()
+	var background sync.WaitGroup
+	defer background.Wait()
+	background.Go(func() {
+		for _, s := range r.plan.steps {
+			time.Sleep(time.Until(start.Add(s.at)))
+			if s.action == staleTokens {
+				background.Go(r.staleTokens) // it may be slow, and must not prolong a pause
+			} else {
+				r.impair(s)
+			}
+		}
+	})
+	large := strings.Repeat("x", r.plan.largeValue)
+	background.Go(func() {
+		for n := range int(roundLength / tick) {
+			time.Sleep(time.Until(start.Add(time.Duration(n) * tick)))
+			for _, w := range r.both() {
+				w.start(get)
+				w.start(otherRequests[n%len(otherRequests)])
+				switch {
+				case n == 10:
+					w.start(put(large))
+				case n%10 == 5:
+					w.watch(r.key(n), r.first.Revision+1)
+				}
+			}
+		}
+	})
+
+	r.write(large, 0, 1)
+	for n := 1; time.Since(start) < roundLength; n++ {
+		r.write("small", n, n+5)
+		time.Sleep(tick)
+	}
+	for from := 0; from < r.plan.watches; from += keysPerTxn {
+		r.write("last", from, min(from+keysPerTxn, r.plan.watches))
+	}
+}
+
+func (r *round) impair(s step) {
+	if s.action == reset {
+		r.resets = append(r.resets, time.Now())
+	}
+	for _, w := range r.both() {
+		switch s.action {
+		case pause:
+			w.links[s.link].Pause()
+		case resume:
+			w.links[s.link].Resume()
+		case reset:
+			for _, link := range w.links {
+				link.Reset()
+			}
+		}
+	}
+}
+
+// staleTokens makes a change to auth, after which every signed token is refused.
+func (r *round) staleTokens() {
+	err := cluster.Wait(patience, func() error {
+		ctx, cancel := context.WithTimeout(r.t.Context(), patience)
+		defer cancel()
+		_, err := r.cluster.Admin().RoleAdd(ctx, fmt.Sprint(time.Now().UnixNano()))
+		return err
+	})
+	if err != nil {
+		r.t.Errorf("making the tokens stale: %v", err)
+	}
+}
+
+// write puts value into a range of the watched keys, exactly once, and adds that
+// to the history.
+func (r *round) write(value string, from, to int) {
+	marker := fmt.Sprint(r.prefix, "written/", value[:4], from)
+	ops := []clientv3.Op{clientv3.OpPut(marker, "")}
+	for i := from; i < to; i++ {
+		ops = append(ops, clientv3.OpPut(r.key(i), value))
+	}
+	var resp *clientv3.TxnResponse
+	check(r.t, cluster.Wait(patience, func() (err error) {
+		ctx, cancel := context.WithTimeout(r.t.Context(), patience)
+		defer cancel()
+		resp, err = r.cluster.Admin().Txn(ctx).
+			If(clientv3.Compare(clientv3.Version(marker), "=", 0)).Then(ops...).Else(clientv3.OpGet(marker)).Commit()
+		return err
+	}))
+	revision := resp.Header.Revision
+	if !resp.Succeeded {
+		revision = resp.Responses[0].GetResponseRange().Kvs[0].ModRevision
+	}
+	for i := from; i < to; i++ {
+		r.history[r.key(i)] = append(r.history[r.key(i)], revision)
+	}
+}
+
+// metReset reports whether c may have been on a connection that was reset.
+func (r *round) metReset(c *call) bool {
+	const noticedWithin = 2 * time.Second
+	return slices.ContainsFunc(r.resets, func(at time.Time) bool {
+		return c.ended.After(at) && c.began.Before(at.Add(noticedWithin))
+	})
+}
