@@ -23,7 +23,7 @@ type Member struct {
 	Endpoint string
 	State    MemberState
 	// Since is when the client first saw it in this state. It is zero if the
-	// client has not tried to connect.
+	// client is idle, closed or not from [New].
 	Since time.Time
 	// Err is the cause, if there is one. Its text is safe to print.
 	Err error
@@ -74,7 +74,8 @@ func publicMembers(members []transport.Member) []Member {
 // on any key. If ctx ends first, or c is closed, it returns a [*QuorumError].
 //
 // It also takes a plain clientv3 client, for which it knows only the latest
-// failure, and not which endpoint that was about.
+// failure, and not which endpoint that was about. A client that is embedded in a
+// server has no endpoints, and gets the error of its one read.
 func CheckQuorum(ctx context.Context, c *clientv3.Client) error {
 	return clientOf(c).CheckQuorum(ctx)
 }
@@ -82,8 +83,8 @@ func CheckQuorum(ctx context.Context, c *clientv3.Client) error {
 // A QuorumError says why no member could show a quorum, endpoint by endpoint.
 // [CheckQuorum] returns it, and so do calls under [WithDeadlineCauses].
 //
-// It unwraps to the context's error. It is transient, and for a write that was
-// held back in the client, [MaybeApplied] is false.
+// It unwraps to the context's error. It is transient unless the client was closed.
+// For a write that was held back in the client, [MaybeApplied] is false.
 type QuorumError struct {
 	// Members is in the order in which the endpoints were given.
 	Members []Member
@@ -144,7 +145,7 @@ const (
 	// It has the Method, the Endpoint that was tried before, and the cause.
 	EventCallRetried
 	// EventStreamMoved means that a watch or keep-alive stream was replaced while
-	// it was still open. It has the Method and the new Endpoint.
+	// it was still open. It has the Method, the new Endpoint and any cause.
 	EventStreamMoved
 	// EventStreamResumed is the same for a stream that had ended.
 	EventStreamResumed

@@ -57,7 +57,8 @@ func WithDeadlineCauses() Option {
 // events only go to the log.
 func WithObserver(f func(Event)) Option {
 	return func(o *options) {
-		if o.Observer = nil; f != nil {
+		o.Observer = nil
+		if f != nil {
 			o.Observer = func(e event.Event) { f(publicEvent(e)) }
 		}
 	}

@@ -23,12 +23,13 @@ type Queue struct {
 func NewQueue(observer func(Event)) *Queue { return &Queue{observer: observer} }
 
 // Push never blocks. If the queue is full it drops e, and the observer gets an
-// EventsDropped where the gap is.
+// EventsDropped where the gap is. Leases that were lost together take one place,
+// so that an observer that keeps up hears of each, however many there are.
 func (q *Queue) Push(e Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if len(q.waiting) >= queueSize {
-		q.dropped++
+		q.dropped += max(len(e.Leases), 1)
 		return
 	}
 	q.markGap()
@@ -48,7 +49,14 @@ func (q *Queue) markGap() {
 
 func (q *Queue) run() {
 	for e, ok := q.pop(); ok; e, ok = q.pop() {
-		q.observer(e)
+		if len(e.Leases) == 0 {
+			q.observer(e)
+		}
+		for i := range e.Leases {
+			one := e
+			one.Leases = e.Leases[i : i+1]
+			q.observer(one)
+		}
 	}
 }
 

@@ -14,11 +14,14 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 	if hidden, ok := errors.AsType[*unansweredError](err); ok {
 		err = hidden.err
 	}
-	if c.opts.PlainErrors {
+	if err = c.withoutSecrets(err); c.opts.PlainErrors {
 		return err
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || !call.Blocked()}
+		// No picks prove something only if the picker saw the latest attempt: it
+		// held it, or the member refused it unread.
+		seen := call.Blocked() || call.Conn() != nil
+		h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || !seen}
 		if dialErr := c.whatBlocked(call, h); dialErr != nil {
 			return dialErr
 		}
@@ -54,7 +57,7 @@ func (c *Client) whatBlocked(call *balancer.Call, h errclass.Heading) error {
 
 // ToUserError is Finish for an error that may be in any form, and has no record.
 func (c *Client) ToUserError(err error) error {
-	if c.opts.PlainErrors {
+	if err = c.withoutSecrets(err); c.opts.PlainErrors {
 		return errclass.Sentinel(err)
 	}
 	return errclass.Wrap(err)

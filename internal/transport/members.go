@@ -1,8 +1,8 @@
 package transport
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
 )
@@ -38,7 +39,7 @@ func (c *Client) Members() []Member {
 	eps, _ := c.pool.Endpoints()
 	members := make([]Member, len(names))
 	for i, name := range names {
-		members[i].Endpoint = redact(name)
+		members[i].Endpoint = displayName(name)
 		if len(eps) == len(names) { // else there is no balancer, or SetEndpoints came between
 			members[i].Status = c.statusOf(name, eps[i])
 		}
@@ -117,18 +118,24 @@ func checkEmbedded(ctx context.Context, cli *clientv3.Client) error {
 }
 
 // quorumError describes each member. last is the latest failure of a quorum read,
-// which is all there is to tell of members whose health is not tracked.
+// or nil. It stands for each member that has no cause of its own.
 func (c *Client) quorumError(h errclass.Heading, last error) error {
 	members := c.Members()
-	if !c.balanced && h.Stopped != errclass.ErrClientClosed { //nolint:errorlint // It is set just so.
-		last = cmp.Or(latestFailure(c.conn.Load()), last)
+	closed := errors.Is(h.Stopped, errclass.ErrClientClosed)
+	if closed {
+		last = h.Stopped
+	} else if last = errclass.Sentinel(last); !c.balanced {
+		if down := latestFailure(c.conn.Load()); down != nil {
+			last = &safeError{cause.Escape(cause.Describe(down)), down}
+		}
 	}
+	if last != nil && !closed && len(members) > 1 {
+		last = fmt.Errorf("%w; %s", last, sharedCauseHint)
+	}
+	last = c.sanitize(last)
 	for i := range members {
-		if m := &members[i]; m.State == health.Unknown && m.Err == nil && last != nil {
-			if m.Err = errclass.Sentinel(last); len(members) > 1 {
-				m.Err = fmt.Errorf("%w; %s", m.Err, sharedCauseHint)
-			}
-			m.Err = c.sanitize(m.Err)
+		if members[i].Err == nil {
+			members[i].Err = last
 		}
 	}
 	h.Subject = errclass.NoQuorum

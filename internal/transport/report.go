@@ -2,7 +2,6 @@ package transport
 
 import (
 	"fmt"
-	"strings"
 
 	"go.uber.org/zap"
 
@@ -13,28 +12,17 @@ import (
 	"github.com/etcdx/etcdx/internal/health"
 )
 
-// longestText bounds what a server or a gateway can put into an event, in bytes.
-const longestText = 1000
-
 // report writes e to the log, and queues it for the observer.
 func (c *Client) report(e event.Event) {
 	e.Err = c.sanitize(e.Err)
 	c.log(e)
-	if c.events == nil || e.Kind > event.EventsDropped {
-		return
-	}
-	if len(e.Leases) == 0 {
+	if c.events != nil && e.Kind <= event.EventsDropped {
 		c.events.Push(e)
-	}
-	for i := range e.Leases {
-		one := e
-		one.Leases = e.Leases[i : i+1]
-		c.events.Push(one)
 	}
 }
 
 func (c *Client) log(e event.Event) {
-	lg, endpoint, method := c.Logger(), zap.String("endpoint", cause.Escape(e.Endpoint)), zap.String("method", e.Method)
+	lg, endpoint, method := c.Logger(), zap.String("endpoint", e.Endpoint), zap.String("method", e.Method)
 	switch e.Kind {
 	case event.MemberChanged:
 		logMember(lg, e)
@@ -62,7 +50,7 @@ var stateInLog = map[health.State]string{
 }
 
 func logMember(lg *zap.Logger, e event.Event) {
-	address := zap.String("address", cause.Escape(e.Endpoint))
+	address := zap.String("address", e.Endpoint)
 	switch bad := stateInLog[e.State]; {
 	case bad != "" && e.Err != nil:
 		lg.Warn("etcdx: member is "+bad, address, zap.String("cause", e.Err.Error()))
@@ -77,7 +65,7 @@ func logMember(lg *zap.Logger, e event.Event) {
 func (c *Client) memberChanged(ep balancer.Endpoint, was health.State) {
 	name := c.nameOf(ep)
 	s := c.statusOf(name, ep)
-	c.report(event.Event{Kind: event.MemberChanged, Endpoint: redact(name), State: s.State, Was: was, Err: s.Err})
+	c.report(event.Event{Kind: event.MemberChanged, Endpoint: displayName(name), State: s.State, Was: was, Err: s.Err})
 }
 
 // clusterChanged implements balancer.Config.ClusterChanged.
@@ -102,52 +90,9 @@ func (c *Client) endpointOf(conn *balancer.Conn) string {
 	if conn == nil {
 		return ""
 	}
-	return redact(c.nameOf(conn.Endpoint()))
+	return displayName(c.nameOf(conn.Endpoint()))
 }
 
-func redact(endpoint string) string { return cause.Redact(endpoint, endpoint) }
-
-// A safeError is an error whose text has been made fit for a log or a terminal.
-type safeError struct {
-	text string
-	err  error
-}
-
-func (e *safeError) Error() string { return e.text }
-func (e *safeError) Unwrap() error { return e.err }
-
-// sanitize escapes what may be a server's or a gateway's words, and takes out the
-// secrets that a gateway may repeat. An error that held one no longer unwraps.
-func (c *Client) sanitize(err error) error {
-	if err == nil || errclass.Inspect(err).ServerText() == err.Error() {
-		return err
-	}
-	text := err.Error()
-	for _, endpoint := range c.endpoints() {
-		text = cause.Redact(text, endpoint)
-	}
-	for _, secret := range c.secrets() {
-		if secret != "" {
-			text = strings.ReplaceAll(text, secret, "xxxxx")
-		}
-	}
-	inner := err
-	if text != err.Error() {
-		inner = nil
-	}
-	if len(text) > longestText {
-		text = strings.ToValidUTF8(text[:longestText], "") + "..."
-	}
-	if text = cause.Escape(text); text == err.Error() {
-		return err
-	}
-	return &safeError{text, inner}
-}
-
-func (c *Client) secrets() []string {
-	secrets := []string{c.tokens.value(), c.cfg.Token, c.cfg.Password}
-	if cli := c.cli.Load(); cli != nil && c.cfg.Endpoints == nil {
-		secrets = append(secrets, cli.Token, cli.Password) // a plain client's Config is not known
-	}
-	return secrets
-}
+// displayName returns an endpoint for a Member or an Event. Auto-sync takes
+// endpoints from the server, so they are escaped too.
+func displayName(endpoint string) string { return cause.Escape(redact(endpoint)) }
