@@ -10,6 +10,7 @@ const (
 	// streamIntervals is for a member that only carries streams. A quorum read
 	// costs the cluster more than a local check, and such clients are many.
 	streamIntervals = 2.5
+	tickIntervals   = 0.25
 	// repeatIntervals limits the backoff while probes go unanswered.
 	repeatIntervals = 4
 	// leaderlessIntervals can be long, since an AwaitLeader probe is out too.
@@ -260,7 +261,10 @@ func (s *step) nextProbe(c *Conn) (due time.Time, wanted bool) {
 		return after(c.checked, 1)
 	}
 	if c.Streams {
+		// Probes that arrive together share one round among the members, so clients
+		// send theirs on the same ticks of the wall clock.
 		due, wanted = after(c.checked, streamIntervals)
+		due = due.Add(-time.Duration(due.UnixNano()) % max(s.intervals(tickIntervals), 1))
 	}
 	if s.late(c, c.OldestCall) || s.WantProof {
 		if t := later(c.Proved, c.launched).Add(s.interval); !wanted || t.Before(due) {
