@@ -13,6 +13,15 @@
 //     [WithLazyDial] undoes this.
 //  4. A watch or keep-alive under clientv3.WithRequireLeader rides out an
 //     election, and moves to a member that has a leader.
+//  5. The client probes its members, repeats a read that waits on a bad one,
+//     and holds a write while there is no quorum. Interceptors see the probes.
+//     [WithHealthInterval] with zero undoes this.
+//  6. A watch or lease ends with [ErrClusterChanged] when its cluster has been
+//     replaced, and so does a watch when its history has been rolled back.
+//  7. A KeepAlive channel closes before the lease can expire, which is earlier
+//     than clientv3's.
+//  8. A member that is down is redialed at least every 2 s.
+//  9. Auto-sync adopts only endpoints that work.
 //
 // # Handling an error
 //
@@ -25,6 +34,12 @@
 // A [DialError] has each endpoint's own cause. [Diagnose] checks each endpoint
 // further, as far as its leader and a login.
 //
+// # Monitoring
+//
+// [CheckQuorum] is a readiness check, and [Members] gives each member's state.
+// [WithObserver] reports what happens in the client, and [IsProbe] keeps the
+// client's own calls out of metrics.
+//
 // # Watching
 //
 // A watch delivers every event once and in order, until its context ends, the
@@ -35,4 +50,7 @@
 //
 // A KeepAlive channel closes before its lease can expire. [LeaseContext] turns
 // that into a context, with a cause.
+//
+// Package recipe has a cache, a registration, an election and a write that can
+// safely be sent again.
 package etcdx

@@ -20,7 +20,7 @@ func ExampleNew() {
 	cli, err := etcdx.New(clientv3.Config{
 		Endpoints:   []string{"localhost:2379", "localhost:22379", "localhost:32379"},
 		DialTimeout: 5 * time.Second,
-	})
+	}, etcdx.WithDeadlineCauses()) // a timeout then says which members lack a quorum
 	if err != nil {
 		log.Fatal(err) // says why, for each endpoint
 	}
