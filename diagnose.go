@@ -116,8 +116,8 @@ type Warning struct {
 	Hint     string `json:"hint,omitempty"`
 }
 
-func newUndialed(cfg clientv3.Config) (*clientv3.Client, error) {
-	return New(cfg, WithLazyDial(), WithHealthInterval(0))
+func newUndialed(cfg clientv3.Config, endpoint string) (*clientv3.Client, error) {
+	return New(cfg, WithLazyDial(), WithHealthInterval(0), func(o *options) { o.Only = endpoint })
 }
 
 func awaitConnection(ctx context.Context, cli *clientv3.Client) (causes []cause.Endpoint, connected bool) {

@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // These tests run in synctest bubbles, where time is exact and free, and a
@@ -31,7 +32,7 @@ import (
 
 func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 	password := func(cfg *clientv3.Config) { cfg.Username, cfg.Password = "app", "hunter2" }
-	token := func(cfg *clientv3.Config) { cfg.Token = "a-token" }
+	token := func(cfg *clientv3.Config) { compat.SetToken(cfg, "a-token") }
 	stall := func(at string) *fakeMember {
 		return &fakeMember{refuse: func(ctx context.Context, method string) error {
 			if method == at {
@@ -66,7 +67,7 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 		{"login unanswered", stall("Authenticate"), password, "++-++!", "no answer in time"},
 		{"no leader", refusingMember(rpctypes.ErrGRPCNoLeader, "Range"), password, "++-+!-", "has no leader"},
 		{"no leader behind a proxy", &fakeMember{status: &pb.StatusResponse{}}, nil, "++-+!-", "has no leader"},
-		{"learner", refusingMember(rpctypes.ErrGRPCNotSupportedForLearner, "Range", "Authenticate"), password, "++-++-", ""},
+		{"learner", refusingMember(compat.ErrGRPCNotSupportedForLearner, "Range", "Authenticate"), password, "++-++-", ""},
 		{"wrong password", refusingMember(rpctypes.ErrGRPCAuthFailed, "Authenticate"), password, "++-++!", "refused the user name or password"},
 		{"login refused by a gateway", refusingMember(status.Error(codes.Unauthenticated, "no"), "Authenticate"), password, "++-++!", "login was refused: no"},
 		{"alarm, and a password that may not read the status", full(rpctypes.ErrGRPCPermissionDenied), password, "++-!++", "alarm: NOSPACE;"},
@@ -80,7 +81,7 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 			nil, "++-!+-", "alarm: CORRUPT, NOSPACE;",
 		},
 		{
-			"too old", &fakeMember{status: &pb.StatusResponse{Leader: 1, Version: "3.4.0"}},
+			"too old", &fakeMember{status: &pb.StatusResponse{Leader: 1, Version: "3.3.0"}},
 			func(cfg *clientv3.Config) { cfg.RejectOldCluster = true }, "++-!+-", "too old",
 		},
 		{
@@ -94,6 +95,9 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
+			if tt.name == "token and password" && !configHasToken {
+				t.Skip("Config.Token is new in clientv3 3.7")
+			}
 			synctest.Test(t, func(t *testing.T) {
 				cfg := fakeClusterConfig(t, map[string]*fakeMember{"pod": tt.member}, "pod")
 				if tt.config != nil {

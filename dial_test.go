@@ -19,7 +19,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -27,6 +26,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 const (
@@ -106,7 +106,7 @@ func TestNewNamesEachEndpointsOwnCauseInOrder(t *testing.T) {
 		t.Errorf("the dialer's own error is missing from %#v", err)
 	}
 	checkEverySpelling(t, err, answers{class: "unavailable", code: codes.Unavailable, transient: true})
-	if etcdx.SafeToRetry(pb.KV_Range_FullMethodName, nil, err) {
+	if etcdx.SafeToRetry(compat.MethodRange, nil, err) {
 		t.Error("a read may be repeated although its deadline has passed")
 	}
 }

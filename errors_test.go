@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // answers is all that the package says about an error.
@@ -86,6 +87,8 @@ func grpcDialFailure(text string) error {
 var (
 	errWrongName  = x509.HostnameError{Host: "etcd-0", Certificate: &x509.Certificate{DNSNames: []string{"other"}}}
 	errNoSuchHost = &net.DNSError{Name: "etcd-0", Err: "no such host", IsNotFound: true}
+	// learnerCode is Unavailable in clientv3 3.5, and FailedPrecondition later.
+	learnerCode = etcdErrorOf(rpctypes.Error(errors.New("etcdserver: rpc not supported for learner"))).Code()
 )
 
 var classTable = []struct {
@@ -112,8 +115,8 @@ var classTable = []struct {
 	{dialErrorOf(errNoSuchHost), "unavailable", codes.Unavailable, true, false},
 	{dialErrorOf(errWrongName, errStubRefused), "unavailable", codes.Unavailable, true, false},
 	{dialErrorOf(rpctypes.ErrCompacted), "unavailable", codes.Unavailable, true, false},
-	{rpctypes.ErrGRPCNotSupportedForLearner, "unavailable", codes.FailedPrecondition, true, false},
-	{status.Error(codes.Unavailable, "etcdserver: rpc not supported for learner"), "unavailable", codes.FailedPrecondition, true, false},
+	{compat.ErrGRPCNotSupportedForLearner, "unavailable", learnerCode, true, false},
+	{status.Error(codes.Unavailable, "etcdserver: rpc not supported for learner"), "unavailable", learnerCode, true, false},
 
 	{dialErrorOf(errWrongName), "tls", codes.Unavailable, false, false},
 	{dialErrorOf(x509.UnknownAuthorityError{}, x509.CertificateInvalidError{Reason: x509.Expired}), "tls", codes.Unavailable, false, false},

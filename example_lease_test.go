@@ -55,7 +55,7 @@ func doGuardedWork(ctx context.Context) {
 
 func renewOnlyOnce(method string, nth int, stream grpc.ServerStream) error {
 	const id, ttl = 1, 3
-	if method == pb.Lease_LeaseGrant_FullMethodName {
+	if method == "/etcdserverpb.Lease/LeaseGrant" {
 		return stream.SendMsg(&pb.LeaseGrantResponse{Header: &pb.ResponseHeader{}, ID: id, TTL: ttl})
 	}
 	for first := nth == 1; stream.RecvMsg(new(pb.LeaseKeepAliveRequest)) == nil; first = false {

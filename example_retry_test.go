@@ -6,7 +6,6 @@ import (
 	"log"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -37,9 +36,9 @@ func retrySafely(ctx context.Context, method string, req, reply any, cc *grpc.Cl
 // inside clientv3's, which tries a read up to 100 times while it is Unavailable.
 func leftToClient(method string, err error) bool {
 	switch method {
-	case pb.KV_Put_FullMethodName, pb.KV_DeleteRange_FullMethodName, pb.KV_Txn_FullMethodName:
+	case "/etcdserverpb.KV/Put", "/etcdserverpb.KV/DeleteRange", "/etcdserverpb.KV/Txn":
 		return false
-	case pb.KV_Range_FullMethodName:
+	case "/etcdserverpb.KV/Range":
 		return status.Code(err) == codes.Unavailable
 	default:
 		return true
@@ -62,7 +61,7 @@ func ExampleSafeToRetry() {
 
 	_, err = cli.Put(context.Background(), "greeting", "hello")
 	fmt.Println("error:", err)
-	fmt.Println("attempts:", server.count(pb.KV_Put_FullMethodName))
+	fmt.Println("attempts:", server.count("/etcdserverpb.KV/Put"))
 	// Output:
 	// error: <nil>
 	// attempts: 3

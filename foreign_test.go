@@ -7,6 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // confirmingWatcher confirms each watch, and ends it when it is closed.
@@ -16,7 +18,9 @@ type confirmingWatcher struct {
 }
 
 func (w confirmingWatcher) Watch(context.Context, string, ...clientv3.OpOption) clientv3.WatchChan {
-	w.ch <- clientv3.WatchResponse{Header: &pb.ResponseHeader{Revision: 1}, Created: true}
+	created := compat.WatchResponse(&pb.ResponseHeader{Revision: 1}, nil)
+	created.Created = true
+	w.ch <- created
 	return w.ch
 }
 

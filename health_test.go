@@ -24,6 +24,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 const (
@@ -107,7 +108,7 @@ func TestMembersAndAQuorumErrorDescribeEachEndpointInOrder(t *testing.T) {
 	began := time.Now()
 	servers := map[string]*stubServer{
 		"leaderless:2379": startStubServer(t, answerEmpty, refusingKV(rpctypes.ErrGRPCNoLeader)),
-		"learner:2379":    startStubServer(t, answerEmpty, refusingKV(rpctypes.ErrGRPCNotSupportedForLearner)),
+		"learner:2379":    startStubServer(t, answerEmpty, refusingKV(compat.ErrGRPCNotSupportedForLearner)),
 	}
 	cli := mustNew(t, dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
 		if s := servers[addr]; s != nil {

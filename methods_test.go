@@ -56,7 +56,7 @@ func clientMethods(t *testing.T) map[string]clientMethod {
 			return callMethod(ctx, reflect.ValueOf(cli.Txn(ctx)).MethodByName(m.Name), "")
 		}
 	}
-	if len(methods) < 50 {
+	if len(methods) < 45 {
 		t.Fatalf("found only %v", slices.Sorted(maps.Keys(methods)))
 	}
 	return methods
@@ -101,18 +101,24 @@ func failureIn(results []reflect.Value) error {
 	case clientv3.WatchChan:
 		resp := <-result
 		return resp.Err()
-	case clientv3.GetStreamChan:
-		var err error
-		for resp := range result {
-			err = resp.Err()
-		}
-		return err
-	case *clientv3.SnapshotResponse:
-		body = result.Snapshot
 	case io.ReadCloser:
 		body = result
 	default:
-		return fmt.Errorf("no error came out of a %T", result)
+		// An older clientv3 has no names for these types.
+		switch fmt.Sprintf("%T", result) {
+		case "clientv3.GetStreamChan":
+			var err error
+			for resp := range results[0].Seq() {
+				held := reflect.New(resp.Type())
+				held.Elem().Set(resp)
+				err = held.Interface().(interface{ Err() error }).Err()
+			}
+			return err
+		case "*clientv3.SnapshotResponse":
+			body = results[0].Elem().FieldByName("Snapshot").Interface().(io.ReadCloser)
+		default:
+			return fmt.Errorf("no error came out of a %T", result)
+		}
 	}
 	defer func() { _ = body.Close() }()
 	_, err := io.ReadAll(body)

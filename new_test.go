@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"reflect"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -20,6 +21,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 type recordedLogs struct{ *observer.ObservedLogs }
@@ -38,15 +40,23 @@ func (l recordedLogs) own() (lines []string) {
 	return lines
 }
 
+// configHasToken is false before clientv3 3.7.
+var _, configHasToken = reflect.TypeFor[clientv3.Config]().FieldByName("Token")
+
 func TestNewRefusesWhatClientv3Refuses(t *testing.T) {
 	one := []string{"127.0.0.1:2379"}
-	for name, cfg := range map[string]clientv3.Config{
+	configs := map[string]clientv3.Config{
 		"no endpoints":         {},
-		"a token and a user":   {Endpoints: one, Token: "t", Username: "app"},
 		"sends above receives": {Endpoints: one, MaxCallSendMsgSize: 2, MaxCallRecvMsgSize: 1},
 		"a bad log config":     {Endpoints: one, LogConfig: &zap.Config{}},
 		"a bad dial option":    {Endpoints: one, DialOptions: []grpc.DialOption{grpc.WithDisableServiceConfig(), grpc.WithDefaultServiceConfig("{")}},
-	} {
+	}
+	if configHasToken {
+		cfg := clientv3.Config{Endpoints: one, Username: "app"}
+		compat.SetToken(&cfg, "t")
+		configs["a token and a user"] = cfg
+	}
+	for name, cfg := range configs {
 		_, want := clientv3.New(cfg)
 		if got := mustFailNew(t, cfg); want == nil || got.Error() != want.Error() {
 			t.Errorf("%s: got %v, want %v", name, got, want)
@@ -87,16 +97,22 @@ func TestEveryConstructorGivesErrorsAStatus(t *testing.T) {
 }
 
 func TestNewWaitsForAConnectionOnlyWithADialTimeoutAndNoLazyDial(t *testing.T) {
-	server := startStubServer(t, answerEmpty)
-	cfg := dialOnly(server.dial, "etcd-0:2379")
+	cfg := dialOnly(refuseDial, "etcd-0:2379")
+	plain, err := clientv3.New(cfg)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = plain.Close() }()
 	idle := func(cli *clientv3.Client) bool { return cli.ActiveConnection().GetState() == connectivity.Idle }
-	if !idle(mustNew(t, cfg)) {
-		t.Error("New connected with no DialTimeout")
+	// Before 3.7, clientv3 starts to connect in the background.
+	if got, want := idle(mustNew(t, cfg)), idle(plain); got != want {
+		t.Errorf("with no DialTimeout, idle is %t, and with clientv3 %t", got, want)
 	}
 	cfg.DialTimeout = ample
-	if !idle(mustNew(t, cfg, etcdx.WithLazyDial())) {
-		t.Error("New connected despite WithLazyDial")
+	if got, want := idle(mustNew(t, cfg, etcdx.WithLazyDial())), idle(plain); got != want {
+		t.Errorf("with WithLazyDial, idle is %t, and with clientv3 %t", got, want)
 	}
+	cfg.DialOptions = dialOnly(startStubServer(t, answerEmpty).dial).DialOptions
 	if state := mustNew(t, cfg).ActiveConnection().GetState(); state != connectivity.Ready {
 		t.Errorf("New returned with the connection %v", state)
 	}
@@ -130,7 +146,7 @@ func TestNewWaitsOutALeaderChangeDuringLoginAndLogsNoRetry(t *testing.T) {
 			cfg.DialTimeout = timeout
 			logs := recordLogs(&cfg)
 			mustNew(t, cfg)
-			if n := server.count(pb.Auth_Authenticate_FullMethodName); n != 4 {
+			if n := server.count(compat.MethodAuthenticate); n != 4 {
 				t.Errorf("%v: %d logins, want 4", failure, n)
 			}
 			if warnings := logs.FilterLevelExact(zap.WarnLevel).All(); len(warnings) > 1 {
@@ -154,7 +170,7 @@ func TestALoginThatTimesOutSaysWhatItWaitedFor(t *testing.T) {
 func TestNewTriesAWrongPasswordOnce(t *testing.T) {
 	server := startStubServer(t, failAlways(rpctypes.ErrGRPCAuthFailed))
 	checkCarriesStatus(t, mustFailNew(t, loginConfig(server)), etcdErrorOf(rpctypes.ErrAuthFailed))
-	if n := server.count(pb.Auth_Authenticate_FullMethodName); n != 1 {
+	if n := server.count(compat.MethodAuthenticate); n != 1 {
 		t.Errorf("%d logins", n)
 	}
 	if err := mustFailNew(t, loginConfig(server), etcdx.WithPlainErrors()); !identical(err, rpctypes.ErrAuthFailed) {
@@ -163,7 +179,7 @@ func TestNewTriesAWrongPasswordOnce(t *testing.T) {
 }
 
 func TestRejectOldClusterAgreesWithClientv3(t *testing.T) {
-	for _, version := range []string{"3.4.40", "3.5.99", "3.6.0-rc.1", "3.6.0", "3.7.4", "4.0.0", "nonsense"} {
+	for _, version := range []string{"3.3.27", "3.4.0-rc.1", "3.4.40", "3.5.99", "3.6.0-rc.1", "3.6.0", "3.7.4", "4.0.0", "nonsense", "3.x", "3.9"} {
 		cfg := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
 			return stream.SendMsg(&pb.StatusResponse{Version: version})
 		}).config()

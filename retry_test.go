@@ -17,16 +17,17 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 func TestSafeToRetryRepeatsAWriteOnlyIfItWasNotApplied(t *testing.T) {
 	for _, row := range classTable {
 		wantRead := row.transient && row.class != "stale_token"
 		for name, err := range spellingsOf(row.err) {
-			if got := etcdx.SafeToRetry(pb.KV_Range_FullMethodName, &pb.RangeRequest{}, err); got != wantRead {
+			if got := etcdx.SafeToRetry(compat.MethodRange, &pb.RangeRequest{}, err); got != wantRead {
 				t.Errorf("a read after %q (%s): got %t", err, name, got)
 			}
-			if got := etcdx.SafeToRetry(pb.KV_Put_FullMethodName, &pb.PutRequest{}, err); got != (wantRead && !row.maybeApplied) {
+			if got := etcdx.SafeToRetry(compat.MethodPut, &pb.PutRequest{}, err); got != (wantRead && !row.maybeApplied) {
 				t.Errorf("a write after %q (%s): got %t", err, name, got)
 			}
 		}
@@ -39,14 +40,17 @@ func TestSafeToRetryKnowsWhichMethodsOnlyRead(t *testing.T) {
 		"Snapshot", "AuthStatus", "UserGet", "UserList", "RoleGet", "RoleList",
 	}
 	methods := []string{"", "/other.Service/Get"}
-	for _, service := range []grpc.ServiceDesc{
-		pb.KV_ServiceDesc, pb.Watch_ServiceDesc, pb.Lease_ServiceDesc, pb.Cluster_ServiceDesc, pb.Maintenance_ServiceDesc, pb.Auth_ServiceDesc,
-	} {
+	server := grpc.NewServer()
+	defer server.Stop()
+	pb.RegisterKVServer(server, new(pb.UnimplementedKVServer))
+	pb.RegisterWatchServer(server, new(pb.UnimplementedWatchServer))
+	pb.RegisterLeaseServer(server, new(pb.UnimplementedLeaseServer))
+	pb.RegisterClusterServer(server, new(pb.UnimplementedClusterServer))
+	pb.RegisterMaintenanceServer(server, new(pb.UnimplementedMaintenanceServer))
+	pb.RegisterAuthServer(server, new(pb.UnimplementedAuthServer))
+	for name, service := range server.GetServiceInfo() {
 		for _, m := range service.Methods {
-			methods = append(methods, "/"+service.ServiceName+"/"+m.MethodName)
-		}
-		for _, s := range service.Streams {
-			methods = append(methods, "/"+service.ServiceName+"/"+s.StreamName)
+			methods = append(methods, "/"+name+"/"+m.Name)
 		}
 	}
 	for _, method := range methods {
@@ -58,7 +62,7 @@ func TestSafeToRetryKnowsWhichMethodsOnlyRead(t *testing.T) {
 		}
 	}
 	for action, want := range map[pb.AlarmRequest_AlarmAction]bool{pb.AlarmRequest_GET: true, pb.AlarmRequest_ACTIVATE: false, pb.AlarmRequest_DEACTIVATE: false} {
-		if got := etcdx.SafeToRetry(pb.Maintenance_Alarm_FullMethodName, &pb.AlarmRequest{Action: action}, rpctypes.ErrGRPCTimeout); got != want {
+		if got := etcdx.SafeToRetry(compat.MethodAlarm, &pb.AlarmRequest{Action: action}, rpctypes.ErrGRPCTimeout); got != want {
 			t.Errorf("alarm %v after a timeout: got %t", action, got)
 		}
 	}
@@ -88,7 +92,7 @@ func TestSafeToRetryFindsAWriteAtAnyDepthOfATransaction(t *testing.T) {
 		"nil operation":        {then(nil), false},
 		"nil":                  {nil, false},
 	} {
-		if got := etcdx.SafeToRetry(pb.KV_Txn_FullMethodName, tc.txn, rpctypes.ErrGRPCTimeout); got != tc.want {
+		if got := etcdx.SafeToRetry(compat.MethodTxn, tc.txn, rpctypes.ErrGRPCTimeout); got != tc.want {
 			t.Errorf("%s: got %t, want %t", name, got, tc.want)
 		}
 	}
@@ -101,12 +105,12 @@ func TestSafeToRetryRefusesSuccessEndedContextsAndProbes(t *testing.T) {
 		status.Error(codes.DeadlineExceeded, `latest balancer error: connection error: desc = "transport: Error while dialing: connection refused"`),
 		status.Error(codes.DeadlineExceeded, "latest balancer error: transport: Error while dialing: rpc error: code = Unavailable desc = tunnel down"),
 	} {
-		if etcdx.SafeToRetry(pb.KV_Range_FullMethodName, &pb.RangeRequest{}, err) {
+		if etcdx.SafeToRetry(compat.MethodRange, &pb.RangeRequest{}, err) {
 			t.Errorf("a read may be repeated after %v", err)
 		}
 	}
 	if etcdx.SafeToRetry(healthpb.Health_Check_FullMethodName, &healthpb.HealthCheckRequest{}, rpctypes.ErrGRPCNoLeader) ||
-		etcdx.SafeToRetry(pb.KV_Range_FullMethodName, &pb.RangeRequest{Key: []byte{0}, CountOnly: true}, rpctypes.ErrGRPCNoLeader) {
+		etcdx.SafeToRetry(compat.MethodRange, &pb.RangeRequest{Key: []byte{0}, CountOnly: true}, rpctypes.ErrGRPCNoLeader) {
 		t.Error("a health probe may be repeated")
 	}
 }
@@ -115,7 +119,7 @@ func TestTheExampleInterceptorRetriesOnlyWhatClientv3DoesNot(t *testing.T) {
 	const clientv3Attempts, always = 2, 1000
 	get, put := clientv3.OpGet("k"), clientv3.OpPut("k", "v")
 	readTxn, writeTxn := clientv3.OpTxn(nil, []clientv3.Op{get}, nil), clientv3.OpTxn(nil, nil, []clientv3.Op{put})
-	const ranges, puts, txns = pb.KV_Range_FullMethodName, pb.KV_Put_FullMethodName, pb.KV_Txn_FullMethodName
+	const ranges, puts, txns = compat.MethodRange, compat.MethodPut, compat.MethodTxn
 	for name, tc := range map[string]struct {
 		op       clientv3.Op
 		method   string
@@ -160,9 +164,9 @@ func TestAWriteThatAServerCancelsIsNotSentAgain(t *testing.T) {
 			server := startStubServer(t, failFirst(1, failure))
 			cli := mustNew(t, server.config(), opt)
 			for method, op := range map[string]clientv3.Op{
-				pb.KV_Put_FullMethodName:         clientv3.OpPut("k", "v"),
-				pb.KV_DeleteRange_FullMethodName: clientv3.OpDelete("k"),
-				pb.KV_Txn_FullMethodName:         clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "v")}, nil),
+				compat.MethodPut:         clientv3.OpPut("k", "v"),
+				compat.MethodDeleteRange: clientv3.OpDelete("k"),
+				compat.MethodTxn:         clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "v")}, nil),
 			} {
 				_, err := cli.Do(contextFor(t, ample), op)
 				if n := server.count(method); n != 1 || !etcdx.MaybeApplied(err) || status.Code(err) != status.Code(failure) {

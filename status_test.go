@@ -58,9 +58,10 @@ func TestWrapGivesEveryEtcdErrorItsStatusAndTakesNothingAway(t *testing.T) {
 }
 
 func TestWrapMakesTextMatchItsSentinelAndNoOther(t *testing.T) {
-	refusedWatch := clientv3.WatchResponse{Header: &pb.ResponseHeader{}, Canceled: true, CancelReason: rpctypes.ErrGRPCPermissionDenied.Error()}
+	// This is what WatchResponse.Err makes of a refusal by the server.
+	refusedWatch := status.Error(codes.FailedPrecondition, rpctypes.ErrGRPCPermissionDenied.Error())
 	for _, err := range []error{
-		refusedWatch.Err(),
+		refusedWatch,
 		errors.New("saving: " + rpctypes.ErrPermissionDenied.Error()),
 		fmt.Errorf("saving: %w", rpctypes.ErrPermissionDenied),
 	} {

@@ -1,6 +1,7 @@
 package etcdx_test
 
 import (
+	"reflect"
 	"testing"
 	"time"
 
@@ -38,6 +39,18 @@ func serveWatches(last int64) stubHandler {
 	}
 }
 
+// withWatchBufLog is clientv3.WithWatchBufLog, which cannot be named in a test that
+// compiles with 3.5. A test in integration/dropin checks that it sets this field.
+func withWatchBufLog(t *testing.T) clientv3.OpOption {
+	field, ok := reflect.TypeFor[clientv3.Op]().FieldByName("watchBufLogEnabled")
+	if !ok {
+		t.Skip("WithWatchBufLog is new in clientv3 3.7")
+	}
+	return func(op *clientv3.Op) {
+		*(*bool)(reflect.ValueOf(op).Elem().FieldByIndex(field.Index).Addr().UnsafePointer()) = true
+	}
+}
+
 func TestOnlyAWatchThatAsksForItLogsItsBacklog(t *testing.T) {
 	t.Parallel()
 	core, logs := observer.New(zap.InfoLevel)
@@ -45,7 +58,7 @@ func TestOnlyAWatchThatAsksForItLogsItsBacklog(t *testing.T) {
 	cfg.Logger = zap.New(core)
 	ctx := contextFor(t, ample)
 	quiet := mustNew(t, cfg).Watch(ctx, "quiet", clientv3.WithRev(1))
-	logged := mustNew(t, cfg).Watch(ctx, "logged", clientv3.WithRev(1), clientv3.WithWatchBufLog())
+	logged := mustNew(t, cfg).Watch(ctx, "logged", clientv3.WithRev(1), withWatchBufLog(t))
 
 	backlogged := func() []observer.LoggedEntry { return logs.FilterMessageSnippet("backlogged").All() }
 	for rev := int64(1); len(backlogged()) == 0; rev++ {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 const (
@@ -62,7 +63,7 @@ func listMembers(ctx context.Context, cfg clientv3.Config, limit time.Duration) 
 	defer func() { _ = cli.Close() }()
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	resp, err := cli.MemberList(ctx, clientv3.WithSerializable()) // needs no leader
+	resp, err := compat.LocalMemberList(ctx, cli)
 	if err != nil {
 		return nil, err
 	}

@@ -23,6 +23,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 const (
@@ -57,19 +58,20 @@ func run(args []string, lookupEnv func(string) (string, bool), stdout, stderr io
 		return complain(exitWrongCall, err)
 	}
 
-	report := diagnose(s, clientv3.Config{
+	cfg := clientv3.Config{
 		Endpoints:            s.endpoints,
 		TLS:                  tlsConfig,
 		Username:             s.user,
 		Password:             s.password,
-		Token:                s.token,
 		DialTimeout:          s.dialTimeout,
 		DialKeepAliveTime:    s.keepAliveTime,
 		DialKeepAliveTimeout: s.keepAliveTimeout,
 		MaxCallSendMsgSize:   s.maxSendBytes,
 		MaxCallRecvMsgSize:   s.maxRecvBytes,
 		Logger:               zap.NewNop(),
-	})
+	}
+	compat.SetToken(&cfg, s.token)
+	report := diagnose(s, cfg)
 	report.Warnings = append(report.Warnings, s.warnings...)
 
 	write := writeText

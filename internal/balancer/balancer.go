@@ -80,7 +80,9 @@ type group struct {
 
 	mu     later.Mutex
 	policy *health.Policy
-	listed []*endpoint // in the resolver's order, so a repeated one is here twice
+	// deferred has the resolver's endpoints while the Pool is held.
+	deferred []resolver.Endpoint
+	listed   []*endpoint // in the resolver's order, so a repeated one is here twice
 	// all has each of those once, and then the removed ones that carry streams.
 	all       []*endpoint
 	draining  []*Conn
@@ -101,10 +103,27 @@ func (g *group) UpdateClientConnState(s gbalancer.ClientConnState) error {
 		g.policy.Cluster = g.pool.Cluster()
 		go g.monitor()
 	}
+	if g.pool != nil && g.pool.held.Load() {
+		g.deferred = s.ResolverState.Endpoints
+		g.pool.current.Store(g)
+		g.publish()
+		return nil
+	}
+	return g.setEndpoints(s.ResolverState.Endpoints)
+}
 
+func (g *group) proceed() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.deferred != nil && g.ctx.Err() == nil {
+		_ = g.setEndpoints(g.deferred) // it fails only on a connection that is closing
+	}
+}
+
+func (g *group) setEndpoints(endpoints []resolver.Endpoint) error {
 	old := g.all
-	g.listed, g.all = nil, nil
-	for _, resolved := range s.ResolverState.Endpoints {
+	g.listed, g.all, g.deferred = nil, nil, nil
+	for _, resolved := range endpoints {
 		e := find(slices.Concat(g.all, old), resolved.Addresses)
 		if e == nil {
 			var err error
@@ -169,6 +188,9 @@ func (g *group) newPicker() (*picker, connectivity.State) {
 		}
 	}
 	switch {
+	case g.deferred != nil:
+		p.err = gbalancer.ErrNoSubConnAvailable
+		return p, connectivity.Ready
 	case len(p.own)+len(p.pending) > 0:
 		return p, connectivity.Ready
 	case connecting:

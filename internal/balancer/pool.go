@@ -28,6 +28,10 @@ type Config struct {
 	MemberChanged func(ep Endpoint, was health.State)
 	// ClusterChanged is told when the client has moved to another cluster.
 	ClusterChanged func(from, to uint64)
+	// Held keeps the balancer from connecting until Proceed, and has it claim to be
+	// ready meanwhile. A dial with grpc.WithBlock then returns at once, and leaves
+	// the wait to a caller who can say why it failed.
+	Held bool
 }
 
 // A Pool stands for a client's main connection. It outlives the balancer,
@@ -36,6 +40,7 @@ type Pool struct {
 	cfg     Config
 	id      uint64
 	claimed atomic.Bool
+	held    atomic.Bool
 	current atomic.Pointer[group] // nil while the connection is idle
 	cluster atomic.Uint64
 	// clusters has the cluster that each address was last seen in, by the
@@ -59,8 +64,17 @@ var (
 // New returns a Pool, which must be released.
 func New(cfg Config) *Pool {
 	p := &Pool{cfg: cfg, id: lastID.Add(1)}
+	p.held.Store(cfg.Held)
 	pools.Store(p.id, p)
 	return p
+}
+
+// Proceed ends the hold that Config.Held asks for.
+func (p *Pool) Proceed() {
+	p.held.Store(false)
+	if g := p.current.Load(); g != nil {
+		g.proceed()
+	}
 }
 
 // Release forgets p. Call it once the connection is closed.

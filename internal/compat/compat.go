@@ -1,14 +1,18 @@
-// Package compat holds each reliance on what clientv3 does but does not promise.
-// Each has a test that fails if clientv3 changes.
+// Package compat holds each reliance on what clientv3 does but does not promise,
+// and all that differs between clientv3 3.5, 3.6 and 3.7. Each has a test that
+// fails if clientv3 changes.
+//
+// It needs no build tag. To reach a field or method that only some releases have,
+// a struct embeds clientv3's type and, one level deeper, a stand-in with the same
+// name. Go selects the shallower of the two, which is clientv3's wherever it exists.
 package compat
 
 import (
 	"context"
-	"errors"
-	"reflect"
+	"runtime"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
@@ -42,6 +46,25 @@ func InsideInterceptor(ctx context.Context) bool {
 	return len(md[rpctypes.MetadataClientAPIVersionKey]) > 0
 }
 
+// InsideMaintenanceDial reports whether its caller serves the login that clientv3
+// 3.5 makes before each Status, HashKV and Defragment. The arguments of that
+// login could be a program's, so only the stack tells them apart.
+func InsideMaintenanceDial() bool {
+	const pkg = "go.etcd.io/etcd/client/v3."
+	var pcs [16]uintptr // enough for a program's own wrappers round Client.Auth
+	frames := runtime.CallersFrames(pcs[:runtime.Callers(2, pcs[:])])
+	for {
+		frame, more := frames.Next()
+		if frame.Function == pkg+"(*Client).getToken" {
+			frame, _ = frames.Next()
+			return strings.Contains(frame.Function, "NewMaintenance.")
+		}
+		if !more {
+			return false
+		}
+	}
+}
+
 // Resends reports whether clientv3 answers a failure with this code by sending a
 // write of this method again, although its context is alive.
 func Resends(method string, code codes.Code) bool {
@@ -49,64 +72,15 @@ func Resends(method string, code codes.Code) bool {
 	case codes.DeadlineExceeded, codes.Canceled:
 		return true
 	case codes.Unavailable:
-		return method == pb.Maintenance_MoveLeader_FullMethodName || method == pb.Maintenance_Alarm_FullMethodName
+		return method == MethodMoveLeader || method == MethodAlarm
 	default:
 		return false
 	}
 }
 
-// WatchOptions is what the arguments of a Watch call ask for.
-type WatchOptions struct {
-	Request       *pb.WatchCreateRequest
-	CreatedNotify bool
-	// LogBacklog is set by WithWatchBufLog.
-	LogBacklog bool
-}
-
-// ParseWatch applies the options of a Watch call.
-func ParseWatch(key string, opts ...clientv3.OpOption) WatchOptions {
-	op := clientv3.OpWatch(key, opts...)
-	req := &pb.WatchCreateRequest{
-		Key:            op.KeyBytes(),
-		RangeEnd:       op.RangeBytes(),
-		StartRevision:  op.Rev(),
-		ProgressNotify: op.IsProgressNotify(),
-		PrevKv:         op.IsPrevKV(),
-		Fragment:       op.IsFragment(),
-	}
-	if op.IsFilterPut() {
-		req.Filters = append(req.Filters, pb.WatchCreateRequest_NOPUT)
-	}
-	if op.IsFilterDelete() {
-		req.Filters = append(req.Filters, pb.WatchCreateRequest_NODELETE)
-	}
-	// WithWatchBufLog has no getter. It was given if giving it changes nothing.
-	logging := op
-	clientv3.WithWatchBufLog()(&logging)
-	return WatchOptions{Request: req, CreatedNotify: op.IsCreatedNotify(), LogBacklog: reflect.DeepEqual(op, logging)}
-}
-
-// WatchResponse returns a response with this header and these events.
-func WatchResponse(header *pb.ResponseHeader, events []*mvccpb.Event) clientv3.WatchResponse {
-	return clientv3.WatchResponse{Header: header, Events: events}
-}
-
-// FailedWatchResponse returns a watch's last response, whose Err is err.
-func FailedWatchResponse(err error) clientv3.WatchResponse {
-	if sentinel, ok := err.(rpctypes.EtcdError); ok { //nolint:errorlint // Only the bare value can be rebuilt from its text.
-		return clientv3.WatchResponse{Header: &pb.ResponseHeader{}, Canceled: true, CancelReason: sentinel.Error()}
-	}
-	// Any other error lives in a private field, which only clientv3's watcher
-	// can fill. One whose stream does not open does so at once.
-	w := clientv3.NewWatchFromWatchClient(&failingWatchClient{err}, nil)
-	defer func() { _ = w.Close() }()
-	return <-w.Watch(context.Background(), "")
-}
-
-type failingWatchClient struct{ err error }
-
-func (f *failingWatchClient) Watch(context.Context, ...grpc.CallOption) (pb.Watch_WatchClient, error) {
-	err := f.err
-	f.err = errors.New(err.Error()) // should clientv3 try again, it will not on this
-	return nil, err
+// LocalMemberList returns the members as one of them knows them, which takes no
+// leader. MemberList has no option for that in 3.5.
+func LocalMemberList(ctx context.Context, cli *clientv3.Client) (*pb.MemberListResponse, error) {
+	resp, err := clientv3.RetryClusterClient(cli).MemberList(ctx, &pb.MemberListRequest{}, CallOptions(cli)...)
+	return resp, clientv3.ContextError(ctx, err)
 }

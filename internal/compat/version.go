@@ -1,22 +1,43 @@
 package compat
 
 import (
+	"strconv"
+	"strings"
+
 	"github.com/coreos/go-semver/semver"
 	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// CheckVersion applies clientv3's rule for RejectOldCluster:
-// a server may be one minor release
-// behind the client.
+var client = semver.New(version.Version)
+
+// CheckVersion applies clientv3's rule for RejectOldCluster: a server may be one
+// minor release behind the client.
 func CheckVersion(server string) error {
-	v, err := semver.NewVersion(server)
+	parse := semver.NewVersion
+	if client.Minor == 5 {
+		parse = parseMajorMinor
+	}
+	v, err := parse(server)
 	if err != nil {
 		return err
 	}
-	own := semver.New(version.Version)
-	if v.LessThan(semver.Version{Major: own.Major, Minor: own.Minor - 1}) {
+	if v.LessThan(semver.Version{Major: client.Major, Minor: client.Minor - 1}) {
 		return clientv3.ErrOldCluster
 	}
 	return nil
+}
+
+// parseMajorMinor reads a version as 3.5 does, to which text with no dot is 0.0.
+func parseMajorMinor(text string) (*semver.Version, error) {
+	var numbers [2]int
+	if parts := strings.Split(text, "."); len(parts) >= len(numbers) {
+		for i := range numbers {
+			var err error
+			if numbers[i], err = strconv.Atoi(parts[i]); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return &semver.Version{Major: int64(numbers[0]), Minor: int64(numbers[1])}, nil
 }

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // This file holds the stages up to an open connection: address, connection and
@@ -25,24 +26,18 @@ import (
 // 5 s to send its GOAWAY to a server that has stopped reading.
 const closeTimeout = 250 * time.Millisecond
 
-// newClient returns the program's client, narrowed to this endpoint. It has not
-// dialed or logged in.
+// newClient returns the program's client, narrowed to this endpoint. It does not
+// log in.
 func (e *endpointCheck) newClient(ctx context.Context) (*clientv3.Client, error) {
 	cfg := e.cfg
 	cfg.Context, cfg.Logger = ctx, zap.NewNop()
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 	cfg.MaxUnaryRetries = 1 // retrying would hide the cause behind a timeout
 	cfg.TLS = e.recordClientCert(cfg.TLS)
-	if cfg.Token == "" { // with a token too, clientv3 must get to refuse the config
+	if compat.Token(cfg) == "" { // with a token too, clientv3 must get to refuse the config
 		cfg.Username, cfg.Password = "", ""
 	}
-	cli, err := e.dialer.New(cfg)
-	if err != nil {
-		return nil, err
-	}
-	// The client was made with all endpoints, so that the first decides on TLS.
-	cli.SetEndpoints(e.endpoint)
-	return cli, nil
+	return e.dialer.New(cfg, e.endpoint)
 }
 
 // recordClientCert returns a config that acts as cfg does, and records which
@@ -90,7 +85,7 @@ func closeWithTimeout(cli *clientv3.Client) {
 func (e *endpointCheck) failConfig(err error) {
 	_, unparsed := errors.AsType[*url.Error](err)
 	switch {
-	case errors.Is(err, clientv3.ErrMutuallyExclusiveCfg):
+	case err.Error() == compat.TokenAndUserText:
 		e.fail(stageLogin, "the config has both a token and a user or password", "give only one of them")
 	case unparsed: // its text may hold pieces of a password
 		e.fail(stageAddress, "the first endpoint cannot be parsed", "look for a control character or a stray % in it")

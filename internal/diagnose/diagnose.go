@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
@@ -26,8 +27,9 @@ const (
 
 // A Dialer connects as the root package's New does, in two steps.
 type Dialer struct {
-	// New returns a client that has not dialed, and sends no probes.
-	New func(clientv3.Config) (*clientv3.Client, error)
+	// New returns a client for one of cfg's endpoints, of which the first decides
+	// on TLS. It does not wait for a connection, and the client sends no probes.
+	New func(cfg clientv3.Config, endpoint string) (*clientv3.Client, error)
 	// Wait waits up to the dial timeout for the client to connect. If it does
 	// not, Wait reports false and the cause for each endpoint.
 	Wait func(context.Context, *clientv3.Client) (causes []cause.Endpoint, connected bool)
@@ -151,7 +153,7 @@ func (e *endpointCheck) quoteError(err error, token string) string {
 	for _, endpoint := range e.cfg.Endpoints {
 		text = cause.Redact(text, endpoint)
 	}
-	for _, secret := range []string{token, e.cfg.Token, e.cfg.Password} {
+	for _, secret := range []string{token, compat.Token(e.cfg), e.cfg.Password} {
 		if secret != "" {
 			text = strings.ReplaceAll(text, secret, "xxxxx")
 		}

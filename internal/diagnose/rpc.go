@@ -187,7 +187,7 @@ func (r *rpcChecks) read(ctx context.Context) error {
 	ctx = clientv3.WithRequireLeader(ctx)
 	resp, err := pb.NewKVClient(r.conn).Range(ctx, &pb.RangeRequest{Key: []byte(healthKey), CountOnly: true})
 	r.recordHeader(resp.GetHeader())
-	if errclass.Is(err, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)) {
+	if errclass.Is(err, rpctypes.Error(compat.ErrGRPCNotSupportedForLearner)) {
 		r.learner = true
 		_, err = r.getStatus(ctx)
 	}
@@ -258,7 +258,7 @@ func (r *rpcChecks) checkOtherLogin(readErr error) {
 			"give a user and a password, or a client certificate whose common name is a user")
 	case errclass.Of(readErr) == errclass.StaleToken:
 		r.fail(stageLogin, "etcd refused the token", "get a new one: it may have expired, or be older than a change to users or roles")
-	case r.cfg.Token != "":
+	case compat.Token(r.cfg) != "":
 		r.pass(stageLogin)
 	}
 }

@@ -5,32 +5,34 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // ReadOnly reports whether req, a request of this gRPC method, changes nothing.
 // An unknown method counts as a write.
 func ReadOnly(method string, req any) bool {
 	switch method {
-	case pb.KV_Range_FullMethodName,
-		pb.KV_RangeStream_FullMethodName,
-		pb.Watch_Watch_FullMethodName,
-		pb.Lease_LeaseTimeToLive_FullMethodName,
-		pb.Lease_LeaseLeases_FullMethodName,
-		pb.Cluster_MemberList_FullMethodName,
-		pb.Maintenance_Status_FullMethodName,
-		pb.Maintenance_Hash_FullMethodName,
-		pb.Maintenance_HashKV_FullMethodName,
-		pb.Maintenance_Snapshot_FullMethodName,
-		pb.Auth_AuthStatus_FullMethodName,
-		pb.Auth_UserGet_FullMethodName,
-		pb.Auth_UserList_FullMethodName,
-		pb.Auth_RoleGet_FullMethodName,
-		pb.Auth_RoleList_FullMethodName:
+	case compat.MethodRange,
+		compat.MethodRangeStream,
+		compat.MethodWatch,
+		compat.MethodLeaseTimeToLive,
+		compat.MethodLeaseLeases,
+		compat.MethodMemberList,
+		compat.MethodStatus,
+		compat.MethodHash,
+		compat.MethodHashKV,
+		compat.MethodSnapshot,
+		compat.MethodAuthStatus,
+		compat.MethodUserGet,
+		compat.MethodUserList,
+		compat.MethodRoleGet,
+		compat.MethodRoleList:
 		return true
-	case pb.KV_Txn_FullMethodName:
+	case compat.MethodTxn:
 		txn, _ := req.(*pb.TxnRequest)
 		return txn != nil && !txnWrites(txn)
-	case pb.Maintenance_Alarm_FullMethodName:
+	case compat.MethodAlarm:
 		alarm, _ := req.(*pb.AlarmRequest)
 		return alarm != nil && alarm.Action == pb.AlarmRequest_GET
 	default:

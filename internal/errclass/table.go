@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // outcome is what an error proves about the write that failed with it.
@@ -72,7 +73,7 @@ var knownErrors = []knownError{
 	server(rpctypes.ErrGRPCStopped, Unavailable, maybeApplied),
 	unnamed("raft: stopped", codes.Unavailable, Unavailable, maybeApplied),
 	unnamed("etcdserver: request timed out, leader transfer took too long", codes.Unavailable, Unavailable, maybeApplied),
-	server(rpctypes.ErrGRPCNotSupportedForLearner, Unavailable, notApplied),
+	server(compat.ErrGRPCNotSupportedForLearner, Unavailable, notApplied),
 
 	server(rpctypes.ErrGRPCRequestTooManyRequests, Overloaded, notApplied),
 
@@ -117,14 +118,14 @@ var knownErrors = []knownError{
 	server(rpctypes.ErrGRPCLeaseProvided, Invalid, notApplied),
 	server(rpctypes.ErrGRPCTooManyOps, Invalid, notApplied),
 	server(rpctypes.ErrGRPCDuplicateKey, Invalid, notApplied),
-	server(rpctypes.ErrGRPCInvalidClientAPIVersion, Invalid, notApplied),
-	server(rpctypes.ErrGRPCInvalidSortOption, Invalid, notApplied),
+	server(compat.ErrGRPCInvalidClientAPIVersion, Invalid, notApplied),
+	server(compat.ErrGRPCInvalidSortOption, Invalid, notApplied),
 	server(rpctypes.ErrGRPCLeaseTTLTooLarge, Invalid, notApplied),
 	server(rpctypes.ErrGRPCRequestTooLarge, Invalid, notApplied),
 	server(rpctypes.ErrGRPCMemberBadURLs, Invalid, notApplied),
 	server(rpctypes.ErrGRPCMemberNotLearner, Invalid, notApplied),
 	server(rpctypes.ErrGRPCTooManyLearners, Invalid, notApplied),
-	server(rpctypes.ErrGRPCClusterIDMismatch, Invalid, notApplied),
+	server(compat.ErrGRPCClusterIDMismatch, Invalid, notApplied),
 	server(rpctypes.ErrGRPCBadLeaderTransferee, Invalid, notApplied),
 	server(rpctypes.ErrGRPCRoleEmpty, Invalid, notApplied),
 	server(rpctypes.ErrGRPCPermissionNotGiven, Invalid, notApplied),
@@ -160,7 +161,7 @@ var knownErrors = []knownError{
 	local(ErrNotAcknowledged.Error(), codes.Unavailable, Unavailable, maybeApplied),
 	local(ErrClusterChanged.Error(), codes.FailedPrecondition, ClusterChanged, notApplied),
 	local(clientv3.ErrNoAvailableEndpoints.Error(), codes.InvalidArgument, Invalid, notApplied),
-	local(clientv3.ErrMutuallyExclusiveCfg.Error(), codes.InvalidArgument, Invalid, notApplied),
+	local(compat.TokenAndUserText, codes.InvalidArgument, Invalid, notApplied),
 	local(clientv3.ErrOldCluster.Error(), codes.FailedPrecondition, Invalid, notApplied),
 	local("RST_STREAM with error code: REFUSED_STREAM", codes.Unavailable, Unavailable, notApplied),
 

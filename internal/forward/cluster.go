@@ -4,22 +4,18 @@ import (
 	"context"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // Cluster returns next with its errors passed through finish.
 func Cluster(next clientv3.Cluster, finish Finish) clientv3.Cluster {
-	return &cluster{next, finish}
+	return &cluster{compat.HookCluster(next, finish.hook), finish}
 }
 
 type cluster struct {
 	clientv3.Cluster
 	Finish
-}
-
-func (w *cluster) MemberList(ctx context.Context, opts ...clientv3.OpOption) (*clientv3.MemberListResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Cluster.MemberList(call, opts...)
-	return resp, w.end(call, err)
 }
 
 func (w *cluster) MemberAdd(ctx context.Context, peerAddrs []string) (*clientv3.MemberAddResponse, error) {

@@ -3,7 +3,8 @@
 // because clientv3 strips the status from errors after all of those have run.
 //
 // The wrappers embed the interfaces, so that programs still build with a
-// clientv3 that has gained a method. A test finds such methods.
+// clientv3 that has gained a method. A test finds such methods. Those that an
+// older clientv3 lacks are wrapped in package compat.
 package forward
 
 import (
@@ -24,4 +25,10 @@ func (f Finish) end(call *balancer.Call, err error) error {
 		return nil
 	}
 	return f(call, err)
+}
+
+// hook implements compat.Hook.
+func (f Finish) hook(ctx context.Context) (context.Context, func(error) error) {
+	call := begin(ctx)
+	return call, func(err error) error { return f.end(call, err) }
 }

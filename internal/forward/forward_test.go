@@ -28,8 +28,8 @@ func (f *fakeMaintenance) Status(ctx context.Context, endpoint string) (*clientv
 	return &f.resp, nil
 }
 
-func (f *fakeMaintenance) SnapshotWithVersion(context.Context) (*clientv3.SnapshotResponse, error) {
-	return &clientv3.SnapshotResponse{Version: "3.7.0", Snapshot: io.NopCloser(strings.NewReader("data"))}, nil
+func (f *fakeMaintenance) Snapshot(context.Context) (io.ReadCloser, error) {
+	return io.NopCloser(strings.NewReader("data")), nil
 }
 
 func TestASuccessIsPassedOnUntouched(t *testing.T) {
@@ -66,11 +66,11 @@ func TestAFailureIsFinishedWithTheRecordOfItsOwnCall(t *testing.T) {
 
 func TestASnapshotReadsToItsEnd(t *testing.T) {
 	w := Maintenance(new(fakeMaintenance), func(_ *balancer.Call, err error) error { return err })
-	resp, err := w.SnapshotWithVersion(t.Context())
+	body, err := w.Snapshot(t.Context()) //nolint:staticcheck // Programs still call it.
 	if err != nil {
 		t.Fatal(err)
 	}
-	if data, err := io.ReadAll(resp.Snapshot); string(data) != "data" || err != nil || resp.Version != "3.7.0" {
-		t.Errorf("read %q, %v, of version %q", data, err, resp.Version)
+	if data, err := io.ReadAll(body); string(data) != "data" || err != nil {
+		t.Errorf("read %q, %v", data, err)
 	}
 }

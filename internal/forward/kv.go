@@ -6,11 +6,12 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // KV returns next with its errors passed through finish.
 func KV(next clientv3.KV, finish Finish) clientv3.KV {
-	return &kv{next, finish}
+	return &kv{compat.HookKV(next, finish.hook), finish}
 }
 
 type kv struct {
@@ -27,12 +28,6 @@ func (w *kv) Put(ctx context.Context, key, val string, opts ...clientv3.OpOption
 func (w *kv) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	call := begin(ctx)
 	resp, err := w.KV.Get(call, key, opts...)
-	return resp, w.end(call, err)
-}
-
-func (w *kv) GetStream(ctx context.Context, key string, opts ...clientv3.OpOption) (clientv3.GetStreamChan, error) {
-	call := begin(ctx)
-	resp, err := w.KV.GetStream(call, key, opts...)
 	return resp, w.end(call, err)
 }
 

@@ -6,12 +6,12 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // Maintenance returns next with its errors passed through finish.
 func Maintenance(next clientv3.Maintenance, finish Finish) clientv3.Maintenance {
-	return &maintenance{next, finish}
+	return &maintenance{compat.HookMaintenance(next, finish.hook, newSnapshot), finish}
 }
 
 type maintenance struct {
@@ -58,38 +58,25 @@ func (w *maintenance) MoveLeader(ctx context.Context, transfereeID uint64) (*cli
 	return resp, w.end(call, err)
 }
 
-func (w *maintenance) Downgrade(ctx context.Context, action clientv3.DowngradeAction, version string) (*clientv3.DowngradeResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Maintenance.Downgrade(call, action, version)
-	return resp, w.end(call, err)
-}
-
-func (w *maintenance) SnapshotWithVersion(ctx context.Context) (*clientv3.SnapshotResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Maintenance.SnapshotWithVersion(call)
-	if err != nil {
-		return nil, w.end(call, err)
-	}
-	resp.Snapshot = &snapshot{resp.Snapshot, w.Finish, call}
-	return resp, nil
-}
-
 func (w *maintenance) Snapshot(ctx context.Context) (io.ReadCloser, error) {
-	call := begin(ctx)
+	call, end := w.hook(ctx)
 	body, err := w.Maintenance.Snapshot(call) //nolint:staticcheck // Programs still call it.
 	if err != nil {
-		return nil, w.end(call, err)
+		return nil, end(err)
 	}
-	return &snapshot{body, w.Finish, call}, nil
+	return newSnapshot(body, end), nil
 }
 
 type snapshot struct {
 	io.ReadCloser
-	finish Finish
-	call   *balancer.Call
+	end func(error) error
+}
+
+func newSnapshot(body io.ReadCloser, end func(error) error) io.ReadCloser {
+	return &snapshot{body, end}
 }
 
 func (s *snapshot) Read(p []byte) (int, error) {
 	n, err := s.ReadCloser.Read(p)
-	return n, s.finish.end(s.call, err)
+	return n, s.end(err)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -136,7 +137,7 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-	members, err := trial.MemberList(balancer.NewInternalCall(ctx), clientv3.WithSerializable())
+	members, err := compat.LocalMemberList(balancer.NewInternalCall(ctx), trial)
 	if err == nil && members.Header.GetClusterId() != clusterID {
 		return errOtherCluster
 	}

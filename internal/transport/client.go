@@ -33,6 +33,9 @@ type Options struct {
 	LazyDial       bool
 	HealthInterval time.Duration
 	Observer       func(event.Event)
+	// Only, if set, is the one endpoint to connect to. The first of Config.Endpoints
+	// still decides on TLS. It takes LazyDial, and no password.
+	Only string
 }
 
 // Errors builds the error types that the root package declares.
@@ -55,6 +58,8 @@ type Client struct {
 	// a login.
 	cli  atomic.Pointer[clientv3.Client]
 	conn atomic.Pointer[grpc.ClientConn]
+	// dialed is closed once conn is set. A dial that blocks connects before that.
+	dialed chan struct{}
 	// lifetime ends after Close, on a client from New. The client's own context
 	// also ends with Config.Context, which watches and leases outlive.
 	lifetime context.Context
@@ -70,7 +75,7 @@ type Client struct {
 
 // New returns the state for a client that Start will build.
 func New(cfg clientv3.Config, opts Options, errs Errors) *Client {
-	c := &Client{cfg: cfg, opts: opts, errors: errs, tokens: tokenStore{turn: make(chan struct{}, 1)}}
+	c := &Client{cfg: cfg, opts: opts, errors: errs, dialed: make(chan struct{}), tokens: tokenStore{turn: make(chan struct{}, 1)}}
 	if opts.Observer != nil {
 		c.events = event.NewQueue(opts.Observer)
 	}
@@ -92,6 +97,8 @@ func Adopt(cli *clientv3.Client, errs Errors) *Client {
 func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clientv3.Client, error) {
 	c.pool = balancer.New(balancer.Config{
 		Interval: c.opts.HealthInterval, Probe: c.probe, MemberChanged: c.memberChanged, ClusterChanged: c.clusterChanged,
+		// If neither is set, grpc.WithBlock is left to mean what it does to clientv3.
+		Held: c.cfg.DialTimeout > 0 || c.opts.LazyDial,
 	})
 	c.tokens.pool = c.pool
 	c.balanced = !balancer.ChoosesPolicy(c.cfg.DialOptions)
@@ -109,6 +116,9 @@ func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clien
 	}
 	if !c.balanced {
 		cli.GetLogger().Info("etcdx: member health is off, because DialOptions choose their own balancer")
+	}
+	if c.opts.Only != "" {
+		cli.SetEndpoints(c.opts.Only)
 	}
 	c.attach(cli)
 	wrap(cli)
@@ -160,10 +170,18 @@ func withoutPassword(err error, endpoints []string) error {
 	return err
 }
 
+// setConn takes the main connection, once clientv3 has dialed it.
+func (c *Client) setConn(conn *grpc.ClientConn) {
+	if c.conn.CompareAndSwap(nil, conn) {
+		close(c.dialed)
+		c.pool.Proceed()
+	}
+}
+
 func (c *Client) attach(cli *clientv3.Client) {
 	conn := cli.ActiveConnection()
-	c.conn.Store(conn)
 	c.cli.Store(cli)
+	c.setConn(conn)
 	context.AfterFunc(cli.Ctx(), func() {
 		for s := conn.GetState(); s != connectivity.Shutdown; s = conn.GetState() {
 			conn.WaitForStateChange(context.Background(), s)

@@ -90,7 +90,7 @@ func (c *Client) tryLogin(ctx context.Context, l login, route balancer.Route) (s
 	ctx, call := balancer.Claim(ctx)
 	call.Release()
 	req := &pb.AuthenticateRequest{Name: l.name, Password: l.password}
-	err = c.invoke(ctx, route, pb.Auth_Authenticate_FullMethodName, req, new(pb.AuthenticateResponse), grpc.WaitForReady(true))
+	err = c.invoke(ctx, route, compat.MethodAuthenticate, req, new(pb.AuthenticateResponse), grpc.WaitForReady(true))
 	conn = call.Conn()
 	call.Refused() // as far as the other call goes, nothing has been sent
 	return true, conn, err
@@ -130,7 +130,11 @@ type auth struct {
 }
 
 func (a *auth) Authenticate(ctx context.Context, name, password string) (*clientv3.AuthenticateResponse, error) {
-	if !compat.InsideInterceptor(ctx) {
+	switch {
+	case compat.InsideInterceptor(ctx):
+	case compat.InsideMaintenanceDial():
+		return &clientv3.AuthenticateResponse{}, nil // the tokenStore serves that connection too
+	default:
 		return a.Auth.Authenticate(ctx, name, password)
 	}
 	l := login{name: name, password: password, giveUp: time.Now().Add(loginTimeout)}
@@ -157,7 +161,7 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 // lack of one now that auth is on, and a new login could mend that.
 func (c *Client) needsLogin(err error) bool {
 	switch cli := c.cli.Load(); {
-	case cli == nil || cli.Token != "":
+	case cli == nil || compat.ClientToken(cli) != "":
 		return false
 	case cli.Username == "" || cli.Password == "":
 		// Under certificate auth this one passes even without a login.

@@ -6,25 +6,26 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // kindOf returns what a unary request needs from its member.
 func kindOf(method string, req any) balancer.Kind {
 	switch method {
-	case pb.KV_Range_FullMethodName:
+	case compat.MethodRange:
 		return balancer.Read
-	case pb.KV_Put_FullMethodName:
+	case compat.MethodPut:
 		return balancer.Write
-	case pb.KV_Txn_FullMethodName:
+	case compat.MethodTxn:
 		if errclass.ReadOnly(method, req) {
 			return balancer.Read
 		}
 		return balancer.Write
-	case pb.Auth_Authenticate_FullMethodName:
+	case compat.MethodAuthenticate:
 		return balancer.LightRead // a second token does no harm
-	case pb.Maintenance_Status_FullMethodName, pb.Maintenance_Hash_FullMethodName, pb.Maintenance_HashKV_FullMethodName,
-		pb.Maintenance_Defragment_FullMethodName, pb.Maintenance_MoveLeader_FullMethodName:
+	case compat.MethodStatus, compat.MethodHash, compat.MethodHashKV,
+		compat.MethodDefragment, compat.MethodMoveLeader:
 		return balancer.Plain // these are about the member itself
 	}
 	switch {
@@ -53,7 +54,7 @@ func takesQuorum(kind balancer.Kind, req any) bool {
 // reads, or a second attempt does no harm.
 func mayRepeat(method string, req any) bool {
 	switch method {
-	case pb.Lease_LeaseGrant_FullMethodName, pb.Lease_LeaseRevoke_FullMethodName, pb.Auth_Authenticate_FullMethodName:
+	case compat.MethodLeaseGrant, compat.MethodLeaseRevoke, compat.MethodAuthenticate:
 		return true
 	default:
 		return errclass.ReadOnly(method, req)

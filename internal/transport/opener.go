@@ -236,7 +236,7 @@ func (a *attempt) OrdersProgress(ctx context.Context, memberID uint64) (orders, 
 		ctx, cancel := context.WithTimeout(ctx, versionTimeout)
 		defer cancel()
 		var resp pb.StatusResponse
-		err := a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: conn}, pb.Maintenance_Status_FullMethodName, new(pb.StatusRequest), &resp)
+		err := a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: conn}, compat.MethodStatus, new(pb.StatusRequest), &resp)
 		switch {
 		case err == nil:
 			server = &balancer.Server{Member: resp.GetHeader().GetMemberId(), Version: resp.Version}

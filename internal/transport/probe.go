@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/mem"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/stream"
@@ -27,6 +28,11 @@ const tokenTimeout = time.Second
 
 // probe implements balancer.Config.Probe.
 func (c *Client) probe(ctx context.Context, conn *balancer.Conn, kind health.ProbeKind, sent func()) health.Result {
+	select {
+	case <-c.dialed:
+	case <-ctx.Done():
+		return health.Result{Outcome: health.NoAnswer}
+	}
 	p := &prober{c: c, conn: conn, route: balancer.Route{Only: conn, Anonymous: true}}
 	p.opts = []grpc.CallOption{grpc.ForceCodecV2(sendNotifier{encoding.GetCodecV2(proto.Name), sent})}
 	switch kind {
@@ -90,7 +96,7 @@ func (p *prober) send(ctx context.Context, route balancer.Route, method string, 
 func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 	began := time.Now()
 	var resp pb.RangeResponse
-	err := p.send(ctx, p.route, pb.KV_Range_FullMethodName, errclass.ProbeRequest(), &resp)
+	err := p.send(ctx, p.route, compat.MethodRange, errclass.ProbeRequest(), &resp)
 	header, oneRequest := resp.Header, err == nil
 	if refusedForAuth(err) {
 		if header, err = p.emptyTxn(ctx, p.route); errclass.Of(err) == errclass.Denied || refusedForAuth(err) {
@@ -119,7 +125,7 @@ func refusedForAuth(err error) bool {
 // emptyTxn gets a response header, with no permission and no quorum.
 func (p *prober) emptyTxn(ctx context.Context, route balancer.Route) (*pb.ResponseHeader, error) {
 	var resp pb.TxnResponse
-	err := p.send(ctx, route, pb.KV_Txn_FullMethodName, new(pb.TxnRequest), &resp)
+	err := p.send(ctx, route, compat.MethodTxn, new(pb.TxnRequest), &resp)
 	return resp.Header, err
 }
 
@@ -132,7 +138,7 @@ func (p *prober) identify(ctx context.Context) health.Result {
 	t := p.c.tokens.load()
 	var resp pb.StatusResponse
 	hung, err := p.withToken(ctx, t, func(ctx context.Context, route balancer.Route) error {
-		return p.send(ctx, route, pb.Maintenance_Status_FullMethodName, new(pb.StatusRequest), &resp)
+		return p.send(ctx, route, compat.MethodStatus, new(pb.StatusRequest), &resp)
 	})
 	header := resp.Header
 	if err == nil {
@@ -196,7 +202,7 @@ func (p *prober) result(success health.Outcome, header *pb.ResponseHeader, err e
 	switch v := errclass.Inspect(err); {
 	case err == nil:
 		r.Outcome = success
-	case errclass.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
+	case errclass.Is(err, compat.ErrGRPCNotSupportedForLearner):
 		r.Outcome = health.NotVoter
 	case errclass.Is(err, rpctypes.ErrNoLeader):
 		r.Outcome = health.Leaderless

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/health"
 )
 
@@ -26,7 +27,7 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 		{rpctypes.ErrGRPCNoLeader, health.Leaderless},
 		{rpctypes.ErrGRPCLeaderChanged, health.NewLeader},
 		{rpctypes.ErrGRPCTimeout, health.TimedOut},
-		{rpctypes.ErrGRPCNotSupportedForLearner, health.NotVoter},
+		{compat.ErrGRPCNotSupportedForLearner, health.NotVoter},
 		{status.Error(codes.Unavailable, "no healthy upstream"), health.Failed},
 		{status.Error(codes.PermissionDenied, "blocked by a gateway"), health.Unsupported},
 		{status.Error(codes.DeadlineExceeded, "an interceptor's timeout"), health.NoAnswer},
@@ -34,6 +35,7 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 		core, logs := observer.New(zap.InfoLevel)
 		withRig(t, "a", func(r *rig) {
 			call := balancer.NewCall(r.t.Context())
+			r.use()
 			if _, err := get(call, r.cli.KV); err != nil {
 				r.t.Fatal(err)
 			}

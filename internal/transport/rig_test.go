@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/forward"
@@ -38,6 +39,10 @@ type rig struct {
 	c   *Client
 	cli *clientv3.Client
 	kv  clientv3.KV
+	// Dials wait for used, so that a test can prepare its members first. Before 3.7,
+	// clientv3 connects without waiting for a call.
+	used chan struct{}
+	use  func()
 
 	mu      sync.Mutex
 	changed chan struct{}
@@ -68,6 +73,8 @@ type seenCall struct {
 func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*clientv3.Config, *Options)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, changed: make(chan struct{}), members: make(map[string]*member)}
+		r.used = make(chan struct{})
+		r.use = sync.OnceFunc(func() { close(r.used) })
 		cfg := clientv3.Config{Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(r.dial)}}
 		for _, name := range strings.Split(names, "") {
 			m := &member{listener: bufconn.Listen(1 << 20), cluster: 1, leader: true}
@@ -154,7 +161,7 @@ func refuseProbes(err error) func(*member) {
 }
 
 func becomeLearner(m *member) {
-	m.refuse = func(string, bool) error { return rpctypes.ErrGRPCNotSupportedForLearner }
+	m.refuse = func(string, bool) error { return compat.ErrGRPCNotSupportedForLearner }
 }
 
 // A gatedConn passes nothing while its member is frozen or it is half-open.
@@ -167,6 +174,11 @@ type gatedConn struct {
 }
 
 func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
+	select {
+	case <-r.used:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 	r.mu.Lock()
 	m := r.members[name]
 	number := m.dials
@@ -275,6 +287,7 @@ type result struct {
 
 // start makes a call in the background, with no deadline if timeout is zero.
 func (r *rig) start(ctx context.Context, call op, timeout time.Duration) <-chan result {
+	r.use()
 	done := make(chan result, 1)
 	go func() {
 		if timeout > 0 {
@@ -322,6 +335,7 @@ func (r *rig) watch(ctx context.Context, name string) <-chan error {
 	r.t.Helper()
 	all := r.cli.Endpoints()
 	r.cli.SetEndpoints(name)
+	r.use()
 	news := make(chan error, 100)
 	s, err := r.c.NewAttempt(nil, stream.Request{Method: "/etcdserverpb.Watch/Watch", Notify: func(err error) { news <- err }}).Open(ctx)
 	if err == nil {

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
@@ -122,12 +123,12 @@ func hide(text, secret string) string {
 }
 
 func (c *Client) secrets() []string {
-	secrets := []string{c.cfg.Token, c.cfg.Password}
+	secrets := []string{compat.Token(c.cfg), c.cfg.Password}
 	if t := c.tokens.current.Load(); t != nil {
 		secrets = append(secrets, t.value, t.password)
 	}
 	if cli := c.cli.Load(); cli != nil && c.cfg.Endpoints == nil {
-		secrets = append(secrets, cli.Token, cli.Password) // a plain client's Config is not known
+		secrets = append(secrets, compat.ClientToken(cli), cli.Password) // a plain client's Config is not known
 	}
 	return secrets
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/stream"
 )
@@ -45,7 +46,7 @@ func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 		a.token.Store(c.tokens.current.Load())
 	}
 	ctx, call := balancer.Claim(ctx) // and it stays claimed, for as long as the stream lives
-	movable := method == pb.Watch_Watch_FullMethodName || method == pb.Lease_LeaseKeepAlive_FullMethodName
+	movable := method == compat.MethodWatch || method == compat.MethodLeaseKeepAlive
 	var route balancer.Route
 	if movable {
 		route.Kind = balancer.NewStream
@@ -151,7 +152,7 @@ type cut struct{ error }
 
 func (s *observedStream) ended(err error) error {
 	s.cancel(nil)
-	if s.method != pb.Watch_Watch_FullMethodName && s.method != pb.Lease_LeaseKeepAlive_FullMethodName {
+	if s.method != compat.MethodWatch && s.method != compat.MethodLeaseKeepAlive {
 		s.call.Release() // clientv3 may open it again
 	}
 	if why, ok := errors.AsType[cut](context.Cause(s.ctx)); ok && !errors.Is(err, io.EOF) {
@@ -165,7 +166,7 @@ func (s *observedStream) ended(err error) error {
 type foreignStream struct{ s *observedStream }
 
 func (f foreignStream) Move(badFor time.Duration) {
-	if f.s.method != pb.Watch_Watch_FullMethodName || badFor >= cutWatchAfter {
+	if f.s.method != compat.MethodWatch || badFor >= cutWatchAfter {
 		f.s.cancel(cut{errMoved})
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
@@ -37,7 +38,7 @@ func (s *tokenStore) GetRequestMetadata(ctx context.Context, _ ...string) (map[s
 	value := s.value()
 	// Older servers refuse even a login that carries a stale token.
 	if info, _ := credentials.RequestInfoFromContext(ctx); value == "" ||
-		info.Method == pb.Auth_Authenticate_FullMethodName || balancer.CallOf(ctx).Anonymous() {
+		info.Method == compat.MethodAuthenticate || balancer.CallOf(ctx).Anonymous() {
 		return nil, nil
 	}
 	return map[string]string{rpctypes.TokenFieldNameGRPC: value}, nil

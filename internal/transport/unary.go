@@ -5,7 +5,6 @@ import (
 	"context"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -59,7 +58,7 @@ func (c *Client) invoke(ctx context.Context, route balancer.Route, method string
 // caller's chained ones, so it sees each of clientv3's attempts once.
 func (c *Client) interceptUnary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	if c.conn.Load() == nil { // the only call in clientv3.New is its login
-		c.conn.Store(cc)
+		c.setConn(cc)
 		return c.firstLogin(ctx)
 	}
 	x := exchanges.Get().(*exchange)
@@ -75,7 +74,7 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 	}
 	picks := x.call.Picks()
 	err := x.run()
-	if method == pb.Auth_Authenticate_FullMethodName {
+	if method == compat.MethodAuthenticate {
 		c.keepToken(req, reply, err, own != nil)
 	}
 	switch {
@@ -125,7 +124,7 @@ func (r *resender) again(x *exchange, err error) bool {
 		}
 		x.call.Refused()
 		return time.Now().Before(r.giveUp)
-	case x.route.Kind == balancer.Read && x.method == pb.KV_Txn_FullMethodName:
+	case x.route.Kind == balancer.Read && x.method == compat.MethodTxn:
 		// clientv3 repeats a Get, but takes every Txn for a write.
 		r.attempts++
 		return memberFailed(err) && r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
@@ -144,9 +143,9 @@ func memberFailed(err error) bool {
 // forClientv3 returns the error that has clientv3 do the right thing next.
 func forClientv3(ctx context.Context, method string, req any, err error, sent bool) error {
 	switch {
-	case errclass.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
+	case errclass.Is(err, compat.ErrGRPCNotSupportedForLearner):
 		// clientv3 tries another member only on this code, and older servers send another.
-		return rpctypes.ErrGRPCNotSupportedForLearner
+		return compat.ErrGRPCNotSupportedForLearner
 	case !sent || mayRepeat(method, req) || !compat.Resends(method, status.Code(err)) || !errclass.Inspect(err).MaybeApplied():
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/protoadapt"
 
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
@@ -96,7 +97,7 @@ func (s *fakeStream) SendMsg(m any) error {
 func (s *fakeStream) RecvMsg(m any) error {
 	select {
 	case resp := <-s.out:
-		proto.Merge(m.(*pb.WatchResponse), resp)
+		proto.Merge(protoadapt.MessageV2Of(m.(*pb.WatchResponse)), protoadapt.MessageV2Of(resp))
 		return nil
 	case <-s.ctx.Done():
 		return context.Cause(s.ctx)

@@ -81,14 +81,14 @@ func (w *watch) advance(revision int64) {
 
 // deliverEvents takes whole revisions, and passes on those that are new.
 func (w *watch) deliverEvents(header *pb.ResponseHeader, events []*mvccpb.Event) {
-	for len(events) > 0 && events[0].GetKv().GetModRevision() < w.floor {
+	for len(events) > 0 && compat.ModRevision(events[0]) < w.floor {
 		events = events[1:]
 	}
 	if len(events) == 0 {
 		return
 	}
 	// Not the header's revision: while catching up, that is the store's newest.
-	last := events[len(events)-1].GetKv().GetModRevision()
+	last := compat.ModRevision(events[len(events)-1])
 	w.floor = last + 1
 	w.advance(last)
 	w.reader.deliver(compat.WatchResponse(header, events))
