@@ -17,6 +17,9 @@ import (
 // its cycle. That is two thirds of the TTL, less a margin for a crowded machine.
 const survivableOutage = leaseTTL / 2
 
+// serverTimeout is how long etcd works on a request before it gives up.
+const serverTimeout = 7 * time.Second
+
 // allowed returns how long etcdx may take for what took clientv3 d. What comes
 // later than that counts as lost.
 func (r *round) allowed(d time.Duration) time.Duration {
@@ -70,6 +73,7 @@ func (r *round) compareCalls(elected bool) {
 		case r.plain.calls[i].err != nil:
 			plainFailed++
 		case c.write && etcdx.MaybeApplied(c.err) && r.metReset(c), elected:
+		case etcdx.IsTransient(c.err) && min(took, slowest) >= serverTimeout: // the member is overloaded
 		case errors.Is(c.err, rpctypes.ErrLeaseNotFound): // compareLeases judges that
 		case c.err != nil, took > r.allowed(slowest):
 			lost = append(lost, fmt.Sprintf("call %d, a %s, took %v and returned %v", i, c.name, took, c.err))

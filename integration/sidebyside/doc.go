@@ -8,6 +8,8 @@
 //   - The clients are on different members, so every link suffers each impairment,
 //     and a call is timed against clientv3's slowest, not against its twin.
 //   - A write that meets a reset or an election may fail with its outcome unknown.
+//   - A member so overloaded that it keeps both clients waiting times out the calls
+//     of either.
 //   - The leases are at different points of their renewal cycles, and etcdx closes
 //     a channel earlier on purpose. So they count only in a round whose outages
 //     were short enough for a lease at any point, as timed by clientv3's reads.
