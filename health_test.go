@@ -271,12 +271,13 @@ func TestAWriteThatWasRefusedUnreadAndAwaitsItsRetryWasNotApplied(t *testing.T) 
 func TestADeadlineThatPassedWithAQuorumStaysBare(t *testing.T) {
 	t.Parallel()
 	ctx, expire := deadlineOnCue(t)
-	server := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
-		expire()
-		<-stream.Context().Done()
-		return nil
-	})
-	if _, err := mustNew(t, server.config(), etcdx.WithDeadlineCauses()).Put(ctx, "key", "value"); !identical(err, context.DeadlineExceeded) {
+	// On a busy machine a probe can be overdue, and then no quorum is known. So none
+	// is due, and the call is not on its way for long enough to set one off.
+	cfg := startStubServer(t, answerEmpty).config()
+	answering(&cfg, putMethod, func() error { expire(); return errBareDeadline })
+	cli := mustNew(t, cfg, etcdx.WithDeadlineCauses(), etcdx.WithHealthInterval(time.Hour))
+	awaitState(t, cli, etcdx.MemberHealthy)
+	if _, err := cli.Put(ctx, "key", "value"); !identical(err, context.DeadlineExceeded) {
 		t.Errorf("got %v, want the bare error", err)
 	}
 }
