@@ -117,7 +117,7 @@ func TestMembersAndAQuorumErrorDescribeEachEndpointInOrder(t *testing.T) {
 		return nil, errStubRefused
 	}, "http://me:hunter2@down:2379", "leaderless:2379", "learner:2379"))
 
-	quorumErrorWith(t, cli, "\n  learner:2379: is a learner, which cannot show a quorum")
+	_ = quorumErrorWith(t, cli, "\n  learner:2379: is a learner, which cannot show a quorum")
 	err := quorumErrorWith(t, cli, quorumHeading+": context deadline exceeded"+
 		"\n  http://me:xxxxx@down:2379: "+refusedText+"\n  leaderless:2379: has had no leader for ")
 	checkQuorumError(t, err, false)
@@ -159,7 +159,7 @@ func TestCheckQuorumDoesNotTakeAGatewaysRefusalOrAnEarlierProbeForProof(t *testi
 	// The probes pass, and so the member counts as healthy.
 	cli := mustNew(t, startStubServer(t, failAlways(status.Error(codes.PermissionDenied, "not on the list"))).config())
 	awaitState(t, cli, etcdx.MemberHealthy)
-	quorumErrorWith(t, cli, "not on the list")
+	_ = quorumErrorWith(t, cli, "not on the list")
 }
 
 func TestCheckQuorumEndsWithItsContextOrItsClient(t *testing.T) {
@@ -187,7 +187,7 @@ func TestAPlainClientGetsWhatCanBeKnown(t *testing.T) {
 	cfg := dialOnly(refuseDial, "a:2379", "b:2379")
 	cli := mustNewClientv3(t, cfg)
 	const why = "connection refused; this is the latest failure of any endpoint"
-	quorumErrorWith(t, cli, "\n  a:2379: "+why+", and may not be this one's\n  b:2379: "+why)
+	_ = quorumErrorWith(t, cli, "\n  a:2379: "+why+", and may not be this one's\n  b:2379: "+why)
 	if got, want := etcdx.Members(cli), []etcdx.Member{{Endpoint: "a:2379"}, {Endpoint: "b:2379"}}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}

@@ -80,7 +80,7 @@ func TestTwoOfThreeDead(t *testing.T) {
 		go func() { failures <- etcdx.CheckQuorum(within(t, brief), cli) }()
 	}
 	for range checkers {
-		quorumError(t, <-failures)
+		_ = quorumError(t, <-failures)
 	}
 
 	lines := regexp.MustCompile(fmt.Sprintf(`^etcdx: no member of etcd is known to have a quorum: context deadline exceeded
@@ -101,7 +101,7 @@ func TestTwoOfThreeDead(t *testing.T) {
 	}
 
 	awaitStates(t, writer, etcdx.MemberUnreachable, etcdx.MemberUnreachable, etcdx.MemberNoLeader)
-	quorumError(t, errOf(writer.Get(within(t, brief/4), "held")))
+	_ = quorumError(t, errOf(writer.Get(within(t, brief/4), "held")))
 	if err := quorumError(t, errOf(writer.Put(within(t, brief/4), "held", "value"))); etcdx.MaybeApplied(err) {
 		t.Errorf("a write that was held may have been applied: %v", err)
 	}
