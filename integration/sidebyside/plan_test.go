@@ -102,12 +102,19 @@ func (p *plan) pause(link int, at, length time.Duration) {
 	p.steps = append(p.steps, step{at, pause, link}, step{at + length, resume, link})
 }
 
-// transferTime returns how long the large value can hold up a connection.
+// transferTime returns how long the large value can hold up a connection. A reset
+// starts it over, at once for the client that resumes its watch first.
 func (p plan) transferTime() time.Duration {
 	if p.bytesPerSecond == 0 {
 		return 0
 	}
-	return time.Duration(p.largeValue) * time.Second / time.Duration(p.bytesPerSecond)
+	size := p.largeValue
+	for _, step := range p.steps {
+		if step.action == reset {
+			size += p.largeValue
+		}
+	}
+	return time.Duration(size) * time.Second / time.Duration(p.bytesPerSecond)
 }
 
 func (p plan) String() string {
