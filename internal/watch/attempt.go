@@ -149,8 +149,8 @@ func (a *attempt) received(resp *pb.WatchResponse) {
 		a.worked = time.Now()
 		g.leader.Reset()
 	}
-	if a.memberID == 0 && resp.GetHeader().GetMemberId() != 0 {
-		a.memberID, g.clusterID = resp.Header.MemberId, resp.Header.ClusterId
+	if a.memberID == 0 {
+		a.memberID = resp.GetHeader().GetMemberId()
 	}
 
 	switch r := a.session.receive(resp); {

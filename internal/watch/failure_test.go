@@ -87,6 +87,27 @@ func (versionlessAttempt) OrdersProgress(context.Context, uint64) (orders, known
 	return false, false
 }
 
+type slowVersionAttempt struct{ stream.Attempt }
+
+func (slowVersionAttempt) OrdersProgress(ctx context.Context, _ uint64) (orders, known bool) {
+	<-ctx.Done()
+	return false, false
+}
+
+func TestADeniedWatchThatWaitsForTheVersionHoldsUpNoOther(t *testing.T) {
+	play(t, func(s *script) {
+		s.wrapAttempts(func(a stream.Attempt) stream.Attempt { return slowVersionAttempt{a} })
+		s.usual = refusing("secret", rpctypes.ErrGRPCPermissionDenied)
+		go s.Watch(s.t.Context(), "secret")
+		s.wait(time.Second)
+		began := time.Now()
+		s.watch("key")
+		if took := time.Since(began); took > s.roundTrip {
+			s.t.Errorf("opening took %v", took)
+		}
+	})
+}
+
 func TestAServerOfUnknownVersionSeldomCallsForALogin(t *testing.T) {
 	play(t, func(s *script) {
 		s.wrapAttempts(func(a stream.Attempt) stream.Attempt { return versionlessAttempt{a} })

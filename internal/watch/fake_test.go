@@ -26,6 +26,7 @@ type member struct {
 	frozen          bool
 	stuckAt         int64 // it applies nothing after this revision, if that is set
 	proxy           bool  // it assigns IDs, and ignores progress requests
+	kine            bool  // it assigns IDs, ignores a create that has one, and names no member
 	ignoresProgress bool
 	maxEvents       int              // a response with more breaks the stream, if that is set
 	refuse          map[string]error // by key, or "*" for all
@@ -113,6 +114,9 @@ func (s *fakeStream) applied() int64 {
 
 func (s *fakeStream) send(resp *pb.WatchResponse) {
 	resp.Header = &pb.ResponseHeader{ClusterId: 1, MemberId: 1, Revision: s.applied()}
+	if s.kine || s.proxy && resp.Created && resp.Canceled {
+		resp.Header = &pb.ResponseHeader{Revision: s.applied()}
+	}
 	s.out <- resp
 }
 
@@ -143,6 +147,13 @@ func (s *fakeStream) handle(req *pb.WatchRequest) {
 }
 
 func (s *fakeStream) create(req *pb.WatchCreateRequest) {
+	if s.kine && req.WatchId != 0 {
+		return
+	}
+	if len(req.RangeEnd) > 0 && string(req.RangeEnd) <= string(req.Key) {
+		s.send(&pb.WatchResponse{WatchId: -1, Created: true, Canceled: true, CancelReason: "the range is empty"})
+		return
+	}
 	for _, key := range []string{string(req.Key), "*"} {
 		if err := s.refuse[key]; err != nil {
 			s.send(&pb.WatchResponse{WatchId: -1, Created: true, Canceled: true, CancelReason: err.Error()})
@@ -150,7 +161,7 @@ func (s *fakeStream) create(req *pb.WatchCreateRequest) {
 		}
 	}
 	w := &modelWatcher{id: req.WatchId, req: req, next: req.StartRevision}
-	if s.proxy {
+	if s.proxy || s.kine {
 		w.id = s.nextID
 		s.nextID++
 	}

@@ -64,7 +64,6 @@ type group struct {
 	timerAt  time.Time
 	schedule schedule
 
-	clusterID   uint64
 	lastReading time.Time // of the latest quorum read that checkHistory has used
 }
 
@@ -127,13 +126,16 @@ func (g *group) reconcile() {
 	}
 	for i := len(g.attempts) - 1; i >= 0; i-- {
 		switch a := g.attempts[i]; {
-		case a.session == nil || len(a.denied) > 0:
+		case a.session == nil || len(a.denied) > 0: // too early to tell
 		case a.session.retired && len(a.session.live) == 0:
 			g.drop(a)
 		case g.isCandidate(a) && a.session.idle(): // it has refused every watch
 			g.drop(a)
 			g.giveUp()
-		case len(a.session.outbox) > 0:
+		}
+	}
+	for _, a := range g.attempts {
+		if a.session != nil && len(a.session.outbox) > 0 {
 			stream.Signal(a.wake)
 		}
 	}

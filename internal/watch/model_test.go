@@ -235,6 +235,8 @@ func (r *modelRun) actAtRandom(writes int) {
 		s.session.age()
 	case n < 28:
 		r.handOver()
+	case n < 30:
+		s.session.ping()
 	case n >= 100-writes:
 		r.store.write(r.rng)
 	}

@@ -44,7 +44,7 @@ type modelWatcher struct {
 }
 
 func (m *modelServer) header() *pb.ResponseHeader {
-	return &pb.ResponseHeader{MemberId: 1, Revision: m.revision}
+	return &pb.ResponseHeader{ClusterId: 1, MemberId: 1, Revision: m.revision}
 }
 
 func (m *modelStore) write(rng *rand.Rand) {
@@ -75,7 +75,7 @@ func (m *modelServer) handleRequest(mayRefuse bool) {
 	req := m.inbox[0]
 	m.inbox = m.inbox[1:]
 	switch create := req.GetCreateRequest(); {
-	case create != nil && mayRefuse && m.rng.IntN(30) == 0:
+	case create != nil && (len(create.RangeEnd) > 0 || mayRefuse && m.rng.IntN(30) == 0):
 		m.control = append(m.control, &pb.WatchResponse{
 			Header: m.header(), WatchId: -1, Created: true, Canceled: true, CancelReason: rpctypes.ErrGRPCNoLeader.Error(),
 		})

@@ -158,18 +158,18 @@ func TestAStreamThatFallsBehindTheClusterMovesUntold(t *testing.T) {
 	}
 }
 
-func TestStreamsThatAreNotBehindStayOrMoveEverMoreSeldom(t *testing.T) {
+func TestStreamsThatAreNotBehindStay(t *testing.T) {
 	for name, tc := range map[string]struct {
 		member
-		start      int64
-		idle       bool
-		maxStreams int
+		start int64
+		idle  bool
 	}{
-		"healthy":                {maxStreams: 1},
-		"proxy":                  {member: member{proxy: true}, maxStreams: 1},
-		"next revision, if idle": {start: 2, idle: true, maxStreams: 1},
-		"future revision":        {start: 1 << 40, maxStreams: 10},
-		"no progress":            {member: member{ignoresProgress: true}, maxStreams: 10},
+		"healthy":                {},
+		"proxy":                  {member: member{proxy: true}},
+		"kine":                   {member: member{kine: true}},
+		"next revision, if idle": {start: 2, idle: true},
+		"future revision":        {start: 1 << 40},
+		"no progress":            {member: member{ignoresProgress: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			play(t, func(s *script) {
@@ -182,13 +182,45 @@ func TestStreamsThatAreNotBehindStayOrMoveEverMoreSeldom(t *testing.T) {
 					}
 				}
 				s.expect(ch)
-				if n := s.dialed(); n > tc.maxStreams {
-					s.t.Errorf("%d streams in ten minutes, want at most %d", n, tc.maxStreams)
-				}
-				s.expectOpen(s.dialed() - 1)
+				s.expectOpen(0)
 			})
 		})
 	}
+}
+
+func TestAQuietWatchOutlivesAServerThatStopsAnsweringProgressRequests(t *testing.T) {
+	for name, server := range map[string]member{"member": {}, "kine": {kine: true}} {
+		t.Run(name, func(t *testing.T) {
+			play(t, func(s *script) {
+				s.usual = server
+				s.readQuorum(true)
+				ch := s.watch("key")
+				_ = s.RequestProgress(s.t.Context())
+				s.wait(time.Second)
+				read(ch)
+				s.change(func() { s.streams[0].ignoresProgress = true })
+				s.compactPast()
+				s.wait(time.Minute)
+				s.expect(ch, s.put("key"))
+			})
+		})
+	}
+}
+
+func TestMovesThatDoNotHelpBecomeRare(t *testing.T) {
+	play(t, func(s *script) {
+		s.roundTrip = 2 * lagTicks * tickInterval
+		s.readQuorum(true)
+		ch := s.watch("key")
+		for range 600 {
+			s.wait(time.Second)
+			s.put("other")
+		}
+		s.expect(ch, s.put("key"))
+		if n := len(s.opener.Events()); n < 2 || n > 10 {
+			s.t.Errorf("%d moves in ten minutes, want 2 to 10", n)
+		}
+	})
 }
 
 // A wrappingOpener changes the attempts of another.

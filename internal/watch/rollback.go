@@ -25,7 +25,7 @@ type historyCheck struct {
 // was sent after the watch had seen a newer one.
 func (g *group) checkHistory(c stream.Cluster, now time.Time) {
 	fresh := c.Linearizable && c.Revision > 0 && c.ReadAt.After(g.lastReading)
-	if c.ID != 0 && g.clusterID != 0 && c.ID != g.clusterID {
+	if c.ID != 0 && g.set.clusterID != 0 && c.ID != g.set.clusterID {
 		fresh = false // the stream is about to report that, with the right cause
 	}
 	if fresh {
@@ -63,6 +63,6 @@ func (g *group) clusterLeft(err error) {
 	for len(g.attempts) > 0 {
 		g.drop(g.attempts[0])
 	}
-	g.prev, g.clusterID, g.wanted = nil, 0, true
+	g.prev, g.set.clusterID, g.wanted = nil, 0, true
 	g.notBefore = time.Now().Add(stream.FirstBackoff)
 }

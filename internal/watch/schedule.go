@@ -15,8 +15,10 @@ const (
 	// even if one request is ignored.
 	progressTicks = 3
 	// lagTicks is how long a stream has to reach a revision that the cluster has
-	// shown. It doubles up to maxLagTicks while moving does not help.
+	// shown. Each move doubles it, up to maxLagTicks, until the stream in use has
+	// kept up for calmTicks. On a slow link, one reply in time is only luck.
 	lagTicks    = 2
+	calmTicks   = 20
 	maxLagTicks = 200
 	// stuckTicks is when a lagging stream is closed although some watch cannot
 	// leave it. The watch then learns why, instead of staying silent for good.
@@ -37,6 +39,7 @@ type schedule struct {
 	remindAt  time.Time // zero if no reminder is due
 	reminders int
 	lagLimit  int
+	calm      int // ticks for which the primary has kept up
 }
 
 func newSchedule(now time.Time) schedule {
@@ -106,11 +109,17 @@ func (g *group) tick(now time.Time) {
 			s.age()
 		}
 		g.checkLag(a, cluster)
-		// On a retired stream, progress is what lets a quiet watch leave.
-		lagging := a.lag.revision > 0 && a.lag.ticks < lagTicks
-		if !a.dropped && (round || lagging || s.retired) {
+		switch lagging := a.lag.revision > 0 && a.lag.ticks < lagTicks; {
+		case s.kind == kindUnknown:
+			s.ping()
+		case round, lagging, s.retired: // progress lets a quiet watch leave a retired stream
 			s.askProgress()
 		}
+	}
+	if c.calm++; g.primary == nil || g.primary.lag.ticks >= lagTicks {
+		c.calm = 0
+	} else if c.calm == calmTicks {
+		c.lagLimit = lagTicks
 	}
 	if g.primary != nil && !g.wanted {
 		g.staleStreams = 0
@@ -126,8 +135,8 @@ func (g *group) tick(now time.Time) {
 // While the store stands still no event is being missed, so nothing moves.
 func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
 	s, l := a.session, &a.lag
-	// Silence means nothing where no reply is due, and a busy stream is only slow.
-	excused := s.idle() || s.ignoresProgress() || s.gotEvents || a.Receiving()
+	// Only a member is sure to show its revision, and a busy stream is only slow.
+	excused := s.idle() || s.kind == kindProxy || s.gotEvents || a.Receiving()
 	replied := s.progress.answered > l.answered
 	s.gotEvents, l.answered = false, s.progress.answered
 	if cluster.Linearizable {
@@ -135,9 +144,6 @@ func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
 	}
 
 	if excused || s.revision >= l.revision {
-		if replied && l.ticks < lagTicks && a == g.primary {
-			g.schedule.lagLimit = lagTicks
-		}
 		l.revision, l.ticks = 0, 0
 		if !excused && s.revision < cluster.Revision {
 			l.revision = cluster.Revision
@@ -145,9 +151,11 @@ func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
 		return
 	}
 
-	l.ticks++
+	if l.ticks++; !replied {
+		s.ping() // a healthy member may ignore progress requests for good
+	}
 	switch limit := g.schedule.lagLimit; {
-	case l.ticks >= stuckTicks && (s.retired || a.unmovable) && !s.startsInFuture():
+	case l.ticks >= stuckTicks && (s.retired || a.unmovable):
 		g.drop(a)
 	case g.isCandidate(a) && g.moving(): // the next hedge deals with it
 	case l.ticks%limit == 0 && !a.suspect:
@@ -155,14 +163,4 @@ func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
 			g.schedule.lagLimit = min(2*limit, maxLagTicks)
 		}
 	}
-}
-
-// startsInFuture reports whether a watch makes the server ignore progress requests.
-func (s *session) startsInFuture() bool {
-	for _, sub := range s.live {
-		if sub.start > s.revision {
-			return true
-		}
-	}
-	return false
 }

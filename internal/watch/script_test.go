@@ -50,7 +50,9 @@ func (s *script) change(f func()) {
 }
 
 func (s *script) watch(key string, opts ...clientv3.OpOption) clientv3.WatchChan {
-	ch := s.Watch(s.t.Context(), key, opts...)
+	ctx, cancel := context.WithCancel(s.t.Context())
+	defer time.AfterFunc(time.Minute, cancel).Stop() // the group's ticks would keep a hang going for good
+	ch := s.Watch(ctx, key, opts...)
 	synctest.Wait()
 	return ch
 }

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -43,8 +44,8 @@ const (
 	kindUnknown serverKind = iota
 	// kindMember answers creates in order, and uses the IDs that they carry.
 	kindMember
-	// kindProxy is grpc-proxy, or anything else that assigns its own IDs. It
-	// answers creates in any order, so they must go one at a time.
+	// kindProxy is grpc-proxy, kine, or anything else that assigns its own IDs.
+	// It may answer creates in any order, so they must go one at a time.
 	kindProxy
 )
 
@@ -147,7 +148,7 @@ func (s *session) sendCreates() {
 	}
 	for len(s.creating) < limit && len(s.queue) > 0 {
 		if sub := shift(&s.queue); sub.watch != nil {
-			s.sendCreate(sub)
+			s.sendCreate(sub, sub.watch.request, s.startFor(sub.watch))
 		}
 	}
 }
@@ -161,11 +162,23 @@ func shift(queue *[]*subscription) *subscription {
 	return first
 }
 
-func (s *session) sendCreate(sub *subscription) {
+// ping asks for a watch on an empty range. The refusal shows the server's kind and
+// revision, and unlike a progress reply it always comes.
+func (s *session) ping() {
+	if len(s.creating) == 0 && len(s.live) > 0 {
+		key := []byte("etcdx")
+		s.sendCreate(&subscription{session: s}, &pb.WatchCreateRequest{Key: key, RangeEnd: key}, 0)
+	}
+}
+
+func (s *session) sendCreate(sub *subscription, r *pb.WatchCreateRequest, start int64) {
 	s.lastID++ // from 1, while grpc-proxy's start at 0 and so never match
-	sub.id, sub.start, sub.earlierAsks = s.lastID, s.startFor(sub.watch), s.progress.asked
+	// kine refuses or ignores a create that carries an ID. Its headers name no cluster.
+	if s.set.clusterID != 0 && s.kind != kindProxy {
+		sub.id = s.lastID
+	}
+	sub.start, sub.earlierAsks = start, s.progress.asked
 	s.creating = append(s.creating, sub)
-	r := sub.watch.request
 	s.outbox = append(s.outbox, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
 		CreateRequest: &pb.WatchCreateRequest{
 			WatchId: sub.id, Key: r.Key, RangeEnd: r.RangeEnd, StartRevision: sub.start,
@@ -225,16 +238,19 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 	defer s.sendCreates()
 	sub := shift(&s.creating)
 	refused := resp.Canceled || resp.WatchId == clientv3.InvalidWatchID
-	first := s.kind == kindUnknown
+	s.set.clusterID = cmp.Or(header.ClusterId, s.set.clusterID)
+	// grpc-proxy passes on a member's header when it confirms a watch, but not when
+	// it refuses one. So the confirmation of a create with no ID may be from either.
+	wasUnknown := s.kind == kindUnknown
 	switch {
-	case !refused && resp.WatchId != sub.id:
+	case header.MemberId == 0, !refused && resp.WatchId != sub.id:
 		s.kind = kindProxy
-	case first && (!refused || header.MemberId != 0): // a proxy's refusal has an empty header
+	case wasUnknown && (refused || sub.id != 0):
 		s.kind = kindMember
 	}
 	revision := header.Revision
-	if s.kind == kindProxy && header.MemberId == 0 && sub.start != 0 {
-		revision = 0 // the proxy has only echoed the request
+	if header.MemberId == 0 && sub.start != 0 {
+		revision = 0 // grpc-proxy only echoes the request
 	}
 	s.revision = max(s.revision, revision)
 
@@ -249,9 +265,9 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 		s.live[sub.id] = sub
 		sub.confirm(header)
 		// A watch from now has a gap if another stream gave it an earlier now. And
-		// only the first answer shows that a watch should have resumed one early.
+		// a watch that was sent before the kind was known could not resume one early.
 		gap := sub.start == 0 && w.next > 0 && (revision == 0 || revision >= w.next)
-		if gap || first && s.startFor(w) < sub.start {
+		if gap || wasUnknown && s.startFor(w) < sub.start {
 			sub.restart()
 		}
 	}

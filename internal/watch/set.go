@@ -104,6 +104,8 @@ type set struct {
 	watches  map[*watch]struct{}
 	sessions []*session
 	turns    uint64
+	// clusterID is from the servers' answers to creates, and zero until one has it.
+	clusterID uint64
 	// unplaced is set when a watch is left with no session to serve it.
 	unplaced bool
 	// fragment has every watch ask for fragments.

@@ -150,6 +150,18 @@ func TestAProxyIsAskedForNoRevisionThatTheWatchDoesNotNeed(t *testing.T) {
 	})
 }
 
+func TestAServerThatNamesNoMemberIsSentNoWatchID(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.kine = true
+		first, second := s.watch("first"), s.watch("second")
+		s.reset()
+		missed := s.put("first")
+		s.wait(10 * time.Second)
+		s.expect(first, missed)
+		s.expect(second, s.put("second"))
+	})
+}
+
 func TestRequestProgressWaitsForAStreamAndIsAnsweredOnce(t *testing.T) {
 	play(t, func(s *script) {
 		all := s.watchMany(2, "key")
