@@ -40,7 +40,7 @@ const (
 	MemberHealthy
 	// MemberUnreachable cannot be connected to.
 	MemberUnreachable
-	// MemberUnresponsive is connected, but does not answer or does not get on: it
+	// MemberUnresponsive is connected, but does not answer or completes no read: it
 	// may be frozen, or its disk may hang.
 	MemberUnresponsive
 	// MemberNoLeader says that it has no leader.

@@ -83,7 +83,7 @@ type group struct {
 	// deferred has the resolver's endpoints while the Pool is held.
 	deferred []resolver.Endpoint
 	listed   []*endpoint // in the resolver's order, so a repeated one is here twice
-	// all has each of those once, and then the removed ones that carry streams.
+	// all has each of those once, and then the removed ones that are still in use.
 	all       []*endpoint
 	draining  []*Conn
 	picker    *picker
@@ -165,7 +165,7 @@ func find(list []*endpoint, addrs []resolver.Address) *endpoint {
 
 // newPicker returns a picker for the connections as they are now rated.
 func (g *group) newPicker() (*picker, connectivity.State) {
-	p := &picker{g: g, spreading: g.policy.Spreading}
+	p := &picker{g: g, cluster: g.policy.Cluster, spreading: g.policy.Spreading}
 	connecting, failure := false, errNoEndpoints
 	for _, e := range g.all {
 		if e.health.Removed {

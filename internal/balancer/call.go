@@ -16,6 +16,9 @@ type Call struct {
 	Endpoint string
 	// Internal is set for a call that etcdx makes for itself.
 	Internal bool
+	// AwaitsLogin is set if the latest request under this record was refused for
+	// its token. A login clears it, since that shares the record.
+	AwaitsLogin bool
 
 	claimed     atomic.Bool
 	addedLeader atomic.Bool
@@ -59,6 +62,9 @@ type Route struct {
 	// AwaitLeader holds it for as long as the members say that they have no
 	// leader. A probe brings news of one at once, so there is no need to poll.
 	AwaitLeader bool
+	// Identified has it wait until its member's cluster is known, because a
+	// refusal from another cluster would be taken for final.
+	Identified bool
 	// Anonymous leaves out the client's token.
 	Anonymous bool
 }

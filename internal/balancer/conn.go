@@ -10,6 +10,9 @@ import (
 	"github.com/etcdx/etcdx/internal/health"
 )
 
+// writeMemory is how long the latency of writes counts.
+const writeMemory = 5 * time.Second
+
 // A Conn is one open connection. A reconnect gives a new one.
 type Conn struct {
 	// Server caches what the member has said about itself.
@@ -23,7 +26,10 @@ type Conn struct {
 	gateway   atomic.Bool
 	cluster   atomic.Uint64
 	proved    stamp // when its latest success that took a quorum began
-	refused   stamp
+	doubted   stamp
+	// writes has the time that its last two writes took, and wrote when they ended.
+	writes [2]atomic.Int64
+	wrote  stamp
 
 	// streams is guarded by Pool.mu.
 	streams map[Stream]struct{}
@@ -58,11 +64,12 @@ func (c *Conn) Gateway() bool { return c.gateway.Load() }
 // Handshake returns how long c took to open.
 func (c *Conn) Handshake() time.Duration { return c.handshake }
 
-// Received notes that a whole message has arrived. c may be nil.
-func (c *Conn) Received() {
-	if c != nil {
-		c.meter.delivered.Store(c.meter.received.Load())
+// writeLatency is the lower of two samples, so one slow write does not raise it.
+func (c *Conn) writeLatency(now time.Time) time.Duration {
+	if now.Sub(c.wrote.load()) > writeMemory {
+		return 0
 	}
+	return time.Duration(min(c.writes[0].Load(), c.writes[1].Load()))
 }
 
 // Receiving reports whether a large message is arriving. c may be nil.

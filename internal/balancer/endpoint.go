@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"math/bits"
 	"slices"
 	"time"
 
@@ -27,6 +28,7 @@ type endpoint struct {
 	link, spare *link
 	// schemeCheck is the other kind of handshake, while that is being tried.
 	schemeCheck gbalancer.SubConn
+	hangUps     int
 	reported    health.State
 	removed     bool
 }
@@ -95,8 +97,9 @@ func (g *group) update(e *endpoint, l *link, s gbalancer.SubConnState) {
 		g.closeSpare(e) // the policy asks for another in its own time
 	case state == connectivity.TransientFailure:
 		e.dial.Err, e.dial.FailedAt = cause.MoreTelling(e.dial.Err, cause.Original(s.ConnectionError)), now
-		e.health.DialErr = e.dial.Err
-		g.checkScheme(e)
+		if g.checkScheme(e); e.schemeCheck == nil { // else the report waits for the right hint
+			e.health.DialErr = e.dial.Err
+		}
 	case state == connectivity.Idle && e.health.Removed:
 		g.remove(e)
 	case state == connectivity.Idle:
@@ -117,7 +120,7 @@ func (e *endpoint) open(l *link, now time.Time) *health.Conn {
 		sc: l.sc, endpoint: e, meter: l.creds.latest.Load(), handshake: handshake, health: health.NewConn(now, handshake),
 		streams: make(map[Stream]struct{}), probes: make(map[*health.Probe]context.CancelFunc),
 	}
-	l.conn.Received() // the handshake is no part of a message
+	l.conn.meter.delivered.Store(l.conn.meter.received.Load()) // the handshake is no part of a message
 	l.conn.ready.Store(true)
 	return l.conn.health
 }
@@ -131,7 +134,7 @@ func (g *group) drain(l *link) {
 	for _, cancel := range l.conn.probes {
 		cancel()
 	}
-	if g.interval > 0 {
+	if g.interval > 0 && l != l.conn.endpoint.spare {
 		g.draining = append(g.draining, l.conn)
 	}
 	l.conn = nil
@@ -155,7 +158,7 @@ func (g *group) remove(e *endpoint) {
 	e.removed = true
 	g.all = slices.DeleteFunc(g.all, func(other *endpoint) bool { return other == e })
 	if e.health.Conn != nil {
-		e.health.Conn.Close(time.Now())
+		e.health.Drain(time.Now())
 	}
 	g.shutDown(e.link)
 	g.closeSpare(e)
@@ -171,6 +174,9 @@ func (g *group) checkScheme(e *endpoint) {
 	if e.dial.HasWorked || e.dial.WrongScheme || e.schemeCheck != nil || cause.KindOf(e.dial.Err) != cause.HungUp {
 		return
 	}
+	if e.hangUps++; bits.OnesCount(uint(e.hangUps)) != 1 {
+		return // less and less often, while a proxy's backend stays down
+	}
 	other := insecure.NewCredentials()
 	if !e.dial.TLS {
 		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // any certificate is answer enough
@@ -181,9 +187,12 @@ func (g *group) checkScheme(e *endpoint) {
 			return
 		}
 		kind := cause.KindOf(cause.Original(s.ConnectionError))
-		answered := s.ConnectivityState == connectivity.Ready || kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS
+		// A proxy that speaks TLS may answer plain text in HTTP/1.1, which proves nothing.
+		answered := s.ConnectivityState == connectivity.Ready || !e.dial.TLS && (kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS)
 		e.dial.WrongScheme, e.schemeCheck = answered && !e.dial.HasWorked, nil
+		e.health.DialErr = e.dial.Err
 		g.mu.Defer(sc.Shutdown)
+		g.notify()
 		g.broadcast()
 	})
 	e.schemeCheck = sc

@@ -96,20 +96,32 @@ func (f *Flight) sent() time.Time {
 	return f.since
 }
 
-// Answered notes the reply to the latest attempt. One that took a quorum to give
-// shows that the member is healthy, and spares it a probe.
-func (c *Call) Answered(tookQuorum bool) {
+// Answered notes the reply to the latest attempt, with the cluster ID in it or zero.
+// One that took a quorum to give shows that the member is healthy, and spares it
+// a probe.
+func (c *Call) Answered(cluster uint64, tookQuorum bool) {
 	conn := c.Conn()
-	conn.Received()
-	if conn != nil && tookQuorum {
-		conn.proved.advance(c.PickedAt())
+	if conn == nil {
+		return
+	}
+	conn.meter.delivered.Store(conn.meter.received.Load())
+	switch known := conn.Cluster(); {
+	case cluster != known && cluster != 0 && known != 0:
+		c.Doubt() // behind a gateway, a cluster can be replaced with no reconnect
+	case tookQuorum:
+		sent := c.PickedAt()
+		if conn.proved.advance(sent); c.route.Kind == Write {
+			now := time.Now()
+			conn.writes[1].Store(conn.writes[0].Swap(int64(now.Sub(sent))))
+			conn.wrote.store(now)
+		}
 	}
 }
 
-// LackedLeader notes that the latest attempt failed for want of a leader.
-func (c *Call) LackedLeader() {
+// Doubt has the member that got the latest attempt probed.
+func (c *Call) Doubt() {
 	if conn := c.Conn(); conn != nil {
-		conn.refused.store(time.Now())
+		conn.doubted.store(time.Now())
 		conn.endpoint.group.notify()
 	}
 }

@@ -58,7 +58,7 @@ func (g *group) step() time.Time {
 
 	p, _ := g.newPicker()
 	same := slices.Equal(p.own, g.picker.own) && slices.Equal(p.pending, g.picker.pending) &&
-		p.spreading == g.picker.spreading && fmt.Sprint(p.err) == fmt.Sprint(g.picker.err)
+		p.cluster == g.picker.cluster && p.spreading == g.picker.spreading && fmt.Sprint(p.err) == fmt.Sprint(g.picker.err)
 	if !same || seen.released || seen.Held && (g.outdated || now.Sub(g.published) >= tick) {
 		g.publish()
 	}
@@ -99,7 +99,8 @@ func (g *group) observe(conns []*Conn, now time.Time) (seen observation) {
 	defer p.mu.Unlock()
 	for _, c := range conns {
 		c.health.Usage = health.Usage{
-			Streams: len(c.streams) > 0, Proved: c.proved.load(), Refused: c.refused.load(), Traffic: c.meter.traffic(),
+			Streams: len(c.streams) > 0, Proved: c.proved.load(), Doubted: c.doubted.load(),
+			WriteLatency: c.writeLatency(now), Traffic: c.meter.traffic(),
 		}
 	}
 	seen.Calls = p.begun || p.first != nil
@@ -239,7 +240,7 @@ func (g *group) maintain(e *endpoint) {
 		g.notify()
 	}
 	if e.health.Removed {
-		if !e.health.Conn.Streams {
+		if c := e.health.Conn; !c.Streams && c.OldestCall.IsZero() {
 			g.remove(e)
 		}
 		return

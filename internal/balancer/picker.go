@@ -19,7 +19,7 @@ import (
 const (
 	// A call that might succeed if it were sent is held for a limited time, and
 	// for a share of its deadline: while it is not known which cluster a member is
-	// in, and, for a write, while it may be just the link that is slow.
+	// in, and, for a write, while a probe is out.
 	maxHold       = 3 * time.Second
 	identityShare = 2
 	quorumShare   = 4
@@ -43,6 +43,7 @@ type picker struct {
 	// own has the connections to the client's cluster, and pending those that
 	// may turn out to be.
 	own, pending []choice
+	cluster      uint64
 	endpoints    int
 	spreading    bool
 	err          error // why there are neither
@@ -95,13 +96,13 @@ func (p *picker) choose(ctx context.Context, call *Call, now time.Time) (conn *C
 	route, choices := call.route, p.own
 	switch {
 	case len(choices) > 0:
+	case route.Kind == Write && p.endpoints > 1:
+		p.block(call) // a stray would acknowledge it
+		return nil, false
+	case p.cluster != 0 && !route.Identified && !slices.ContainsFunc(p.pending, func(c choice) bool { return c.Near }):
+		choices = p.pending // the response will show its cluster as soon as a probe could
 	case p.hold(ctx, call, now, identityShare):
 		return nil, false
-	case route.Kind == Write && p.endpoints > 1:
-		if conn = p.best(p.pending, route, func(c choice) bool { return c.Standing == health.Undecided }); conn == nil {
-			p.block(call)
-		}
-		return conn, true
 	default:
 		choices = p.pending
 	}
@@ -145,7 +146,9 @@ func (p *picker) chooseForWrite(ctx context.Context, call *Call, choices []choic
 		}
 	}
 	switch {
-	case pick(func(c choice) bool { return c.Tier == tier && c.Unprobed }):
+	case pick(func(c choice) bool {
+		return c.Unprobed && (c.Tier == tier || tier > health.Degraded)
+	}):
 	case tier <= health.Degraded && pick(func(c choice) bool { return c.Tier == tier && (!c.Near || p.endpoints == 1) }):
 		// A probe first would cost more than it is likely to save.
 	case tier == health.NonVoter && len(choices) == p.endpoints:
@@ -155,6 +158,9 @@ func (p *picker) chooseForWrite(ctx context.Context, call *Call, choices []choic
 	case tier > health.Degraded && slices.ContainsFunc(choices, func(c choice) bool { return c.Stuck }):
 		p.block(call)
 		return nil, false
+	case pick(func(c choice) bool { return c.Tier == tier && c.Refusing }):
+	case !slices.ContainsFunc(choices, func(c choice) bool { return c.Tier == tier && !c.Inconclusive }):
+		pick(nil)
 	case p.hold(ctx, call, now, quorumShare):
 		return nil, false
 	default:

@@ -33,8 +33,6 @@ type Advice struct {
 	MoveStreams time.Duration
 	// Abandon ends the calls that began before it and have no deadline.
 	Abandon time.Time
-
-	cancel []*Probe // for the next Step to put in Cancel
 }
 
 func (s *step) advise(c *Conn) {
@@ -70,7 +68,7 @@ func (s *step) advise(c *Conn) {
 		}
 	case fast != nil && c.sampled > 2 && !s.receiving(c):
 		// The other's figures may be from before all links became slow.
-		s.sampleAfter = later(s.sampleAfter, c.checked)
+		fast.sampleAfter = later(fast.sampleAfter, c.checked)
 		if !fast.checked.Before(c.checked) && c.latency() > minTimeout+2*fast.samples[0] {
 			s.moveStreams(c, c.checked)
 		}
@@ -84,15 +82,19 @@ func (s *step) adviseDraining(c *Conn) {
 	c.Advice = Advice{}
 	replaced := slices.ContainsFunc(s.conns, func(other *Conn) bool { return other.Standing == Own && other.Tier <= Degraded })
 	free := replaced && !(c.Partial && !s.reached(c.stallsAt()))
-	if !c.OldestCall.IsZero() {
+	// A server also asks a client to reconnect when all is well, and then finishes
+	// the calls that it has.
+	state := c.endpoint.Status.State
+	overdue := !c.asked.IsZero() && c.closed.Sub(c.asked) >= c.timeout()
+	if !c.OldestCall.IsZero() && (overdue || !c.failing.IsZero() || state == Unreachable || state == Unresponsive) {
 		if free {
 			s.moveLateReads(c)
 		}
-		since := c.closed
-		if !c.asked.IsZero() {
-			since = c.asked
+		if overdue {
+			s.abandon(c, c.asked)
+		} else {
+			s.abandon(c, c.closed)
 		}
-		s.abandon(c, since)
 	}
 	// The streams of a connection that has broken end by themselves.
 	if c.Streams && free && s.reached(c.closed.Add(minTimeout)) {

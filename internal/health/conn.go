@@ -7,6 +7,8 @@ const (
 	// on top of twice the member's usual latency. Being late only sets off a
 	// comparison with the other members, so it can be short.
 	minTimeout = 100 * time.Millisecond
+	// maxWriteLatency bounds how far slow writes can put off failover.
+	maxWriteLatency = 500 * time.Millisecond
 	// probationProbes is how many good probes in a row a bad member needs before
 	// it is preferred again, so that one that comes and goes stays out.
 	probationProbes = 3
@@ -26,7 +28,9 @@ type Conn struct {
 	Advice
 
 	opened time.Time
-	closed time.Time // when it stopped taking new calls, or zero
+	// closed is when it stopped taking new calls, and endpoint whose it was then.
+	closed   time.Time
+	endpoint *Endpoint
 	identity
 
 	outcome Outcome   // of the latest probe that was answered
@@ -49,6 +53,8 @@ type Conn struct {
 
 	samples [2]time.Duration // of the probes' latency, the latest first
 	sampled int
+	// sampleAfter asks for a sample from after that time, to compare another with.
+	sampleAfter time.Time
 	// lossyUntil is set when a gateway has lost a probe. Some member behind it is
 	// then bad, and any late read may be waiting on that one.
 	lossyUntil time.Time
@@ -64,11 +70,14 @@ type Usage struct {
 	// Proved is when the latest call or probe began that took a quorum, and
 	// succeeded.
 	Proved time.Time
+	// WriteLatency is how long its writes have been taking, or zero.
+	WriteLatency time.Duration
 	// OldestCall is when the oldest call in flight was sent, and OldestUnproved
 	// the same among those sent after Proved. They are zero if there is none.
 	OldestCall, OldestUnproved time.Time
-	// Refused is when a call was last refused for want of a leader.
-	Refused time.Time
+	// Doubted is when a reply last said that there is no leader, or came from
+	// another cluster.
+	Doubted time.Time
 	Traffic
 }
 
@@ -91,7 +100,14 @@ func NewConn(now time.Time, handshake time.Duration) *Conn {
 // latency is the lower of two samples, so one slow answer does not raise it.
 func (c *Conn) latency() time.Duration { return min(c.samples[0], c.samples[1]) }
 
-func (c *Conn) timeout() time.Duration { return minTimeout + 2*c.latency() }
+// linkTimeout is how long an answer may take that needs no disk.
+func (c *Conn) linkTimeout() time.Duration { return minTimeout + 2*c.latency() }
+
+// timeout is how long a call or probe may take before it is late. A slow disk shows
+// in writes before it does in probes.
+func (c *Conn) timeout() time.Duration {
+	return max(c.linkTimeout(), minTimeout+2*min(c.WriteLatency, maxWriteLatency))
+}
 
 func (c *Conn) sample(took time.Duration) {
 	if c.sampled++; c.sampled == 1 {
@@ -102,7 +118,7 @@ func (c *Conn) sample(took time.Duration) {
 
 // slowerThan reports whether c usually takes as long as would be late for other.
 func (c *Conn) slowerThan(other *Conn) bool {
-	return c.sampled > 0 && other.sampled > 0 && c.latency() > other.timeout()
+	return c.sampled > 0 && other.sampled > 0 && c.latency() > other.linkTimeout()
 }
 
 func (c *Conn) inDoubt() bool { return c.doubted.After(c.Proved) }

@@ -1,6 +1,9 @@
 package health
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	// firstChoiceTimeout is how long a new client waits for endpoints that could
@@ -14,9 +17,12 @@ const (
 	// blindAfter is how long a client that has never had a probe answered waits,
 	// before it takes it that something on the way swallows them.
 	blindAfter = 2 * time.Second
+	// withheldAfter is the same for a probe that an interceptor does not let out,
+	// as one does that limits the calls in flight.
+	withheldAfter = 250 * time.Millisecond
 	// confirmations is how many probes in a row must show a new ID on a connection
 	// that had another. A gateway may have one stray behind it.
-	confirmations = 3
+	confirmations = 8
 )
 
 // Standing says whether a connection leads to the client's cluster.
@@ -93,11 +99,12 @@ func (s *step) chooseCluster() {
 			if votes[e.Cluster]++; votes[e.Cluster] > votes[best] {
 				best = e.Cluster
 			}
-		case e.Conn == nil && e.DialErr == nil, e.Conn != nil && !e.Conn.identified:
+		case e.Conn == nil && e.DialErr == nil, e.Conn != nil && !e.Conn.identified && e.Conn.outcome != Failed:
 			open++
 		}
 	}
 	s.voters = voters
+	s.unknowable = open == 0 && !slices.ContainsFunc(s.conns, func(c *Conn) bool { return c.cluster != 0 })
 
 	switch {
 	case best == 0:
@@ -115,7 +122,7 @@ func (s *step) chooseCluster() {
 		}
 		lead, timeout := votes[best]-rival, firstChoiceTimeout
 		if s.Cluster != 0 {
-			lead, timeout = lead-1, changeTimeout // a tie may be with the current one
+			lead, timeout = lead-1, changeTimeout // the open endpoints may all be in the current cluster, which wins a tie
 		}
 		if s.choosing.IsZero() {
 			s.choosing = s.now
@@ -138,11 +145,18 @@ func (s *step) standing(c *Conn) Standing {
 		return Undecided
 	case c.cluster != 0:
 		return Stray
-	case c.identified, c.outcome == Failed, s.Cluster == 0 && s.voters == 1, s.blind(c):
+	case c.identified, c.outcome == Failed && s.unknowable, s.Cluster == 0 && s.voters == 1, s.blind(c):
 		return Own
+	case s.withheld(c) && !slices.ContainsFunc(s.conns, func(other *Conn) bool { return other.cluster != 0 && other.cluster == s.Cluster }):
+		return Own // the calls that wait for the probe may be what keeps it back
 	default:
 		return Unidentified
 	}
+}
+
+// withheld reports whether c's first probe has not left the client for long.
+func (s *step) withheld(c *Conn) bool {
+	return c.starved() && c.asked.IsZero() && s.reached(c.launched.Add(withheldAfter))
 }
 
 // blind reports whether probes seem never to get through.

@@ -37,11 +37,15 @@ type Rating struct {
 	Tier     Tier
 	// Unprobed is set if probes cannot work, so that no write may wait for one.
 	Unprobed bool
-	// Near is set if a probe is quick enough for a write to wait for it.
+	// Near is set if a probe is quick enough for a call to wait for it.
 	Near bool
-	// Stuck is set if the member is there, and has no quorum or does not get on.
-	// Otherwise the link may just be slow, and a write on it may succeed.
+	// Stuck is set if the member is there, and has no leader or completes no read.
 	Stuck bool
+	// Inconclusive is set if neither a probe nor an echo has been answered in time.
+	// The link may just be slow, so there is nothing more to wait for.
+	Inconclusive bool
+	// Refusing is set if probes fail, which may be a gateway's doing.
+	Refusing bool
 	// Silent is set if a probe is overdue, and nothing else has arrived either.
 	Silent bool
 	// NoLeader is set if the member has said that it has none.
@@ -61,7 +65,7 @@ func (s *step) observe(c *Conn) {
 	if c.Proved.After(c.checked) && c.identified && c.outcome != Unsupported && !c.inDoubt() && !s.overdue(c) {
 		c.succeed(s.now)
 	}
-	if c.Refused.After(later(c.Proved, c.checked)) || s.late(c, c.OldestUnproved) {
+	if c.Doubted.After(later(c.Proved, c.checked)) || s.late(c, c.OldestUnproved) {
 		c.doubt(s.now)
 	}
 	if s.overdue(c) {
@@ -161,10 +165,13 @@ func (s *step) faster(c *Conn) *Conn {
 func (s *step) rate(c *Conn) {
 	starved := c.starved() && c.asked.IsZero() && s.late(c, c.launched)
 	c.Unprobed = c.outcome == Unsupported || c.outcome == Failed && !c.worked || starved || s.blind(c)
-	c.Near = c.latency() <= nearby
+	c.Near = c.latency() <= nearby && s.reached(c.rationedUntil)
+	// The echo leaves one link timeout after the probe, and has as long again.
+	c.Inconclusive = !c.asked.IsZero() && !s.answering(c) && s.reached(c.asked.Add(2*c.linkTimeout()+echoGrace))
 	c.Silent = s.silent(c)
 	c.NoLeader = c.outcome == Leaderless && !c.Silent
-	c.Stuck = c.NoLeader || s.overdue(c) && s.answering(c)
+	c.Stuck = c.NoLeader || c.worked && s.overdue(c) && s.answering(c)
+	c.Refusing = c.outcome == Failed
 	switch {
 	case c.outcome == NotVoter:
 		c.Tier = NonVoter

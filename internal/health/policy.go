@@ -50,7 +50,7 @@ type Endpoint struct {
 	Down    time.Time
 	DialErr error
 	Spare   *Conn
-	// Removed is set for one that is no longer listed, but still carries streams.
+	// Removed is set for one that is no longer listed, but still carries calls or streams.
 	Removed bool
 	// Cluster is the ID that it last showed, or zero.
 	Cluster uint64
@@ -86,13 +86,16 @@ type Plan struct {
 // probes, and only tracks which endpoints are unreachable.
 func New(interval time.Duration) *Policy { return &Policy{interval: interval} }
 
-// Close notes that c takes no more calls.
-func (c *Conn) Close(now time.Time) { c.closed = now }
+// Drain notes that e's connection takes no more calls.
+func (e *Endpoint) Drain(now time.Time) {
+	e.Conn.closed, e.Conn.endpoint = now, e
+	e.Conn = nil
+}
 
 // Lost notes that e's connection has closed, or that the server is closing it.
 func (p *Policy) Lost(e *Endpoint, now time.Time) {
-	e.Conn.Close(now)
-	e.Conn, e.Down = nil, now
+	e.Drain(now)
+	e.Down = now
 	if now.Sub(p.lastActive) > p.interval {
 		return
 	}
@@ -112,9 +115,11 @@ type step struct {
 	active bool
 	conns  []*Conn // of the listed endpoints
 	voters int
+	// unknowable is set if no connection has said which cluster it is in, or will.
+	unknowable bool
 	// To judge a member that is in trouble, the others need a success that began
-	// after proofAfter, and a latency sample from after sampleAfter.
-	proofAfter, sampleAfter time.Time
+	// after proofAfter.
+	proofAfter time.Time
 }
 
 // Step updates the advice for each connection and endpoint.
@@ -157,7 +162,7 @@ func (s *step) run() Plan {
 	}
 	s.chooseCluster()
 	for _, c := range open {
-		c.Advice = Advice{Rating: Rating{Standing: s.standing(c)}, cancel: c.cancel}
+		c.Advice = Advice{Rating: Rating{Standing: s.standing(c)}}
 	}
 	for _, c := range open {
 		s.compare(c)

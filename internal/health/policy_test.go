@@ -129,13 +129,16 @@ func TestTheClientFollowsOnlyAMajority(t *testing.T) {
 	}
 }
 
-func TestOneAnswerFromAStrayBehindAGatewayChangesNothing(t *testing.T) {
+func TestAFewAnswersFromAStrayBehindAGatewayChangeNothing(t *testing.T) {
 	s := newScript(1)
 	s.Endpoints[0].Conn.Streams = true
 	s.run(time.Second)
-	for _, cluster := range []uint64{2, 1, 2, 0, 1} {
-		s.clusters[0] = cluster
-		if s.run(2500 * time.Millisecond); s.Cluster != 1 {
+	for range 10 {
+		for s.clusters[0] = 2; s.Endpoints[0].Conn.newCount < 3; {
+			s.run(10 * time.Millisecond)
+		}
+		s.clusters[0] = 1
+		if s.run(time.Second); s.Cluster != 1 {
 			t.Fatalf("the client is in cluster %d", s.Cluster)
 		}
 	}

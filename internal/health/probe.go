@@ -22,6 +22,8 @@ const (
 const (
 	// abandonAfter ends the unanswered probes of a client that has gone idle.
 	abandonAfter = 30 * time.Second
+	// rationFactor is how much longer probes are rationed than one was held up.
+	rationFactor = 20
 	// lossyFor is how long a gateway is distrusted after it has lost a probe.
 	lossyFor = 30 * time.Second
 )
@@ -92,9 +94,13 @@ type probes struct {
 	// link is answered first, and the newest, which a gateway may route elsewhere.
 	pending    []*Probe
 	echo, wait *Probe
+	cancel     []*Probe // for the next Step to put in Advice.Cancel
 
 	launched, waitLaunched time.Time
 	repeatDelay            time.Duration
+	// rationedUntil is set when a probe was slow to leave, as behind a rate limiter.
+	// It then competes with real calls, so it is not sent just to be sure.
+	rationedUntil time.Time
 
 	asked          time.Time // since when probes have gone unanswered, or zero
 	receivedBefore int64     // bytes that had arrived by then
@@ -112,7 +118,12 @@ func (c *Conn) Sent(p *Probe, now time.Time) bool {
 	if i := slices.Index(c.pending, p); i >= 0 && c.asked.IsZero() || i == 0 && continued {
 		c.ask(now)
 	}
-	return !continued && now.Sub(c.launched) >= minTimeout
+	waited := now.Sub(c.launched)
+	if continued || waited < minTimeout || !slices.Contains(c.pending, p) {
+		return false
+	}
+	c.rationedUntil = now.Add(min(rationFactor*waited, abandonAfter))
+	return true
 }
 
 func (c *Conn) ask(at time.Time) {
@@ -121,6 +132,15 @@ func (c *Conn) ask(at time.Time) {
 
 // Done takes the result of p. For Quorum, the caller has updated Proved.
 func (c *Conn) Done(p *Probe, r Result, now time.Time) {
+	switch {
+	case r.Outcome == NewLeader && c.outcome == NewLeader:
+		r.Outcome = Leaderless // elections follow each other, or something pretends so
+	case r.Outcome != NoAnswer || !p.sent.IsZero():
+	case p.Kind == Identify:
+		r.Outcome = Failed // an interceptor did not let it out
+	case p.Kind == ReadQuorum:
+		r.Outcome = Unsupported
+	}
 	if p.sent.IsZero() {
 		p.sent = now
 	}
@@ -138,7 +158,7 @@ func (c *Conn) Done(p *Probe, r Result, now time.Time) {
 	case i < 0:
 		return // it was canceled
 	case r.Outcome == NoAnswer || r.Outcome == TimedOut:
-		c.pending = slices.Delete(c.pending, i, i+1) // and the wait goes on
+		c.pending = slices.Delete(c.pending, i, i+1) // asked stays, as no answer has come
 		c.doubt(now)
 		return
 	default:
@@ -177,7 +197,10 @@ func (c *Conn) answered(i int, r Result, now time.Time) {
 	}
 	// A repeat that is still out would only say the same.
 	c.cancel = append(c.cancel, slices.Delete(c.pending, i, i+1)...)
-	c.pending, c.repeatDelay = nil, 0
+	if c.echo != nil {
+		c.cancel = append(c.cancel, c.echo)
+	}
+	c.pending, c.echo, c.repeatDelay = nil, nil, 0
 	c.ask(time.Time{})
 }
 
@@ -193,11 +216,11 @@ func (s *step) schedule(c *Conn) {
 	if !s.active {
 		return
 	}
-	if c.repeatDelay == 0 && s.overdue(c) {
+	if c.repeatDelay == 0 && !c.asked.IsZero() && s.reached(c.asked.Add(c.linkTimeout())) {
 		c.repeatDelay = 2 * minTimeout
 		c.startEcho()
 	}
-	if c.outcome == Leaderless && c.wait == nil && s.reached(c.waitLaunched.Add(s.interval)) {
+	if c.outcome == Leaderless && c.wait == nil && s.reached(c.waitLaunched.Add(min(s.interval, time.Second))) {
 		c.wait, c.waitLaunched = &Probe{Kind: AwaitLeader}, s.now
 		c.Start = append(c.Start, c.wait)
 	}
@@ -225,7 +248,7 @@ func (s *step) launch(c *Conn) {
 	}
 	c.pending, c.launched = append(c.pending, p), s.now
 	c.Start = append(c.Start, p)
-	s.reached(s.now.Add(c.timeout()))
+	s.reached(s.now.Add(c.linkTimeout()))
 }
 
 // nextProbe returns when c needs a probe, if it does.
@@ -255,7 +278,7 @@ func (s *step) nextProbe(c *Conn) (due time.Time, wanted bool) {
 		return soon, s.active
 	case c.inDoubt() && c.launched.Before(c.doubted):
 		return s.now, true
-	case c.inDoubt(), c.Proved.Before(s.proofAfter), c.checked.Before(s.sampleAfter):
+	case c.inDoubt(), c.Proved.Before(s.proofAfter), c.checked.Before(c.sampleAfter), c.newCount > 0:
 		return soon, s.active
 	case c.Tier != Good:
 		return after(c.checked, 1)
@@ -266,7 +289,7 @@ func (s *step) nextProbe(c *Conn) (due time.Time, wanted bool) {
 		due, wanted = after(c.checked, streamIntervals)
 		due = due.Add(-time.Duration(due.UnixNano()) % max(s.intervals(tickIntervals), 1))
 	}
-	if s.late(c, c.OldestCall) || s.WantProof {
+	if s.late(c, c.OldestCall) || s.WantProof && !s.now.Before(c.rationedUntil) {
 		if t := later(c.Proved, c.launched).Add(s.interval); !wanted || t.Before(due) {
 			due, wanted = t, true
 		}

@@ -55,7 +55,7 @@ func (s *step) replace(e *Endpoint) SpareAction {
 		if !s.reached(e.Spare.checked.Add(minTimeout)) {
 			return NoChange // the old one's answer may be about to arrive
 		}
-		c.Close(s.now)
+		e.Drain(s.now)
 		e.Conn, e.Spare, e.trying = e.Spare, nil, false
 		return PromoteSpare
 	case wanted && (e.Spare == nil || e.Spare.failing.IsZero()) && !s.reached(e.until):
@@ -84,8 +84,9 @@ func (s *step) needsSpare(c *Conn) bool {
 }
 
 func (s *step) betterThan(spare, old *Conn) bool {
-	if spare.cluster != 0 && old.cluster != 0 && spare.cluster != old.cluster && !s.silent(old) {
-		return false
+	if spare.cluster != 0 && old.cluster != 0 && spare.cluster != old.cluster {
+		// Following it would end every watch and lease, so the old one must be dead.
+		return s.silent(old) && s.now.Sub(later(old.asked, old.LastByte)) >= deadAfter
 	}
 	return spare.outcome == Quorum || s.silent(old) && !spare.checked.IsZero() && spare.outcome != Answered
 }

@@ -84,7 +84,7 @@ func (s *step) stateOf(e *Endpoint) (State, error) {
 	case s.overdue(c) && s.answering(c) &&
 		(!c.behind.IsZero() && s.reached(c.asked.Add(unresponsiveAfter)) || s.reached(c.asked.Add(stuckAfter))):
 		return Unresponsive, errStuck
-	case c.outcome == Failed && s.reached(c.failing.Add(minTimeout)): // or else the connection is breaking
+	case c.outcome == Failed && s.reached(c.failing.Add(minTimeout)): // a connection that breaks fails a probe first
 		return Unresponsive, c.err
 	case c.outcome == Unsupported:
 		return Unknown, c.err

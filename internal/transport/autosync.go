@@ -129,7 +129,7 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 	cfg.Logger = zap.NewNop()
 	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
-	trial, err := New(cfg, Options{}, a.c.errors).Start(ctx, func(*clientv3.Client) {})
+	trial, err := New(cfg, Options{}, a.c.errors).Start(balancer.NewInternalCall(ctx), func(*clientv3.Client) {})
 	if err != nil {
 		return err
 	}

@@ -1,16 +1,13 @@
 package transport
 
 import (
-	"errors"
+	"context"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/errclass"
 )
@@ -81,14 +78,7 @@ func TestOnlyAMuchSlowerMemberIsAvoided(t *testing.T) {
 
 func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
-		r.set("abc", func(m *member) {
-			m.refuse = func(_ string, probe bool) error {
-				if !probe {
-					time.Sleep(10 * time.Second)
-				}
-				return nil
-			}
-		})
+		r.set("abc", slowCalls(10*time.Second))
 		var res result
 		if sent := tally(r.during(func() { res = r.do(get, time.Minute) }), false); len(sent) != 1 || res.err != nil {
 			r.t.Errorf("it went to %q, and returned %v", sent, res.err)
@@ -104,114 +94,6 @@ func TestAReadLeavesAHalfOpenConnectionToTheOnlyEndpoint(t *testing.T) {
 			r.t.Error(res.err)
 		}
 	})
-}
-
-func TestAWriteIsHeldUntilThereIsAQuorumAndSentOnce(t *testing.T) {
-	for _, members := range []string{"a", "abc"} {
-		withRig(t, members, func(r *rig) {
-			r.load(put, time.Second)
-			r.set(members, loseLeader)
-			time.Sleep(3 * time.Second)
-			first := r.start(r.t.Context(), put, time.Minute)
-			time.Sleep(time.Second)
-
-			var second <-chan result
-			calls := r.during(func() {
-				second = r.start(r.t.Context(), put, 0)
-				time.Sleep(20 * time.Second)
-			})
-			if writes, probes := tally(calls, false), tally(calls, true); writes != "" || len(probes) > 20*len(members) {
-				r.t.Errorf("with no quorum, writes went to %q and probes to %q", writes, probes)
-			}
-			calls = r.during(func() {
-				r.set(members, heal)
-				if a, b := <-first, <-second; a.err != nil || b.err != nil || b.took > 20200*time.Millisecond {
-					r.t.Errorf("got %v and %v", a, b)
-				}
-			})
-			if writes := tally(calls, false); len(writes) != 2 {
-				r.t.Errorf("two writes went to %q", writes)
-			}
-		})
-	}
-}
-
-func TestWritesStopSoonAfterTheLeaderHasFailed(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.load(put, time.Second)
-		r.set("a", freeze)
-		r.set("bc", stick)
-		sent := tally(r.during(func() {
-			for range 50 {
-				r.start(r.t.Context(), put, 10*time.Second)
-				time.Sleep(40 * time.Millisecond)
-			}
-		}), false)
-		if len(sent) > 6 {
-			r.t.Errorf("%d of 50 writes were sent", len(sent))
-		}
-	})
-}
-
-func TestAWriteThatRequiresALeaderFailsFast(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.set("abc", loseLeader)
-		res := <-r.start(clientv3.WithRequireLeader(r.t.Context()), put, time.Minute)
-		if !errors.Is(res.err, rpctypes.ErrNoLeader) || res.took > 0 {
-			r.t.Errorf("got %v", res)
-		}
-	})
-}
-
-func TestAWriteIsNotHeldPastItsChanceOnALinkThatHasBecomeSlow(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.load(put, time.Second)
-		r.set("abc", slow(2*time.Second))
-		aMinute()
-		if res := r.do(put, 3*time.Second); res.err != nil {
-			r.t.Error(res.err)
-		}
-	})
-}
-
-func TestAProbeThatCannotWorkHoldsNoWrite(t *testing.T) {
-	for _, code := range []codes.Code{codes.PermissionDenied, codes.Unimplemented, codes.Unavailable} {
-		withRig(t, "ab", func(r *rig) {
-			r.set("ab", refuseProbes(status.Error(code, "from a gateway")))
-			for range 3 {
-				if res := r.do(put, time.Minute); res.err != nil || res.took > 0 {
-					r.t.Errorf("with probes refused as %v, got %v", code, res)
-				}
-				aMinute()
-			}
-		})
-	}
-}
-
-func TestOnlyAWriteThatRaftDroppedIsSentAgain(t *testing.T) {
-	dropped := status.Error(codes.Unknown, "raft proposal dropped")
-	for _, tc := range []struct {
-		err     error
-		lasting time.Duration
-		resent  bool
-	}{{dropped, time.Second, true}, {dropped, time.Hour, true}, {rpctypes.ErrGRPCTimeoutDueToLeaderFail, time.Hour, false}} {
-		withRig(t, "a", func(r *rig) {
-			end := time.Now().Add(tc.lasting)
-			r.set("a", func(m *member) {
-				m.refuse = func(method string, _ bool) error {
-					if method == "Put" && time.Now().Before(end) {
-						return tc.err
-					}
-					return nil
-				}
-			})
-			var res result
-			sent := tally(r.during(func() { res = r.do(put, time.Minute) }), false)
-			if len(sent) > 1 != tc.resent || res.err == nil != (tc.lasting == time.Second) || res.took > 4*time.Second {
-				r.t.Errorf("%q for %v: sent %d times, with the result %v", tc.err, tc.lasting, len(sent), res)
-			}
-		})
-	}
 }
 
 func TestOnlyACallWithNoDeadlineGivesUpOnAnUnresponsiveMember(t *testing.T) {
@@ -243,33 +125,6 @@ func TestACallWithNoDeadlineWaitsForAMemberThatStillAnswers(t *testing.T) {
 	})
 }
 
-func TestProbesCostLittle(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		probes := func(f func()) string { return tally(r.during(f), true) }
-		r.load(get, time.Second)
-		if got := probes(aMinute); got != "" {
-			r.t.Errorf("an idle client probed %q", got)
-		}
-		if got := probes(func() { r.load(get, time.Minute); r.load(put, time.Minute) }); got != "" {
-			r.t.Errorf("a client whose calls prove its members probed %q", got)
-		}
-		r.set("c", becomeLearner)
-		if got := probes(func() { r.load(get, time.Minute) }); len(got) > 6 {
-			r.t.Errorf("with c a learner, the client probed %q", got)
-		}
-		r.expectLoad(get, time.Second, "ab")
-		r.set("c", heal)
-		r.watch(r.t.Context(), "a")
-		if got := probes(aMinute); strings.Trim(got, "a") != "" || len(got) < 20 || len(got) > 25 {
-			r.t.Errorf("a client with one stream probed %q", got)
-		}
-		r.set("abc", freeze)
-		if got := probes(aMinute); len(got) > 60 {
-			r.t.Errorf("with all members frozen, the client sent %d probes in a minute", len(got))
-		}
-	})
-}
-
 func TestAnIntervalOfZeroTurnsHealthOff(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		calls := r.during(func() {
@@ -286,18 +141,63 @@ func TestAnIntervalOfZeroTurnsHealthOff(t *testing.T) {
 	}, func(_ *clientv3.Config, o *Options) { o.HealthInterval = 0 })
 }
 
-func TestCallsStayInTheClusterOfTheMajority(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.set("a", func(m *member) { m.cluster = 2 })
-		r.set("bc", slow(50*time.Millisecond))
-		r.expectLoad(put, 5*time.Second, "bc")
+func TestALongCallStaysOnAHealthyMemberThatIsNoLongerListed(t *testing.T) {
+	for name, call := range map[string]op{"put": put, "get": get} {
+		t.Run(name, func(t *testing.T) {
+			withRig(t, "ab", func(r *rig) {
+				r.cli.SetEndpoints("a")
+				r.load(put, time.Second)
+				r.set("a", slowCalls(40*time.Second))
+				var res result
+				sent := tally(r.during(func() {
+					done := r.start(r.t.Context(), call, 0)
+					time.Sleep(time.Second)
+					r.cli.SetEndpoints("b")
+					res = <-done
+				}), false)
+				if res.err != nil || sent != "a" {
+					r.t.Errorf("%s went to %q: %v %v", name, sent, res.took, res.err)
+				}
+				aMinute()
+			})
+		})
+	}
+}
 
-		r.set("bc", freeze)
-		if sent := tally(r.during(func() { r.do(put, time.Minute); r.do(get, time.Minute) }), false); strings.Contains(sent, "a") {
-			r.t.Errorf("with the cluster away, calls went to %q", sent)
+func TestASlowSpellCostsNoTokenWhereNothingElseWouldLogIn(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("a", slow(1500*time.Millisecond))
+		r.do(get, time.Second)
+		time.Sleep(10 * time.Second)
+		r.set("a", heal)
+		aMinute()
+		if res := r.do(put, 5*time.Second); res.err != nil {
+			r.t.Errorf("a minute after a slow spell: %v", res.err)
 		}
-		if got := r.states("a"); !slices.Equal(got, []string{"other_cluster"}) {
-			r.t.Errorf("the stray was reported as %v", got)
-		}
+	}, withLogin, func(c *clientv3.Config, _ *Options) {
+		c.DialOptions = append(c.DialOptions, grpc.WithUnaryInterceptor(func(ctx context.Context, m string, req, reply any, cc *grpc.ClientConn, inv grpc.UnaryInvoker, o ...grpc.CallOption) error {
+			return inv(ctx, m, req, reply, cc, o...)
+		}))
 	})
+}
+
+// fixedAuth logs in without asking etcd.
+type fixedAuth struct {
+	clientv3.Auth
+	token string
+}
+
+func (a fixedAuth) Authenticate(context.Context, string, string) (*clientv3.AuthenticateResponse, error) {
+	return &clientv3.AuthenticateResponse{Token: a.token}, nil
+}
+
+func TestAnAuthFieldThatGetsItsTokenElsewhereRules(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.cli.Auth = fixedAuth{token: "2"}
+		r.set("a", joinCluster(2))
+		if res := r.do(put, time.Second); res.err != nil {
+			r.t.Error(res.err)
+		}
+	}, withLogin)
 }

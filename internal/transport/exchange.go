@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -71,14 +72,14 @@ func (x *exchange) attempt() error {
 	x.call.Steer(x.route)
 	if x.route.Only != nil || !x.c.balanced || x.cc != x.c.conn.Load() {
 		err := x.invoker(x.ctx, x.method, x.req, x.reply, x.cc, x.opts...)
-		x.call.Answered(false)
+		x.call.Answered(0, false)
 		return err
 	}
 
 	ctx := x.ctx
 	_, bounded := ctx.Deadline()
-	switch reads := x.route.Kind == balancer.Read || x.route.Kind == balancer.LightRead; {
-	case !x.c.monitored || bounded && !reads: // nothing would cancel it
+	switch {
+	case !x.c.monitored || bounded && !x.reads(): // nothing would cancel it
 	case len(x.c.cfg.DialOptions) == 0:
 		ctx = x.canceler.begin(ctx)
 		x.cancel = x.canceler.cancel
@@ -90,8 +91,21 @@ func (x *exchange) attempt() error {
 	if err := x.invokeWatched(ctx); err != nil || x.hedge != nil {
 		return x.settle(err)
 	}
-	x.call.Answered(takesQuorum(x.route.Kind, x.req))
-	return nil
+	return x.answered()
+}
+
+// answered takes a reply, and turns it away if a stray gave it to a read.
+func (x *exchange) answered() error {
+	cluster := clusterIn(x.reply)
+	x.call.Answered(cluster, takesQuorum(x.route.Kind, x.req))
+	if own := x.c.pool.Cluster(); cluster == own || cluster == 0 || own == 0 || !x.reads() || len(x.c.endpoints()) == 1 {
+		return nil
+	}
+	return errStrayMember
+}
+
+func (r *request) reads() bool {
+	return r.route.Kind == balancer.Read || r.route.Kind == balancer.LightRead
 }
 
 func (x *exchange) invokeWatched(ctx context.Context) error {
@@ -115,10 +129,12 @@ func (x *exchange) settle(err error) error {
 		err = status.FromContextError(ctxErr).Err() // a canceler hides a deadline
 	}
 	switch v := errclass.Inspect(err); {
-	case err == nil || v.ServerText() != "" && v.Class != errclass.LeaderChange:
-		x.call.Answered(false)
+	case err == nil:
+		return x.answered()
+	case v.ServerText() != "" && v.Class != errclass.LeaderChange:
+		x.call.Answered(0, false)
 	case v.Class == errclass.LeaderChange:
-		x.call.LackedLeader()
+		x.call.Doubt()
 	case x.abandoned && x.ctx.Err() == nil:
 		return errAbandoned
 	case v.Expired:
@@ -129,6 +145,14 @@ func (x *exchange) settle(err error) error {
 		return rpctypes.ErrGRPCTimeout
 	}
 	return err
+}
+
+// clusterIn returns the cluster ID in a response's header, or zero.
+func clusterIn(resp any) uint64 {
+	if resp, ok := resp.(interface{ GetHeader() *pb.ResponseHeader }); ok {
+		return resp.GetHeader().GetClusterId()
+	}
+	return 0
 }
 
 func pastDeadline(ctx context.Context) bool {
@@ -187,7 +211,8 @@ func (x *exchange) Move(from *balancer.Conn) {
 				return
 			}
 		}
-		if h.answered = ctx.Err() == nil; h.answered {
+		// Only etcd's own word ends the first copy. An interceptor may have a timeout.
+		if h.answered = h.err == nil || ctx.Err() == nil && errclass.Inspect(h.err).ServerText() != ""; h.answered {
 			cancelFirst()
 		}
 	}()

@@ -46,7 +46,7 @@ type login struct {
 func (c *Client) login(ctx context.Context, l login) error {
 	var backoff stream.Backoff
 	// A member with no leader then refuses at once, and not after 7 s.
-	route := balancer.Route{Kind: balancer.LightRead, RequireLeader: true, AwaitLeader: l.awaitLeader}
+	route := balancer.Route{Kind: balancer.LightRead, RequireLeader: true, Identified: true, AwaitLeader: l.awaitLeader}
 	for {
 		sent, conn, err := c.tryLogin(ctx, l, route)
 		if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {

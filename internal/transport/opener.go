@@ -26,8 +26,8 @@ import (
 // versionTimeout bounds the question for a member's version.
 const versionTimeout = 5 * time.Second
 
-// errStrayMember ends a stream that has reached a member of another cluster. It is
-// worth another stream, which will go elsewhere.
+// errStrayMember ends a read or a stream that has reached a member of another
+// cluster. It is worth another attempt, which will go elsewhere.
 var errStrayMember = status.Error(codes.Unavailable, "etcdx: the member is in another cluster")
 
 // An attempt implements stream.Attempt.
@@ -113,7 +113,7 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 	}
 	if err != nil {
 		a.cancel(nil)
-		return nil, err
+		return nil, a.c.withoutSecrets(err)
 	}
 	a.c.tokens.suspect.Store(true) // until the first response
 	return &clusterStream{s, a, ctx}, nil
@@ -140,13 +140,11 @@ func (s *clusterStream) RecvMsg(m any) error {
 		if why := context.Cause(s.ctx); errors.Is(why, errclass.ErrClusterChanged) {
 			return why
 		}
-		return err
+		return a.c.withoutSecrets(err)
 	}
-	if resp, ok := m.(interface{ GetHeader() *pb.ResponseHeader }); ok {
-		if err := a.admit(resp.GetHeader().GetClusterId()); err != nil {
-			a.cancel(err)
-			return err
-		}
+	if err := a.admit(clusterIn(m)); err != nil {
+		a.cancel(err)
+		return err
 	}
 	if a.worked.Load() == nil {
 		a.worked.Store(new(time.Now()))
@@ -184,7 +182,7 @@ func (a *attempt) Decide(err error) (stream.Action, time.Duration) {
 		a.c.tokens.expire(a.token.Load())
 	}
 	if call := a.call.Load(); action == stream.NoLeader && call != nil {
-		call.LackedLeader()
+		call.Doubt()
 	}
 	var workedFor time.Duration
 	if since := a.worked.Load(); since != nil {

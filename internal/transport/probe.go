@@ -26,6 +26,9 @@ import (
 // connection's handshake, before the token is suspected of holding it up.
 const tokenTimeout = time.Second
 
+// quickHandshake is the longest for which one more round trip does not matter.
+const quickHandshake = 100 * time.Millisecond
+
 // probe implements balancer.Config.Probe.
 func (c *Client) probe(ctx context.Context, conn *balancer.Conn, kind health.ProbeKind, sent func()) health.Result {
 	select {
@@ -147,10 +150,19 @@ func (p *prober) identify(ctx context.Context) health.Result {
 			return p.result(health.NotVoter, header, nil)
 		}
 	}
-	if t != nil && t.value != "" && (hung || err == nil) && (hung || p.tokenHangs(ctx, t)) {
+	if err == nil && t != nil && t.value != "" {
+		// Older servers give their status whatever the token.
+		if p.conn.Handshake() > quickHandshake {
+			p.c.tokens.suspect.Store(true) // for later, so as not to hold up writes
+		} else {
+			hung = p.tokenHangs(ctx, t)
+		}
+	}
+	if hung {
 		// Only a member that is up to date can tell a token from its future.
+		var backoff stream.Backoff
 		for header, err = p.readQuorum(ctx); errclass.Of(err) == errclass.LeaderChange; {
-			if !stream.Sleep(ctx, stream.FirstBackoff) {
+			if !stream.Sleep(ctx, backoff.Next(err, 0, maxResendBackoff)) {
 				break
 			}
 			header, err = p.readQuorum(ctx)
@@ -164,14 +176,17 @@ func (p *prober) identify(ctx context.Context) health.Result {
 	return p.result(health.Answered, header, err)
 }
 
-// checkToken discards t if it hangs on a member that has just completed a quorum
+// checkToken replaces t if it hangs on a member that has just completed a quorum
 // read, with this header.
 func (p *prober) checkToken(ctx context.Context, t *token, header *pb.ResponseHeader) {
 	if t == nil || t.value == "" || t.cluster != 0 && t.cluster != cmp.Or(header.GetClusterId(), t.cluster) {
 		return
 	}
 	if p.tokenHangs(ctx, t) {
-		p.c.tokens.discard(t)
+		login := &pb.AuthenticateRequest{Name: t.name, Password: t.password}
+		if p.send(ctx, balancer.Route{Only: p.conn}, compat.MethodAuthenticate, login, new(pb.AuthenticateResponse)) != nil {
+			p.c.tokens.void(t)
+		}
 	}
 }
 
@@ -198,6 +213,9 @@ func (p *prober) withToken(ctx context.Context, t *token, send func(context.Cont
 
 // result reads the answer to a probe. success is the outcome if there is no error.
 func (p *prober) result(success health.Outcome, header *pb.ResponseHeader, err error) health.Result {
+	if errors.Is(err, errNotRouted) {
+		header = nil // it may be another member's
+	}
 	r := health.Result{Cluster: header.GetClusterId(), Member: header.GetMemberId(), Err: errclass.Sentinel(err)}
 	switch v := errclass.Inspect(err); {
 	case err == nil:

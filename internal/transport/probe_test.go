@@ -1,12 +1,17 @@
 package transport
 
 import (
+	"context"
+	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -47,4 +52,70 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 			}
 		}, func(cfg *clientv3.Config, _ *Options) { cfg.Logger = zap.New(core) })
 	}
+}
+
+func TestProbesCostLittle(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		probes := func(f func()) string { return tally(r.during(f), true) }
+		r.load(get, time.Second)
+		if got := probes(aMinute); got != "" {
+			r.t.Errorf("an idle client probed %q", got)
+		}
+		if got := probes(func() { r.load(get, time.Minute); r.load(put, time.Minute) }); got != "" {
+			r.t.Errorf("a client whose calls prove its members probed %q", got)
+		}
+		r.set("c", becomeLearner)
+		if got := probes(func() { r.load(get, time.Minute) }); len(got) > 6 {
+			r.t.Errorf("with c a learner, the client probed %q", got)
+		}
+		r.expectLoad(get, time.Second, "ab")
+		r.set("c", heal)
+		r.watch(r.t.Context(), "a")
+		if got := probes(aMinute); strings.Trim(got, "a") != "" || len(got) < 20 || len(got) > 25 {
+			r.t.Errorf("a client with one stream probed %q", got)
+		}
+		r.set("abc", freeze)
+		if got := probes(aMinute); len(got) > 60 {
+			r.t.Errorf("with all members frozen, the client sent %d probes in a minute", len(got))
+		}
+	})
+}
+
+func TestAProbeThatAnInterceptorFailsIsNoTightLoop(t *testing.T) {
+	var n atomic.Int32
+	withRig(t, "a", func(r *rig) {
+		r.do(put, time.Second)
+		time.Sleep(time.Millisecond)
+		if n.Load() > 10 {
+			r.t.Errorf("%d probes in 1 ms", n.Load())
+		}
+	}, intercept(func(ctx context.Context, m string, req, reply any, cc *grpc.ClientConn, inv grpc.UnaryInvoker, o ...grpc.CallOption) error {
+		if strings.HasSuffix(m, "Range") && n.Add(1) < 2000 {
+			return context.DeadlineExceeded
+		}
+		return inv(ctx, m, req, reply, cc, o...)
+	}))
+}
+
+func TestTwoSlowMembersDoNotSetOffEachOthersProbes(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.watch(r.t.Context(), "a")
+		r.watch(r.t.Context(), "b")
+		r.set("a", slow(150*time.Millisecond))
+		r.set("b", slow(170*time.Millisecond))
+		aMinute()
+		if n := len(tally(r.during(aMinute), true)); n > 300 {
+			r.t.Errorf("%d probes in a minute", n)
+		}
+	})
+}
+
+func TestEndlessElectionsAreNoTightLoop(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.watch(r.t.Context(), "a")
+		r.set("a", refuseProbes(rpctypes.ErrGRPCLeaderChanged))
+		if n := len(tally(r.during(aMinute), true)); n > 300 {
+			r.t.Errorf("%d probes in a minute; states %v", n, r.states("a"))
+		}
+	})
 }

@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"path"
 	"slices"
@@ -35,10 +36,11 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // A rig is a client of members named a, b, c and so on. gRPC is real, and runs in
 // memory on synctest's clock.
 type rig struct {
-	t   *testing.T
-	c   *Client
-	cli *clientv3.Client
-	kv  clientv3.KV
+	t    *testing.T
+	c    *Client
+	cli  *clientv3.Client
+	kv   clientv3.KV
+	auth bool
 	// Dials wait for used, so that a test can prepare its members first. Before 3.7,
 	// clientv3 connects without waiting for a call.
 	used chan struct{}
@@ -47,6 +49,7 @@ type rig struct {
 	mu      sync.Mutex
 	changed chan struct{}
 	members map[string]*member
+	conns   []net.Conn
 	seen    []seenCall
 	events  []event.Event
 }
@@ -89,13 +92,16 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		for _, f := range adjust {
 			f(&cfg, &opts)
 		}
+		if r.auth = cfg.Username != ""; r.auth {
+			r.use() // New logs in
+		}
 		explain := func(h errclass.Heading) error {
 			h.Subject = errclass.NoConnection
 			return errors.New(h.String())
 		}
 		r.c = New(cfg, opts, Errors{Dial: func(h errclass.Heading, _ []cause.Endpoint) error { return explain(h) }})
 		var err error
-		if r.cli, err = r.c.Start(t.Context(), func(cli *clientv3.Client) { r.kv = forward.KV(cli.KV, r.c.Finish) }); err != nil {
+		if r.cli, err = r.c.Start(t.Context(), r.wrap); err != nil {
 			t.Fatal(err)
 		}
 		defer func() {
@@ -104,6 +110,19 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		}()
 		test(r)
 	})
+}
+
+func (r *rig) wrap(cli *clientv3.Client) {
+	cli.Auth, r.kv = r.c.Auth(cli.Auth), forward.KV(cli.KV, r.c.Finish)
+}
+
+// withLogin turns auth on. A token is the ID of the cluster that issued it.
+func withLogin(cfg *clientv3.Config, _ *Options) { cfg.Username, cfg.Password = "user", "secret" }
+
+func intercept(f grpc.UnaryClientInterceptor) func(*clientv3.Config, *Options) {
+	return func(cfg *clientv3.Config, _ *Options) {
+		cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(f))
+	}
 }
 
 func (r *rig) locked(f func()) {
@@ -149,6 +168,20 @@ func heal(m *member)       { m.frozen, m.stuck, m.leader, m.delay, m.refuse = fa
 
 func slow(d time.Duration) func(*member) { return func(m *member) { m.delay = d } }
 
+// slowCalls makes each call heavy work for a member that stays healthy.
+func slowCalls(d time.Duration) func(*member) {
+	return func(m *member) {
+		m.refuse = func(_ string, probe bool) error {
+			if !probe {
+				time.Sleep(d)
+			}
+			return nil
+		}
+	}
+}
+
+func joinCluster(id uint64) func(*member) { return func(m *member) { m.cluster = id } }
+
 func refuseProbes(err error) func(*member) {
 	return func(m *member) {
 		m.refuse = func(_ string, probe bool) error {
@@ -187,7 +220,17 @@ func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
 	conn, err := m.listener.DialContext(ctx)
 	c := &gatedConn{Conn: conn, r: r, open: func() bool { return !m.frozen && number >= m.dark }, closed: make(chan struct{})}
 	c.close = sync.OnceFunc(func() { close(c.closed) })
+	r.locked(func() { r.conns = append(r.conns, c) })
 	return c, err
+}
+
+// disconnect breaks all connections.
+func (r *rig) disconnect() {
+	var conns []net.Conn
+	r.locked(func() { conns, r.conns = r.conns, nil })
+	for _, c := range conns {
+		_ = c.Close()
+	}
 }
 
 func (c *gatedConn) Read(p []byte) (int, error) {
@@ -219,7 +262,14 @@ func (r *rig) serve(name string, s grpc.ServerStream) error {
 			return err
 		}
 	}
+	if r.auth && !call.probe && call.method != "Authenticate" {
+		if got := metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC); !slices.Equal(got, []string{fmt.Sprint(now.cluster)}) {
+			return rpctypes.ErrGRPCInvalidAuthToken
+		}
+	}
 	switch call.method {
+	case "Authenticate":
+		return s.SendMsg(&pb.AuthenticateResponse{Header: &pb.ResponseHeader{ClusterId: now.cluster}, Token: fmt.Sprint(now.cluster)})
 	case "Check":
 		return s.SendMsg(&healthpb.HealthCheckResponse{})
 	case "Range", "Put", "Txn":

@@ -37,8 +37,11 @@ var (
 func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	a := findOption[*attempt](opts)
 	if a != nil {
-		// The login is still to be made if the caller has displaced clientv3's interceptor.
-		if cli := c.cli.Load(); a.claimLogin() && c.cfg.Password != "" && cli.Username != "" {
+		switch cli := c.cli.Load(); {
+		case !a.claimLogin() || c.cfg.Password == "" || cli.Username == "":
+		case compat.InsideInterceptor(ctx):
+			c.tokens.yield() // clientv3 has logged in, and not through etcdx
+		default: // the caller has displaced clientv3's interceptor, which would log in
 			if err := c.login(ctx, a.login(cli.Username, cli.Password)); err != nil {
 				return nil, err
 			}
@@ -70,12 +73,11 @@ func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 	if err := s.open(desc, cc, streamer, opts); err != nil {
 		return nil, s.ended(err)
 	}
-	switch conn := call.Conn(); {
-	case conn == nil || !movable:
-	case a != nil:
-		c.pool.Attach(s.ctx, conn, a)
-	default:
-		c.pool.Attach(s.ctx, conn, foreignStream{s})
+	if movable {
+		if s.advised = (foreignStream{s}); a != nil {
+			s.advised = a
+		}
+		s.attach()
 	}
 	return s, nil
 }
@@ -91,6 +93,10 @@ type observedStream struct {
 	method string
 
 	flight balancer.Flight
+	// advised gets the advice for the connection attached, until detach is called.
+	advised  balancer.Stream
+	attached *balancer.Conn
+	detach   context.CancelFunc
 	// abandonable is set for one, such as a snapshot, that cannot move and has no
 	// deadline.
 	abandonable bool
@@ -105,6 +111,17 @@ func (s *observedStream) open(desc *grpc.StreamDesc, cc *grpc.ClientConn, stream
 	return err
 }
 
+func (s *observedStream) attach() {
+	if s.detach != nil {
+		s.detach()
+	}
+	if s.attached = s.call.Conn(); s.attached != nil {
+		var ctx context.Context
+		ctx, s.detach = context.WithCancel(s.ctx)
+		s.c.pool.Attach(ctx, s.attached, s.advised)
+	}
+}
+
 func (s *observedStream) RecvMsg(m any) error {
 	if s.abandonable {
 		s.c.pool.Await(&s.flight, s.call, s)
@@ -113,7 +130,10 @@ func (s *observedStream) RecvMsg(m any) error {
 	if err := s.ClientStream.RecvMsg(m); err != nil {
 		return s.ended(err)
 	}
-	s.call.Answered(false)
+	s.call.Answered(clusterIn(m), false)
+	if s.advised != nil && s.call.Conn() != s.attached {
+		s.attach() // gRPC has opened it again, since the first connection was closing
+	}
 	if resp, ok := m.(*pb.WatchResponse); ok && s.justLoggedIn {
 		if s.justLoggedIn = false; s.c.tokenTooNew(resp) {
 			s.cancel(nil)

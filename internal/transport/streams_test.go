@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"errors"
 	"maps"
 	"testing"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -104,27 +102,6 @@ func TestAConnectionIsReplacedOnlyByOneThatAnswers(t *testing.T) {
 			}
 		})
 		r.expectNews(news, 7*time.Second, stream.ErrMove)
-	})
-}
-
-func TestAStreamEndsWhenTheClientLeavesItsCluster(t *testing.T) {
-	withRig(t, "ab", func(r *rig) {
-		r.set("b", func(m *member) { m.cluster = 2 })
-		news := r.watch(r.t.Context(), "a")
-		r.set("a", freeze)
-		r.expectNews(news, time.Minute, nil) // one against one is no majority
-		r.set("a", heal)
-
-		r.cli.SetEndpoints("b")
-		r.expectLoad(put, time.Second, "b")
-		for err := range news {
-			if !errors.Is(err, stream.ErrMove) {
-				if !errors.Is(err, errclass.ErrClusterChanged) {
-					r.t.Errorf("the stream ended with %v", err)
-				}
-				return
-			}
-		}
 	})
 }
 

@@ -13,6 +13,10 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
+// voidToken is sent in place of a token that could hang a call. etcd refuses it at
+// once, whereas a call with no token would run as the client certificate's user.
+const voidToken = "etcdx-void-token"
+
 // A token is the result of one login. It is never modified.
 type token struct {
 	name, password string
@@ -47,12 +51,12 @@ func (s *tokenStore) GetRequestMetadata(ctx context.Context, _ ...string) (map[s
 // RequireTransportSecurity implements credentials.PerRPCCredentials.
 func (s *tokenStore) RequireTransportSecurity() bool { return false }
 
-// load returns the current token, or nil if it is from a cluster that the client
-// has left. The next call is then refused, and logs in again.
+// load returns the current token, which is void if it is from a cluster that the
+// client has left.
 func (s *tokenStore) load() *token {
 	t := s.current.Load()
 	if t != nil && t.cluster != 0 && s.pool.Cluster() != 0 && t.cluster != s.pool.Cluster() {
-		return nil
+		return &token{name: t.name, password: t.password, value: voidToken, stale: true}
 	}
 	return t
 }
@@ -79,12 +83,16 @@ func (s *tokenStore) expire(t *token) {
 	}
 }
 
-// discard stops sending t, so that the next call is refused and logs in again.
-func (s *tokenStore) discard(t *token) {
-	if now := s.current.Load(); t != nil && now != nil && now.value == t.value {
-		s.current.CompareAndSwap(now, nil)
+// void stops sending t, so that the next call is refused and logs in again.
+func (s *tokenStore) void(t *token) {
+	if now := s.current.Load(); now != nil && now.value == t.value {
+		s.current.CompareAndSwap(now, &token{name: t.name, password: t.password, value: voidToken, stale: true})
 	}
 }
+
+// yield stops sending a token, which would hide clientv3's. That has one of its own
+// if the program has replaced the Auth field with one that logs in elsewhere.
+func (s *tokenStore) yield() { s.current.Store(nil) }
 
 // keepToken takes the result of an Authenticate call, if it was the client's own
 // or was for the client's user.

@@ -73,10 +73,14 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 		x.route.Kind = kindOf(method, req)
 	}
 	picks := x.call.Picks()
-	err := x.run()
+	if x.call.AwaitsLogin && method != compat.MethodAuthenticate {
+		c.tokens.yield() // clientv3 has logged in, and not through etcdx
+	}
+	err := c.withoutSecrets(x.run()) // clientv3 logs it
 	if method == compat.MethodAuthenticate {
 		c.keepToken(req, reply, err, own != nil)
 	}
+	x.call.AwaitsLogin = err != nil && own == nil && errclass.Of(err) == errclass.StaleToken && compat.InsideInterceptor(ctx)
 	switch {
 	case err == nil:
 		return nil

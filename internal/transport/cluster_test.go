@@ -1,0 +1,116 @@
+package transport
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+func TestCallsStayInTheClusterOfTheMajority(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", joinCluster(2))
+		r.set("bc", slow(50*time.Millisecond))
+		r.expectLoad(put, 5*time.Second, "bc")
+
+		r.set("bc", freeze)
+		if sent := tally(r.during(func() { r.do(put, time.Minute); r.do(get, time.Minute) }), false); strings.Contains(sent, "a") {
+			r.t.Errorf("with the cluster away, calls went to %q", sent)
+		}
+		if got := r.states("a"); !slices.Equal(got, []string{"other_cluster"}) {
+			r.t.Errorf("the stray was reported as %v", got)
+		}
+	})
+}
+
+func TestAStreamEndsWhenTheClientLeavesItsCluster(t *testing.T) {
+	withRig(t, "ab", func(r *rig) {
+		r.set("b", joinCluster(2))
+		news := r.watch(r.t.Context(), "a")
+		r.set("a", freeze)
+		r.expectNews(news, time.Minute, nil) // one against one is no majority
+		r.set("a", heal)
+
+		r.cli.SetEndpoints("b")
+		r.expectLoad(put, time.Second, "b")
+		for err := range news {
+			if !errors.Is(err, stream.ErrMove) {
+				if !errors.Is(err, errclass.ErrClusterChanged) {
+					r.t.Errorf("the stream ended with %v", err)
+				}
+				return
+			}
+		}
+	})
+}
+
+func TestAMemberThatCannotBeIdentifiedGetsNoWriteWhileOthersCan(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", joinCluster(2))
+		r.set("a", refuseProbes(status.Error(codes.Unavailable, "503")))
+		r.set("bc", loseLeader)
+		if res := r.do(put, 5*time.Second); res.member == "a" {
+			r.t.Errorf("the stray took the write: %v", res)
+		}
+	})
+}
+
+func TestAShortDeadlineSendsNoWriteToAStray(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", joinCluster(2))
+		r.set("bc", slow(300*time.Millisecond))
+		if res := r.do(put, 500*time.Millisecond); res.member == "a" {
+			r.t.Errorf("the stray took the write: %v", res)
+		}
+	})
+}
+
+func TestAShortSilenceDoesNotLeadToAnotherCluster(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(put, time.Second)
+		news := r.watch(r.t.Context(), "a")
+		r.set("a", func(m *member) { m.dark, m.cluster = m.dials, 2 })
+		res := r.do(get, time.Second)
+		if r.c.pool.Cluster() != 1 {
+			r.t.Errorf("followed the stray after %v; the watch got %v", res.took, <-news)
+		}
+	})
+}
+
+func TestTheClientFollowsAClusterThatIsRebuiltBehindAGateway(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("a", joinCluster(2))
+		for range 3 {
+			var res result
+			calls := r.during(func() { res = r.do(put, 5*time.Second) })
+			if res.err != nil {
+				r.t.Errorf("%v; %d requests, %d probes, cluster %d", res, len(tally(calls, false)), len(tally(calls, true)), r.c.pool.Cluster())
+			}
+			aMinute()
+		}
+	}, withLogin)
+}
+
+func TestAReadDoesNotWaitForADistantMemberToBeIdentifiedOrBelieveAStray(t *testing.T) {
+	const roundTrip = 400 * time.Millisecond
+	for cluster, wantErr := range map[uint64]bool{1: false, 2: true} {
+		withRig(t, "abc", func(r *rig) {
+			r.load(get, time.Second)
+			r.set("abc", freeze)
+			r.disconnect()
+			time.Sleep(2 * roundTrip) // which the handshake takes
+			r.set("a", func(m *member) { m.frozen, m.delay, m.cluster = false, roundTrip, cluster })
+			if res := r.do(get, roundTrip*3/2); res.err != nil != wantErr {
+				r.t.Errorf("from cluster %d, got %v", cluster, res)
+			}
+		})
+	}
+}
