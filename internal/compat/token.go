@@ -22,7 +22,7 @@ type configWithToken struct {
 
 // Token returns the token that cfg has in place of a user and password.
 func Token(cfg clientv3.Config) string {
-	for _, opt := range cfg.DialOptions {
+	for _, opt := range slices.Backward(cfg.DialOptions) {
 		if opt, ok := opt.(tokenOption); ok {
 			return opt.token
 		}

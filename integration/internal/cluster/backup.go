@@ -55,16 +55,16 @@ func (c *Cluster) SaveSnapshot() (path string, err error) {
 	}
 	ctx, cancel := patiently()
 	defer cancel()
-	stream, err := leader.client.SnapshotWithVersion(ctx)
+	stream, err := leader.client.Snapshot(ctx) //nolint:staticcheck // clientv3 3.5 has no other.
 	if err != nil {
 		return "", fmt.Errorf("saving a snapshot: %w", err)
 	}
-	defer func() { _ = stream.Snapshot.Close() }()
+	defer func() { _ = stream.Close() }()
 	file, err := os.CreateTemp(c.dir, "snapshot-")
 	if err != nil {
 		return "", err
 	}
-	_, err = io.Copy(file, stream.Snapshot)
+	_, err = io.Copy(file, stream)
 	return file.Name(), errors.Join(err, file.Close())
 }
 

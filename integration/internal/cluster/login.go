@@ -9,6 +9,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 // maxLogins bounds the logins for one call. One can fall short when the next
@@ -48,7 +50,7 @@ func (l *rootLogin) dialOptions() []grpc.DialOption {
 }
 
 func (l *rootLogin) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	if method == pb.Auth_Authenticate_FullMethodName {
+	if method == compat.MethodAuthenticate {
 		return invoke(ctx, method, req, reply, cc, opts...)
 	}
 	for logins := 0; ; logins++ {

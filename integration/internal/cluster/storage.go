@@ -91,7 +91,8 @@ func (m *Member) lockBackend() (release func(), err error) {
 		return nil, err
 	}
 
-	reader, err := c.dial([]string{m.DirectEndpoint()}, grpc.WithStaticStreamWindowSize(snapshotWindow))
+	// This option also keeps the window from growing.
+	reader, err := c.dial([]string{m.DirectEndpoint()}, grpc.WithInitialWindowSize(snapshotWindow))
 	if err != nil {
 		return nil, err
 	}
