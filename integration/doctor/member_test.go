@@ -14,6 +14,7 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/internal/compat"
 )
 
 const asRoot = "--user=" + cluster.RootUser + ":" + cluster.RootPassword
@@ -183,9 +184,10 @@ func TestLoginsAreJudgedAsEtcdJudgesThem(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
+	cfg.Username, cfg.Password = "", ""
+	compat.SetToken(&cfg, login.Token)
 	expect(t, etcdx.Diagnose(t.Context(), cfg), loggedIn)
-	cfg.Token = "forged.1"
+	compat.SetToken(&cfg, "forged.1")
 	expect(t, etcdx.Diagnose(t.Context(), cfg), finding{"++-++!", "refused the token"})
 }
 
