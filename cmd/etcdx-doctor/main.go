@@ -96,7 +96,7 @@ func diagnose(s settings, cfg clientv3.Config) etcdx.Report {
 		cfg.Endpoints = append(cfg.Endpoints, found.further...)
 	}
 
-	cfg.DialOptions = []grpc.DialOption{limitCalls(s.commandTimeout)}
+	cfg.DialOptions = append(cfg.DialOptions, limitCalls(s.commandTimeout))
 	ctx, cancel := context.WithTimeout(context.Background(), s.totalTimeout())
 	defer cancel()
 	report := etcdx.Diagnose(ctx, cfg)
