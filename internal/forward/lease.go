@@ -24,7 +24,7 @@ type LeaseService struct {
 func (w *LeaseService) TimedGrant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, time.Time, error) {
 	sent := time.Now()
 	call := begin(ctx)
-	resp, err := w.Lease.Grant(call, ttl)
+	resp, err := w.Grant(call, ttl)
 	if picked := call.PickedAt(); picked.After(sent) {
 		sent = picked
 	}
