@@ -31,7 +31,7 @@ func WithLazyDial() Option {
 
 // WithHealthInterval sets how long a member that has shown a quorum is trusted,
 // and so the time between probes of one that is in doubt. A member that only
-// carries streams is probed at 2.5 times that. The default is 1 s.
+// carries streams is probed at twice that. The default is 1 s.
 //
 // Zero or less turns member health off: nothing is probed, avoided, held or
 // moved, a half-open connection is not replaced, and a member of another cluster

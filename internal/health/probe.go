@@ -9,7 +9,7 @@ import (
 const (
 	// streamIntervals is for a member that only carries streams. A quorum read
 	// costs the cluster more than a local check, and such clients are many.
-	streamIntervals = 2.5
+	streamIntervals = 2
 	tickIntervals   = 0.25
 	// repeatIntervals limits the backoff while probes go unanswered.
 	repeatIntervals = 4

@@ -78,7 +78,7 @@ type Attempt interface {
 }
 
 // Cluster is what the latest quorum read showed. While a stream is open there is
-// one about every three seconds, and one on each new connection. With member
+// one about every two seconds, and one on each new connection. With member
 // health off, and on a plain clientv3 client, all fields stay zero.
 type Cluster struct {
 	// ID is the cluster's ID. Unlike the rest, it may be known before any read.

@@ -71,7 +71,7 @@ func TestProbesCostLittle(t *testing.T) {
 		r.expectLoad(get, time.Second, "ab")
 		r.set("c", heal)
 		r.watch(r.t.Context(), "a")
-		if got := probes(aMinute); strings.Trim(got, "a") != "" || len(got) < 20 || len(got) > 25 {
+		if got := probes(aMinute); strings.Trim(got, "a") != "" || len(got) < 28 || len(got) > 31 {
 			r.t.Errorf("a client with one stream probed %q", got)
 		}
 		r.set("abc", freeze)
