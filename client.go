@@ -20,7 +20,7 @@ import (
 // refused. The package documentation lists the other differences.
 func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
-	o := options{transport.Options{HealthInterval: defaultHealthInterval}}
+	o := options{&transport.Options{HealthInterval: defaultHealthInterval}}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&o)
@@ -30,7 +30,7 @@ func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	if ctx == nil {
 		ctx = context.Background()
 	}
-	c := &client{Client: transport.New(cfg, o.Options, errorTypes)}
+	c := &client{Client: transport.New(cfg, *o.Options, errorTypes)}
 	cli, err := c.Start(context.WithValue(ctx, clientKey{}, c), c.wrap)
 	if err != nil {
 		return nil, c.ToUserError(err)

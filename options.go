@@ -10,7 +10,7 @@ import (
 // An Option changes how [New] builds a client.
 type Option func(*options)
 
-type options struct{ transport.Options }
+type options struct{ *transport.Options }
 
 const defaultHealthInterval = time.Second
 

@@ -132,8 +132,8 @@ func TestALeaseThatIsGoneOrForbiddenEndsAlone(t *testing.T) {
 	skipBehindProxy(t, "renews without the user's token")
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
-	if !c.AtLeast(3, 5, 0) {
-		t.Skip("this server lets any user renew any lease")
+	if !c.AtLeast(3, 5, 36) { // the oldest that is known to check
+		t.Skip("this server may let any user renew any lease")
 	}
 	cli := subject.Start(t, c.AddUser("user", "password", "mine", cluster.ReadWrite))
 	var others []renewals

@@ -17,11 +17,10 @@ const tick = 100 * time.Millisecond
 // monitor runs the policy whenever something has happened or is due. In a client
 // with nothing open, it sleeps.
 func (g *group) monitor() {
-	timer := time.NewTimer(0)
+	timer := time.AfterFunc(tick, g.notify)
 	defer timer.Stop()
 	for {
 		select {
-		case <-timer.C:
 		case <-g.wake:
 		case <-g.ctx.Done():
 			return

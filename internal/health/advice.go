@@ -81,7 +81,7 @@ func (s *step) advise(c *Conn) {
 func (s *step) adviseDraining(c *Conn) {
 	c.Advice = Advice{}
 	replaced := slices.ContainsFunc(s.conns, func(other *Conn) bool { return other.Standing == Own && other.Tier <= Degraded })
-	free := replaced && !(c.Partial && !s.reached(c.stallsAt()))
+	free := replaced && (!c.Partial || s.reached(c.stallsAt()))
 	// A server also asks a client to reconnect when all is well, and then finishes
 	// the calls that it has.
 	state := c.endpoint.Status.State

@@ -43,7 +43,9 @@ type attempt struct {
 	suspect, unmovable bool
 	// minRevision is what a replacement must show to be better than what it replaces.
 	minRevision int64
-	lag         lag
+	// immediate is set for a replacement that followed another with no wait.
+	immediate bool
+	lag       lag
 	// denied holds refusals that wait for the server's version.
 	denied  []*refusal
 	version struct {

@@ -241,6 +241,11 @@ func (g *group) openIfDue(now time.Time) time.Time {
 	switch {
 	case !slices.ContainsFunc(g.attempts, g.isHopeful):
 		g.open(now, moving)
+	case moving && g.landedBadly() && g.opener().AllowHedge():
+		// A gateway that takes turns sends the very next stream elsewhere. After a
+		// wait, the probes in between could bring it round to the same member.
+		g.open(now, moving)
+		g.attempts[len(g.attempts)-1].immediate = true
 	case !moving || now.Before(g.hedgeAt):
 	case g.attempts[len(g.attempts)-1].Waiting() || !g.opener().AllowHedge():
 		g.hedgeAt = now.Add(firstHedge)
@@ -252,6 +257,14 @@ func (g *group) openIfDue(now time.Time) time.Time {
 		return g.hedgeAt
 	}
 	return time.Time{}
+}
+
+// landedBadly reports whether the newest replacement has answered from the very
+// member that is to be left, and is not itself a second try.
+func (g *group) landedBadly() bool {
+	a := g.attempts[len(g.attempts)-1]
+	same := func(other *attempt) bool { return other.suspect && other.memberID == a.memberID }
+	return g.isHopeful(a) && !a.immediate && a.memberID != 0 && a.session.revision < a.minRevision && slices.ContainsFunc(g.attempts, same)
 }
 
 func (g *group) open(now time.Time, moving bool) {
