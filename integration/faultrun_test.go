@@ -142,6 +142,7 @@ func scribble(ctx context.Context, kv clientv3.KV, written *atomic.Int64) {
 }
 
 func TestNoTwoClientsEverHoldOneLock(t *testing.T) {
+	cluster.Long(t)
 	skipBehindProxy(t, "acknowledges renewals that it made earlier")
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		ctx, stop := context.WithCancel(t.Context())

@@ -224,7 +224,8 @@ func TestClientsStartAndWriteWhileAMemberIsIsolated(t *testing.T) {
 	})
 }
 
-func TestADarkConnectionToTheOnlyEndpointIsReplaced(t *testing.T) {
+func TestAHalfOpenConnectionToTheOnlyEndpointIsReplaced(t *testing.T) {
+	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		watch := cli.Watch(t.Context(), "key")
@@ -287,6 +288,7 @@ func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
 }
 
 func TestClientIsBackSoonAfterALongOutage(t *testing.T) {
+	cluster.Long(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
 	cli := subject.Start(t, c.ClientConfig())
@@ -396,6 +398,7 @@ func TestAutoSyncFallsBackOnTheEndpointsGiven(t *testing.T) {
 }
 
 func TestASlowLinkIsNoFault(t *testing.T) {
+	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		if c.ClientConfig().Username != "" {
 			skipBehindProxy(t, "renews without the user's token")

@@ -101,6 +101,7 @@ func TestWatchOutlastsLoginsThatKeepMeetingALeaderChange(t *testing.T) {
 }
 
 func TestKeepAliveOnceWaitsForALeader(t *testing.T) {
+	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		skipBehindProxy(t, "renews with a clientv3 of its own, which gives up")
 		cli := subject.Start(t, c.ClientConfig())

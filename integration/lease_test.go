@@ -22,6 +22,7 @@ import (
 )
 
 func TestAFiveSecondLeaseSurvivesAnyOneBadMember(t *testing.T) {
+	cluster.Long(t)
 	needsMembers(t)
 	t.Parallel()
 	for _, f := range []fault{kill, freeze, isolate} {
@@ -179,6 +180,7 @@ func expectCause(t *testing.T, ctx context.Context, want ...error) {
 }
 
 func TestALeaseClosedForWantOfALeaderExpires(t *testing.T) {
+	cluster.Long(t)
 	needsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
@@ -203,6 +205,7 @@ func TestALeaseClosedForWantOfALeaderExpires(t *testing.T) {
 }
 
 func TestAChangeOfTokenCostsNoLease(t *testing.T) {
+	cluster.Long(t)
 	skipBehindProxy(t, "renews without the user's token")
 	t.Parallel()
 	run := func(name string, cfg cluster.Config, spoil func(*testing.T, *cluster.Fixture)) {

@@ -167,6 +167,7 @@ func TestRealFailuresEndAWatchAndNoOther(t *testing.T) {
 }
 
 func TestAQuietWatchSurvivesCompaction(t *testing.T) {
+	cluster.Long(t)
 	skipBehindProxy(t, "ignores progress requests")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()

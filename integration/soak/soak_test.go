@@ -34,6 +34,9 @@ func TestMain(m *testing.M) {
 }
 
 func TestSoak(t *testing.T) {
+	if *duration == 0 {
+		cluster.Long(t)
+	}
 	seed := *seed
 	if seed == 0 {
 		seed = rand.Uint64()
