@@ -22,6 +22,8 @@ const (
 const (
 	// abandonAfter ends the unanswered probes of a client that has gone idle.
 	abandonAfter = 30 * time.Second
+	// gatewayProbes is how many go to a gateway in a row, as each reaches one member.
+	gatewayProbes = 3
 	// rationFactor is how much longer probes are rationed than one was held up.
 	rationFactor = 20
 	// lossyFor is how long a gateway is distrusted after it has lost a probe.
@@ -98,6 +100,7 @@ type probes struct {
 
 	launched, waitLaunched time.Time
 	repeatDelay            time.Duration
+	owed                   int // probes still to send, whatever the others show
 	// rationedUntil is set when a probe was slow to leave, as behind a rate limiter.
 	// It then competes with real calls, so it is not sent just to be sure.
 	rationedUntil time.Time
@@ -247,6 +250,11 @@ func (s *step) launch(c *Conn) {
 		p.Kind = Identify
 	}
 	c.pending, c.launched = append(c.pending, p), s.now
+	if c.owed > 0 {
+		c.owed--
+	} else if s.searchGateway(c) {
+		c.owed = gatewayProbes - 1
+	}
 	c.Start = append(c.Start, p)
 	s.reached(s.now.Add(c.linkTimeout()))
 }
@@ -278,10 +286,12 @@ func (s *step) nextProbe(c *Conn) (due time.Time, wanted bool) {
 		return soon, s.active
 	case c.inDoubt() && c.launched.Before(c.doubted):
 		return s.now, true
-	case c.inDoubt(), c.Proved.Before(s.proofAfter), c.checked.Before(c.sampleAfter), c.newCount > 0:
+	case c.inDoubt(), c.Proved.Before(s.proofAfter), c.checked.Before(c.sampleAfter), c.newCount > 0, c.owed > 0:
 		return soon, s.active
 	case c.Tier != Good:
 		return after(c.checked, 1)
+	case s.searchGateway(c):
+		return after(c.checked, streamIntervals)
 	}
 	if c.Streams {
 		// Probes that arrive together share one round among the members, so clients
@@ -295,6 +305,12 @@ func (s *step) nextProbe(c *Conn) (due time.Time, wanted bool) {
 		}
 	}
 	return due, wanted
+}
+
+// searchGateway reports whether a late call may be on a bad member behind c,
+// which the success of other calls does not rule out.
+func (s *step) searchGateway(c *Conn) bool {
+	return c.gateway && !s.now.Before(c.lossyUntil) && s.late(c, c.OldestCall)
 }
 
 // starved reports whether the latest probe has not left the client.

@@ -3,9 +3,11 @@ package transport
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
@@ -200,4 +202,49 @@ func TestAnAuthFieldThatGetsItsTokenElsewhereRules(t *testing.T) {
 			r.t.Error(res.err)
 		}
 	}, withLogin)
+}
+
+func TestAReadThatAFollowerForwardedToAFailedLeaderIsSentAgain(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("a", func(m *member) { stick(m); slowCalls(7 * time.Second)(m) })
+		done := r.start(r.t.Context(), func(ctx context.Context, _ clientv3.KV) (*pb.ResponseHeader, error) {
+			_, err := r.cli.TimeToLive(ctx, 1)
+			return nil, err
+		}, time.Minute)
+		time.Sleep(time.Second)
+		r.set("a", heal)
+		if res := <-done; res.err != nil || res.took > 1500*time.Millisecond {
+			r.t.Errorf("after an election of 1 s, got %v after %v", res.err, res.took)
+		}
+		aMinute()
+	})
+}
+
+func TestReadsGetPastABadMemberBehindAGateway(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		var turn atomic.Int32
+		r.set("a", func(m *member) { m.gateway = true })
+		r.load(get, time.Second)
+		r.set("a", func(m *member) {
+			m.refuse = func(string, bool) error {
+				if turn.Add(1)%3 == 0 {
+					time.Sleep(30 * time.Second)
+				}
+				return nil
+			}
+		})
+		failed := 0
+		for i := range 100 {
+			// The first are for the client to find out.
+			if res := r.do(get, time.Second); res.err != nil && i >= 40 {
+				failed++
+			}
+		}
+		if failed > 5 {
+			r.t.Errorf("%d of 60 reads failed", failed)
+		}
+		r.set("a", heal)
+		aMinute()
+	})
 }

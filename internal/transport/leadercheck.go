@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -15,6 +16,14 @@ func (c *Client) QuorumRead(ctx context.Context) (*pb.ResponseHeader, error) {
 	const method = compat.MethodMemberList
 	req := &pb.MemberListRequest{Linearizable: true}
 	var resp pb.MemberListResponse
-	err := c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Kind: kindOf(method, req), RequireLeader: true}, method, req, &resp)
+	call := balancer.NewInternalCall(ctx)
+	err := c.invoke(call, balancer.Route{Kind: kindOf(method, req), RequireLeader: true}, method, req, &resp)
+	if conn := call.Conn(); err == nil && conn != nil {
+		if server := conn.Server.Load(); server != nil && strings.HasPrefix(server.Version, "3.4.") {
+			// It lists its members without asking a quorum.
+			p := &prober{c: c, conn: conn, route: balancer.Route{Only: conn, Anonymous: true, RequireLeader: true}}
+			return p.readQuorum(ctx)
+		}
+	}
 	return resp.Header, err
 }

@@ -62,6 +62,8 @@ type member struct {
 	stuck    bool          // whatever takes a quorum hangs
 	leader   bool          // it has one
 	delay    time.Duration // of each answer
+	// gateway gives each response another member ID.
+	gateway bool
 	// refuse, if set, may fail a call before anything else.
 	refuse func(method string, probe bool) error
 	// dials counts its connections, and those numbered below dark are half-open.
@@ -253,7 +255,10 @@ func (r *rig) serve(name string, s grpc.ServerStream) error {
 	r.mu.Lock()
 	r.seen = append(r.seen, call)
 	m := r.members[name]
-	now := *m
+	now, id := *m, uint64(name[0])
+	if now.gateway {
+		id += uint64(len(r.seen))
+	}
 	r.mu.Unlock()
 
 	stream.Sleep(ctx, now.delay)
@@ -284,7 +289,7 @@ func (r *rig) serve(name string, s grpc.ServerStream) error {
 		}
 	}
 	// Every response starts with a header.
-	err := s.SendMsg(&pb.PutResponse{Header: &pb.ResponseHeader{ClusterId: now.cluster, MemberId: uint64(name[0]), Revision: 1}})
+	err := s.SendMsg(&pb.PutResponse{Header: &pb.ResponseHeader{ClusterId: now.cluster, MemberId: id, Revision: 1}})
 	if call.method == "Watch" {
 		<-ctx.Done()
 	}

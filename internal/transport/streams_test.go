@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -114,4 +115,27 @@ func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
 			t.Errorf("ordersProgress(%q) = %t", version, got)
 		}
 	}
+}
+
+func TestAStreamThatWasRefusedForWantOfALeaderWaitsForOne(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.watch(r.t.Context(), "a")
+		r.set("abc", loseLeader)
+		time.Sleep(5 * time.Second)
+		req := stream.Request{Method: compat.MethodWatch, MaxBackoff: time.Second}
+		refused := r.c.NewAttempt(nil, req)
+		refused.Decide(rpctypes.ErrGRPCNoLeader)
+
+		opened := make(chan time.Time)
+		go func() {
+			_, _ = r.c.NewAttempt(refused, req).Open(r.t.Context())
+			opened <- time.Now()
+		}()
+		aMinute()
+		r.set("abc", heal)
+		elected := time.Now()
+		if after := (<-opened).Sub(elected); after < 0 || after > 200*time.Millisecond {
+			r.t.Errorf("it opened %v after the election", after)
+		}
+	})
 }

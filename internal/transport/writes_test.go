@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -12,6 +13,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func TestAWriteIsHeldUntilThereIsAQuorumAndSentOnce(t *testing.T) {
@@ -208,4 +211,29 @@ func TestWritesAreHardlyHeldWhenTheRoundTripGrows(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestProbesLeaveMostOfARateLimitToTheProgram(t *testing.T) {
+	var mu sync.Mutex
+	var free time.Time
+	limit := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		mu.Lock()
+		wait := max(time.Until(free), 0)
+		free = time.Now().Add(wait + time.Second)
+		mu.Unlock()
+		stream.Sleep(ctx, wait)
+		return invoke(ctx, method, req, reply, cc, opts...)
+	}
+	withRig(t, "abc", func(r *rig) {
+		probes := tally(r.during(func() {
+			for range 60 {
+				r.start(r.t.Context(), put, time.Minute)
+				time.Sleep(2 * time.Second)
+			}
+		}), true)
+		if len(probes) > 20 {
+			r.t.Errorf("probes took %d of 120 turns", len(probes))
+		}
+		aMinute()
+	}, intercept(limit))
 }
