@@ -18,6 +18,7 @@ func (m *Member) RestartAlone() error {
 	}
 	m.Kill()
 	m.fault(&m.stray)
+	m.cluster.forgetTokens() // etcd 3.4 waits for a token's index even with auth off
 	if err := os.Rename(m.dataDir(), m.dataDir()+".kept"); err != nil {
 		return err
 	}
