@@ -1,7 +1,7 @@
 package main
 
 // The doctor reads more kinds of input than etcdctl does. This file finds out
-// whether etcdctl would read the same, so that a healthy report does not vouch
+// whether etcdctl would read the same, so that a healthy report does not speak
 // for input that the next program fails on.
 
 import (

@@ -91,7 +91,7 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 func TestAReadLeavesAHalfOpenConnectionToTheOnlyEndpoint(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.load(get, time.Second)
-		r.set("a", func(m *member) { m.dark = m.dials })
+		r.set("a", func(m *member) { m.halfOpen = m.dials })
 		if res := r.do(get, time.Second); res.err != nil {
 			r.t.Error(res.err)
 		}

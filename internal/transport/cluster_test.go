@@ -76,7 +76,7 @@ func TestAShortSilenceDoesNotLeadToAnotherCluster(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.load(put, time.Second)
 		news := r.watch(r.t.Context(), "a")
-		r.set("a", func(m *member) { m.dark, m.cluster = m.dials, 2 })
+		r.set("a", func(m *member) { m.halfOpen, m.cluster = m.dials, 2 })
 		res := r.do(get, time.Second)
 		if r.c.pool.Cluster() != 1 {
 			r.t.Errorf("followed the stray after %v; the watch got %v", res.took, <-news)

@@ -66,8 +66,8 @@ type member struct {
 	gateway bool
 	// refuse, if set, may fail a call before anything else.
 	refuse func(method string, probe bool) error
-	// dials counts its connections, and those numbered below dark are half-open.
-	dials, dark int
+	// dials counts its connections, and those numbered below halfOpen are half-open.
+	dials, halfOpen int
 }
 
 type seenCall struct {
@@ -107,7 +107,7 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 			t.Fatal(err)
 		}
 		defer func() {
-			r.set(names, func(m *member) { m.frozen, m.dark = false, 0 })
+			r.set(names, func(m *member) { m.frozen, m.halfOpen = false, 0 })
 			_ = r.cli.Close()
 		}()
 		test(r)
@@ -220,7 +220,7 @@ func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
 	m.dials++
 	r.mu.Unlock()
 	conn, err := m.listener.DialContext(ctx)
-	c := &gatedConn{Conn: conn, r: r, open: func() bool { return !m.frozen && number >= m.dark }, closed: make(chan struct{})}
+	c := &gatedConn{Conn: conn, r: r, open: func() bool { return !m.frozen && number >= m.halfOpen }, closed: make(chan struct{})}
 	c.close = sync.OnceFunc(func() { close(c.closed) })
 	r.locked(func() { r.conns = append(r.conns, c) })
 	return c, err

@@ -98,7 +98,7 @@ func TestAConnectionIsReplacedOnlyByOneThatAnswers(t *testing.T) {
 		r.set("a", heal)
 		r.expectNews(news, time.Minute, nil)
 		r.set("a", func(m *member) {
-			if m.dark = m.dials; m.dials > 7 {
+			if m.halfOpen = m.dials; m.dials > 7 {
 				r.t.Errorf("a member that was frozen for a minute was dialed %d times", m.dials)
 			}
 		})
