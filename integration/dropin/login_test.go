@@ -42,6 +42,9 @@ func TestAPasswordDecidesWhoTheClientIs(t *testing.T) {
 }
 
 func TestAPasswordIsHarmlessBeforeAuthIsOnAndUsedAfterwards(t *testing.T) {
+	if cluster.ThroughGRPCProxy() {
+		t.Skip("grpc-proxy watches with the token that its own stream opened with")
+	}
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
 	cfg := c.ClientConfig()
