@@ -54,6 +54,13 @@ func interrupted(err error) bool {
 
 func leaseGone(err error) bool { return etcdx.Classify(err) == etcdx.ClassLeaseNotFound }
 
+// beyondRenewal reports whether err, from etcdx.LeaseContext, means that the lease
+// can never be renewed again. From a watch, ErrClusterChanged can also mean a
+// restore, which a lease may survive.
+func beyondRenewal(err error) bool {
+	return leaseGone(err) || errors.Is(err, etcdx.ErrClusterChanged)
+}
+
 // lostHold reports whether err means that a lease or its key can no longer be
 // relied on, which starting over can mend.
 func lostHold(err error) bool {

@@ -121,10 +121,13 @@ func (s *keySet) addDeletes(l *listing) {
 }
 
 // clusterChanged compares the headers of two quorum reads, one made after the
-// other. grpc-proxy leaves the cluster ID out of some.
+// other.
 func clusterChanged(before, after *pb.ResponseHeader) bool {
-	return after.Revision < before.Revision || before.ClusterId != 0 && after.ClusterId != 0 && before.ClusterId != after.ClusterId
+	return after.Revision < before.Revision || otherCluster(before.ClusterId, after.ClusterId)
 }
+
+// otherCluster compares two cluster IDs. grpc-proxy leaves some zero.
+func otherCluster(a, b uint64) bool { return a != 0 && b != 0 && a != b }
 
 // tooLarge reports whether a reply exceeded gRPC's limit on a message.
 func tooLarge(err error) bool {

@@ -161,6 +161,8 @@ func (f *follower) watch(ctx context.Context, l *listing) error {
 			return err
 		case len(resp.Events) == 0:
 			continue
+		case otherCluster(at.cluster, resp.Header.GetClusterId()):
+			return etcdx.ErrClusterChanged // between the listing and the watch
 		}
 		f.keys.apply(resp.Events)
 		// The header's revision can be ahead of the events while a watch catches up.

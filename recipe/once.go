@@ -240,7 +240,7 @@ func (o *Once) renew(l *lease) {
 			release()
 		}
 		o.lapses.Add(1)
-		if leaseGone(err) || sleep(o.ctx, o.c, pause.next()) != nil {
+		if beyondRenewal(err) || sleep(o.ctx, o.c, pause.next()) != nil {
 			return
 		}
 	}

@@ -44,6 +44,27 @@ func TestBadInputIsRefusedBeforeAnyCall(t *testing.T) {
 	}
 }
 
+// leftCluster is a lease client whose leases belong to a cluster that it has left.
+type leftCluster struct{ clientv3.Lease }
+
+func (leftCluster) KeepAlive(context.Context, clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	return nil, etcdx.ErrClusterChanged
+}
+
+// Each lapse costs the next commit a round trip.
+func TestOnceStopsRenewingALeaseOfAnotherCluster(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := clientv3.NewCtxClient(t.Context())
+		c.Lease = leftCluster{}
+		once := NewOnce(c, "receipts/")
+		defer time.AfterFunc(time.Minute, once.cancel).Stop()
+		once.renew(&lease{id: 1})
+		if n := once.lapses.Load(); n != 1 {
+			t.Errorf("there were %d lapses", n)
+		}
+	})
+}
+
 // script runs retry on a fake clock. Attempts are numbered from 1.
 func script(ctx context.Context, attempt func(ctx context.Context, nth int) error) (winner, attempts int, took time.Duration, err error) {
 	var count atomic.Int64

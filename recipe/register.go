@@ -137,6 +137,9 @@ func (r *Registration) hold(ctx context.Context) (err error) {
 	}
 	held, release, err := etcdx.LeaseContext(ctx, r.c, r.lease.id)
 	if err != nil {
+		if beyondRenewal(err) {
+			r.lease = nil
+		}
 		return err
 	}
 	defer release()

@@ -301,6 +301,26 @@ func TestListWatchFollowsAClusterRebuiltBeforeItsWatchOpened(t *testing.T) {
 	r.wantListing("PUT b", "DELETE a")
 }
 
+func TestListWatchAppliesNoEventOfAnotherClusterToItsListing(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{})
+	e.put(e.name+"a", "before")
+	cli := e.newClient()
+	// The watch hears from the new cluster before a probe does.
+	cli.setHook(func(ctx context.Context, req any, send func() error) error {
+		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && string(r.Key) == e.name {
+			<-ctx.Done()
+		}
+		return send()
+	})
+	r := e.newReader(e.ctx, cli, e.name)
+	r.next()
+	c.Rebuild()
+	e.put(e.name+"b", "after")
+	e.put(e.name+"c", "after")
+	e.eventually(func() error { _, err := cli.Get(e.ctx, "absent"); return err })
+	r.wantListing("PUT b", "PUT c", "DELETE a")
+}
+
 func TestListWatchKeepsWithinTheLimitOnAMessage(t *testing.T) {
 	e := onShared(t)
 	value := strings.Repeat("v", 10_000)

@@ -120,6 +120,14 @@ func TestRegisterPutsTheKeyIntoARestoredCluster(t *testing.T) {
 	e.awaitErr(reg, nil)
 }
 
+func TestRegisterPutsTheKeyIntoARebuiltCluster(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{})
+	reg := e.register(e.newClient(), e.name, "mine", longTTL)
+	c.Rebuild()
+	e.awaitValue(e.name, "mine")
+	e.awaitErr(reg, nil)
+}
+
 func TestRegisterPutsTheKeyBackWhenARestoreKeepsOnlyItsLease(t *testing.T) {
 	e, c := onOwn(t, cluster.Config{})
 	cli := e.newClient()
