@@ -34,6 +34,18 @@ func TestLeasesSurviveARoundTripOfOverHalfTheirTTL(t *testing.T) {
 	})
 }
 
+func TestANewLeaseSurvivesARoundTripOfOverHalfItsTTL(t *testing.T) {
+	cluster.Long(t)
+	skipBehindProxy(t, "adds a wait of its own to the round trip")
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		cli := subject.Start(t, c.ClientConfig())
+		hold(t.Context(), t, cli, 60) // so that the connection and the stream are open
+		eachFront(c, func(p *proxy.Proxy) { p.Delay(3100 * time.Millisecond / 2) })
+		_, lease := hold(t.Context(), t, cli, 6)
+		expectKept(t, time.Now().Add(6*time.Second), lease)
+	})
+}
+
 func TestAChannelClosesFirstAlthoughADeposedLeaderRenewsItsLease(t *testing.T) {
 	cluster.Long(t)
 	needsMembers(t)

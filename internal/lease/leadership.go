@@ -18,6 +18,8 @@ import (
 // nothing of those renewals. The times below hold for etcd's default election
 // timeout of 1 s.
 const (
+	// electionTimeout is about the least time from one leader's election to the next.
+	electionTimeout = time.Second
 	// leaderGrace is how long after a quorum read a renewal in the same term counts
 	// in full. No successor is elected for about an election timeout, and it then
 	// extends all leases by another.
@@ -59,17 +61,22 @@ type gap struct {
 	length time.Duration
 }
 
-func (p *leadership) term(n uint64, now time.Time) (t *term, succeeds bool) {
+func (t *term) lastSeen() time.Time { return latest(t.confirmed, t.lastAck) }
+
+// term returns term n. If that is new, it also returns the one that it follows.
+func (p *leadership) term(n uint64, now time.Time) (t, previous *term) {
 	if t := p.terms[n]; t != nil {
-		return t, false
+		return t, nil
 	}
-	maps.DeleteFunc(p.terms, func(_ uint64, t *term) bool { return now.Sub(latest(t.confirmed, t.lastAck)) > termRetention })
+	maps.DeleteFunc(p.terms, func(_ uint64, t *term) bool { return now.Sub(t.lastSeen()) > termRetention })
 	if p.terms == nil {
 		p.terms = make(map[uint64]*term)
 	}
-	t, succeeds = new(term), n > p.newest && p.terms[p.newest] != nil
-	p.terms[n], p.newest = t, max(p.newest, n)
-	return t, succeeds
+	if n > p.newest {
+		previous, p.newest = p.terms[p.newest], n
+	}
+	p.terms[n] = new(term)
+	return p.terms[n], previous
 }
 
 // confirm notes that a request that took a quorum was sent at sent, and was
@@ -96,9 +103,10 @@ func (p *leadership) confirmedStart(n uint64, sent time.Time) time.Time {
 // acknowledged notes an acknowledgement in term n, and returns when the TTL
 // starts. That is sent at the latest.
 func (p *leadership) acknowledged(n uint64, sent, now time.Time) time.Time {
-	t, succeeds := p.term(n, now)
-	if succeeds {
-		t.confirmed = sent // it has only just won its election
+	t, previous := p.term(n, now)
+	if previous != nil {
+		// This leader was elected since, so a successor takes another election.
+		t.confirmed = earliest(sent, previous.lastSeen().Add(electionTimeout))
 	}
 	// A deposed leader overstates a lease by no more than it was paused, and it
 	// acknowledges nothing while it is. This keeps leases while reads hang.
@@ -109,7 +117,7 @@ func (p *leadership) acknowledged(n uint64, sent, now time.Time) time.Time {
 // longestGap notes an acknowledgement, and returns the longest gap between two
 // that ended after since.
 func (t *term) longestGap(since, now time.Time) time.Duration {
-	g := gap{end: now, length: min(now.Sub(latest(t.lastAck, t.confirmed)), seconds(maxTTL))}
+	g := gap{end: now, length: min(now.Sub(t.lastSeen()), seconds(maxTTL))}
 	t.lastAck = now
 	t.gaps = append(slices.DeleteFunc(t.gaps, func(old gap) bool { return old.length <= g.length || old.end.Before(since) }), g)
 	return t.gaps[0].length

@@ -50,6 +50,24 @@ func TestADeposedLeadersAcknowledgementsDoNotKeepTheChannelOpen(t *testing.T) {
 	})
 }
 
+// Between two renewals, the client's member wins an election, is paused at once,
+// and is replaced. Its successor is elected after 2 s, and adds another to the TTL.
+func TestALeaderThatWasElectedAndDeposedBetweenRenewalsIsNotTrusted(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.at == 0:
+			return scriptedAnswer{ttl: 60}
+		case r.at < 22*time.Second:
+			return scriptedAnswer{ttl: 60, term: 2}
+		}
+		return scriptedAnswer{err: rpctypes.ErrGRPCNoLeader}
+	}, func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{after: never} }
+		s.grant(60)
+		s.expectClosed(s.hold(s.t.Context(), 60), 59*time.Second, 63*time.Second, ErrUncertain)
+	})
+}
+
 func TestAReadInALaterTermConfirmsNothing(t *testing.T) {
 	const wakes = 19 * time.Second
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
@@ -123,7 +141,7 @@ func TestWhereReadsAreRefusedAnAcknowledgementCountsInFull(t *testing.T) {
 }
 
 // Reads hang here, as they can on a client that still sends some to the old leader.
-func TestANewLeadersFirstAcknowledgementCountsInFull(t *testing.T) {
+func TestANewLeaderKeepsALeaseWithoutAQuorumRead(t *testing.T) {
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
 		switch {
 		case r.at == 0:

@@ -82,7 +82,7 @@ func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResp
 	if err != nil {
 		return nil, err
 	}
-	l.Registry.record(resp.ID, l.clusterOf(resp.ResponseHeader), sent, resp.TTL, time.Now())
+	l.Registry.recordGrant(resp.ID, l.clusterOf(resp.ResponseHeader), sent, resp.TTL, time.Now())
 	l.renewer.granted(resp.ResponseHeader, sent)
 	return resp, nil
 }

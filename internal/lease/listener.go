@@ -76,8 +76,8 @@ func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) (
 }
 
 func (r *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
-	validUntil, cluster := r.Registry.lookup(id)
-	l := &lease{id: id, cluster: cluster}
+	validUntil, known := r.Registry.lookup(id)
+	l := &lease{id: id, cluster: known.cluster}
 	r.leases[id] = l
 	if r.once {
 		l.interval = seconds(maxTTL)
@@ -87,10 +87,13 @@ func (r *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
 	r.Registry.add(r)
 	l.interval, l.deadline = firstInterval, now.Add(r.firstTimeout())
 	switch {
-	case validUntil.After(now.Add(timerStep)):
+	case validUntil.After(now.Add(timerStep + known.grantTook*5/4)):
 		l.deadline = earliest(l.deadline, validUntil)
 	case !validUntil.IsZero():
-		l.deadline, l.resolved = now.Add(expiredWait), make(chan struct{})
+		// If a renewal takes about as long as the Grant did, its answer comes too late
+		// for an open channel. It may still reach the server in time.
+		l.deadline = earliest(l.deadline, now.Add(max(expiredWait, 2*known.grantTook)))
+		l.interval, l.resolved = minInterval, make(chan struct{})
 	}
 	return l
 }
@@ -128,7 +131,7 @@ func (r *renewer) dropAll(why error) {
 	}
 }
 
-// resolve ends the wait for a lease whose time had run out.
+// resolve lets the KeepAlive calls that block on l return.
 func (l *lease) resolve() {
 	if l.resolved != nil {
 		close(l.resolved)

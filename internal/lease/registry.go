@@ -38,6 +38,7 @@ type Registry struct {
 type knownLease struct {
 	validUntil time.Duration // since origin, in a third of the memory of a time.Time
 	cluster    uint64
+	grantTook  time.Duration // zero once it has been renewed
 }
 
 // record notes that the server counts a lease's TTL from start or later. It
@@ -57,8 +58,19 @@ func (g *Registry) record(id clientv3.LeaseID, cluster uint64, start time.Time, 
 	if old, ok := g.known[id]; ok && !differ(old.cluster, cluster) && old.validUntil <= expiry(now, ttl).Sub(g.origin) {
 		validUntil = max(validUntil, old.validUntil)
 	}
-	g.known[id] = knownLease{validUntil, cluster}
+	g.known[id] = knownLease{validUntil: validUntil, cluster: cluster}
 	return g.origin.Add(validUntil)
+}
+
+// recordGrant is record for a Grant, and also notes its round trip.
+func (g *Registry) recordGrant(id clientv3.LeaseID, cluster uint64, sent time.Time, ttl int64, now time.Time) {
+	g.record(id, cluster, sent, ttl, now)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if l, ok := g.known[id]; ok {
+		l.grantTook = now.Sub(sent)
+		g.known[id] = l
+	}
 }
 
 // sweep copies the map, since one never shrinks.
@@ -73,13 +85,13 @@ func (g *Registry) sweep(now time.Time) {
 }
 
 // lookup returns what was recorded of the lease, or zeros.
-func (g *Registry) lookup(id clientv3.LeaseID) (validUntil time.Time, cluster uint64) {
+func (g *Registry) lookup(id clientv3.LeaseID) (validUntil time.Time, l knownLease) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if l, ok := g.known[id]; ok {
-		return g.origin.Add(l.validUntil), l.cluster
+		return g.origin.Add(l.validUntil), l
 	}
-	return time.Time{}, 0
+	return time.Time{}, knownLease{}
 }
 
 // forget drops a lease that is gone. Its deadline may be years away.

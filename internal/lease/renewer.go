@@ -49,7 +49,7 @@ type lease struct {
 	listeners []*listener
 	// deadline is when its listeners are told that it may be gone.
 	deadline time.Time
-	// resolved is set while KeepAlive blocks on a lease whose time had run out.
+	// resolved is set while KeepAlive blocks on a lease with no time left for an answer.
 	resolved chan struct{}
 	// interval is the time from an unanswered renewal to the next.
 	interval time.Duration

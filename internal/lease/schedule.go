@@ -118,6 +118,7 @@ func (r *renewer) extend(a ack, start, now time.Time) {
 		l.deadline = latest(l.deadline, validUntil)
 	}
 	if l.resolved != nil && validUntil.After(now) {
+		l.deadline = known // and no longer the limit on KeepAlive's wait
 		l.deliver(a.resp)
 		l.resolve()
 	}

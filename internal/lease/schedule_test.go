@@ -32,6 +32,32 @@ func TestLeasesOutlastARoundTripOfOverHalfTheirTTL(t *testing.T) {
 	}
 }
 
+func TestANewLeaseOutlastsARoundTripOfOverHalfItsTTL(t *testing.T) {
+	for _, ttl := range []int64{2, 3, 5, 7} {
+		for _, percent := range []time.Duration{48, 50, 55, 66} {
+			link := scriptedAnswer{ttl: ttl, roundTrip: seconds(ttl) * percent / 100}
+			t.Run(fmt.Sprintf("ttl=%d/%v", ttl, link.roundTrip), func(t *testing.T) {
+				scriptLeases(t, firstThen(link, link), func(s *leaseScript) {
+					s.read, s.grantRoundTrip = func(time.Duration) scriptedAnswer { return link }, link.roundTrip
+					s.grant(ttl)
+					h := s.hold(s.t.Context(), clientv3.LeaseID(ttl))
+					s.runFor(10 * seconds(ttl))
+					s.expectHeld(h)
+				})
+			})
+		}
+	}
+}
+
+func TestANewLeaseOnASlowLinkGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
+	scriptLeases(t, silent, func(s *leaseScript) {
+		s.grantRoundTrip = 3 * time.Second
+		s.grant(5)
+		h := s.hold(s.t.Context(), 5)
+		s.expectClosed(h, 0, min(s.now(), s.grantRoundTrip+s.firstTimeout()), ErrUncertain)
+	})
+}
+
 func TestALeaseOutlastsARoundTripThatGrowsToNearItsTTL(t *testing.T) {
 	link := func(at time.Duration) scriptedAnswer {
 		return scriptedAnswer{ttl: 5, roundTrip: min(at/10, 4200*time.Millisecond)}

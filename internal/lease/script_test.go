@@ -33,6 +33,8 @@ type leaseScript struct {
 	answer func(r scriptedRenewal) scriptedAnswer
 	// read decides on each quorum read. By default they are answered at once.
 	read func(at time.Duration) scriptedAnswer
+	// grantRoundTrip is how long a Grant takes.
+	grantRoundTrip time.Duration
 
 	mu      sync.Mutex
 	streams []*scriptedStream
@@ -104,8 +106,9 @@ func (c scriptedClient) QuorumRead(ctx context.Context) (*pb.ResponseHeader, err
 
 // TimedGrant grants the ID that equals the TTL, in the client's cluster.
 func (c scriptedClient) TimedGrant(_ context.Context, ttl int64) (*clientv3.LeaseGrantResponse, time.Time, error) {
-	header := scriptedAnswer{cluster: c.script.opener.Cluster().ID}.header()
-	return &clientv3.LeaseGrantResponse{ResponseHeader: header, ID: clientv3.LeaseID(ttl), TTL: ttl}, time.Now(), nil
+	header, sent := scriptedAnswer{cluster: c.script.opener.Cluster().ID}.header(), time.Now()
+	time.Sleep(c.script.grantRoundTrip)
+	return &clientv3.LeaseGrantResponse{ResponseHeader: header, ID: clientv3.LeaseID(ttl), TTL: ttl}, sent, nil
 }
 
 // granted records a Grant that was sent at the start.
