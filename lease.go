@@ -19,7 +19,8 @@ var ErrLeaseUncertain = lease.ErrUncertain
 //
 // A channel from its KeepAlive closes before the lease can expire: no later
 // than the TTL after the last acknowledged renewal was sent. If that time has
-// passed already, KeepAlive waits up to a second for a renewal before it returns.
+// passed already, or would before a first renewal could be answered, KeepAlive
+// waits for that renewal before it returns.
 func NewLease(c *clientv3.Client) clientv3.Lease {
 	return clientOf(c).newLease(c, false)
 }

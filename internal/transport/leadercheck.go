@@ -18,12 +18,15 @@ func (c *Client) QuorumRead(ctx context.Context) (*pb.ResponseHeader, error) {
 	var resp pb.MemberListResponse
 	call := balancer.NewInternalCall(ctx)
 	err := c.invoke(call, balancer.Route{Kind: kindOf(method, req), RequireLeader: true}, method, req, &resp)
-	if conn := call.Conn(); err == nil && conn != nil {
-		if server := conn.Server.Load(); server != nil && strings.HasPrefix(server.Version, "3.4.") {
-			// It lists its members without asking a quorum.
-			p := &prober{c: c, conn: conn, route: balancer.Route{Only: conn, Anonymous: true, RequireLeader: true}}
-			return p.readQuorum(ctx)
-		}
+	conn := call.Conn()
+	if conn == nil {
+		return resp.Header, err
+	}
+	// A refusal has no header, and etcd 3.4 lists its members without asking a quorum.
+	server := conn.Server.Load()
+	if refusedForAuth(err) || err == nil && server != nil && strings.HasPrefix(server.Version, "3.4.") {
+		p := &prober{c: c, conn: conn, route: balancer.Route{Only: conn, Anonymous: true, RequireLeader: true}}
+		return p.readQuorum(ctx)
 	}
 	return resp.Header, err
 }
