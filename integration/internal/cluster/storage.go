@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 )
 
@@ -87,7 +88,12 @@ func (m *Member) lockBackend() (release func(), err error) {
 	c := m.cluster
 	ctx, cancel := patiently()
 	defer cancel()
-	if _, err := m.client.Put(ctx, BallastKey, strings.Repeat("x", ballastSize)); err != nil {
+	// Each copy would stay in the log, which a member has to read when it restarts.
+	found, err := m.client.Get(ctx, BallastKey, clientv3.WithCountOnly())
+	if err == nil && found.Count == 0 {
+		_, err = m.client.Put(ctx, BallastKey, strings.Repeat("x", ballastSize))
+	}
+	if err != nil {
 		return nil, err
 	}
 
