@@ -22,7 +22,7 @@ var layers = [][]string{
 	{"internal/balancer"},
 	{"internal/stream"},
 	{"internal/event", "internal/errclass"},
-	{"internal/health", "internal/cause", "internal/compat", "internal/later"},
+	{"internal/health", "internal/cause", "internal/compat", "internal/later", "internal/retry"},
 }
 
 func layerOf(pkg string) int {
@@ -42,8 +42,8 @@ func objectionTo(pkg, path string) string {
 	switch {
 	case ours && layerOf(target) <= layerOf(pkg):
 		return "imports point down the layers"
-	case ours && pkg == "recipe" && target != ".":
-		return "recipes are built on the public API"
+	case ours && pkg == "recipe" && target != "." && target != "internal/retry":
+		return "recipes are built on the public API, and the one race and backoff"
 	case ours && isUnder(pkg, "internal/watch", "internal/lease") && isUnder(target, "internal/balancer"):
 		return "the engines know nothing of members"
 	case pkg != "internal/balancer" && isUnder(path, "google.golang.org/grpc/balancer"):
