@@ -196,8 +196,9 @@ func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
 			t.Errorf("report: %+v", report)
 		}
 		for addr, want := range map[string]string{"a": "Status Range Authenticate Status Alarm", "b": "Status Range Authenticate"} {
-			if p := members[addr]; strings.Join(p.calls, " ") != want || p.dials != 1 {
-				t.Errorf("%s got %v on %d connections, want %s on one", addr, p.calls, p.dials, want)
+			calls, dials := members[addr].calls(), members[addr].dials.Load()
+			if calls != want || dials != 1 {
+				t.Errorf("%s got %v on %d connections, want %s on one", addr, calls, dials, want)
 			}
 		}
 		if logs.Len() > 0 {

@@ -27,6 +27,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 const (
@@ -37,7 +38,7 @@ const (
 
 // startTLSStub returns a server for two names and an address, and a client
 // configuration that trusts it.
-func startTLSStub(t *testing.T, notAfter time.Time) (*stubServer, *tls.Config) {
+func startTLSStub(t *testing.T, notAfter time.Time) (*etcdtest.Server, *tls.Config) {
 	t.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
@@ -58,7 +59,7 @@ func startTLSStub(t *testing.T, notAfter time.Time) (*stubServer, *tls.Config) {
 	roots := x509.NewCertPool()
 	roots.AddCert(cert)
 	creds := credentials.NewServerTLSFromCert(&tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key})
-	return startStubServer(t, answerEmpty, grpc.Creds(creds)), &tls.Config{RootCAs: roots}
+	return etcdtest.Start(t, etcdtest.Succeed, grpc.Creds(creds)), &tls.Config{RootCAs: roots}
 }
 
 func checkText(t *testing.T, err error, want string) {
@@ -79,7 +80,7 @@ func TestNewNamesEachEndpointsOwnCauseInOrder(t *testing.T) {
 		case "etcd-0:2379":
 			return nil, errNoSuchHost
 		case "misnamed:2379":
-			return server.dial(ctx, addr)
+			return server.Dial(ctx, addr)
 		default:
 			return nil, errStubRefused
 		}
@@ -115,7 +116,7 @@ func TestNewDoesNotWaitOutACertificateThatIsRefused(t *testing.T) {
 	valid, trustValid := startTLSStub(t, time.Now().Add(time.Hour))
 	expired, trustExpired := startTLSStub(t, time.Date(2020, 2, 3, 4, 5, 6, 0, time.UTC))
 	for _, tc := range []struct {
-		server         *stubServer
+		server         *etcdtest.Server
 		trust          *tls.Config
 		endpoint, want string
 	}{
@@ -125,8 +126,8 @@ func TestNewDoesNotWaitOutACertificateThatIsRefused(t *testing.T) {
 	} {
 		for _, opt := range []etcdx.Option{nil, etcdx.WithPlainErrors()} {
 			for _, password := range []string{"", "secret"} {
-				cfg := dialOnly(tc.server.dial, tc.endpoint)
-				cfg.TLS, cfg.DialTimeout, cfg.Username, cfg.Password = tc.trust, ample, "app", password
+				cfg := dialOnly(tc.server.Dial, tc.endpoint)
+				cfg.TLS, cfg.DialTimeout, cfg.Username, cfg.Password = tc.trust, etcdtest.Ample, "app", password
 				err := mustFailNew(t, cfg, opt)
 				checkText(t, err, tlsHeading+tc.endpoint+": "+tc.want)
 				if _, ok := errors.AsType[*etcdx.DialError](err); !ok || errors.Is(err, context.DeadlineExceeded) {
@@ -147,10 +148,10 @@ func TestNewWaitsForOneEndpointAlthoughAnotherHasABadCertificate(t *testing.T) {
 		} else if badAttempts.Load() < 2 {
 			return nil, errStubRefused
 		}
-		return server.dial(ctx, addr)
+		return server.Dial(ctx, addr)
 	}, "misnamed:2379", "etcd-0:2379")
-	cfg.TLS, cfg.DialTimeout = trust, ample
-	if _, err := mustNew(t, cfg).Get(contextFor(t, ample), "k"); err != nil {
+	cfg.TLS, cfg.DialTimeout = trust, etcdtest.Ample
+	if _, err := mustNew(t, cfg).Get(etcdtest.Context(t, etcdtest.Ample), "k"); err != nil {
 		t.Error(err)
 	}
 }
@@ -175,11 +176,11 @@ func TestAFailedDialPointsOutASlipInTheEndpoint(t *testing.T) {
 }
 
 func TestNoEndpointIsRejectedBeforeItIsDialled(t *testing.T) {
-	server := startStubServer(t, answerEmpty)
+	server := etcdtest.Start(t, etcdtest.Succeed)
 	for _, endpoint := range []string{"etcd-0", "a:1,b:2", "tcp://etcd-0:2379", "pod/etcd-0", "::1"} {
-		cfg := dialOnly(server.dial, endpoint)
-		cfg.DialTimeout = ample
-		if _, err := mustNew(t, cfg).Get(contextFor(t, ample), "k"); err != nil {
+		cfg := dialOnly(server.Dial, endpoint)
+		cfg.DialTimeout = etcdtest.Ample
+		if _, err := mustNew(t, cfg).Get(etcdtest.Context(t, etcdtest.Ample), "k"); err != nil {
 			t.Errorf("%s: %v", endpoint, err)
 		}
 	}
@@ -190,7 +191,7 @@ func TestADialersStatusDoesNotEndTheWaitForAConnection(t *testing.T) {
 	cli := mustNew(t, dialOnly(func(context.Context, string) (net.Conn, error) {
 		return nil, status.Error(codes.PermissionDenied, "tunnel\nclosed")
 	}, "etcd-0:2379"))
-	_, err := cli.Put(contextFor(t, time.Second), "k", "v")
+	_, err := cli.Put(etcdtest.Context(t, time.Second), "k", "v")
 	checkText(t, err, timedOutHeading+`etcd-0:2379: rpc error: code = PermissionDenied desc = tunnel\nclosed`)
 	checkEverySpelling(t, err, answers{class: "unavailable", code: codes.Unavailable, transient: true})
 }
@@ -212,18 +213,18 @@ func TestACanceledCallStaysCanceledWithNoConnection(t *testing.T) {
 func TestACallThatWasSentBeforeTheConnectionBrokeMayHaveBeenApplied(t *testing.T) {
 	t.Parallel()
 	arrived := make(chan struct{}, 2)
-	server := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
+	server := etcdtest.Start(t, func(_ string, _ int, stream grpc.ServerStream) error {
 		arrived <- struct{}{}
 		<-stream.Context().Done()
 		return nil
 	})
-	cli := mustNew(t, server.config())
+	cli := mustNew(t, server.Config())
 	go func() {
 		<-arrived
 		<-arrived
-		server.stop()
+		server.Stop()
 	}()
-	ctx := contextFor(t, 2*time.Second)
+	ctx := etcdtest.Context(t, 2*time.Second)
 	errs := make(chan error)
 	go func() { _, err := cli.Put(ctx, "k", "v"); errs <- err }()
 	go func() { _, err := cli.Revoke(ctx, 1); errs <- err }() // which clientv3 resends
@@ -260,17 +261,17 @@ func TestReconnectsAreSpreadOutAndUnderTwoSecondsApart(t *testing.T) {
 
 func TestWaitReadyReturnsOnceAnEndpointComesUp(t *testing.T) {
 	t.Parallel()
-	server := startStubServer(t, answerEmpty)
+	server := etcdtest.Start(t, etcdtest.Succeed)
 	var up atomic.Bool
 	cli := mustNew(t, dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
 		if !up.Load() {
 			return nil, errStubRefused
 		}
-		return server.dial(ctx, addr)
+		return server.Dial(ctx, addr)
 	}, "etcd-0:2379"))
-	checkText(t, etcdx.WaitReady(contextFor(t, time.Second), cli), timedOutHeading+"etcd-0:2379: "+refusedText)
+	checkText(t, etcdx.WaitReady(etcdtest.Context(t, time.Second), cli), timedOutHeading+"etcd-0:2379: "+refusedText)
 	up.Store(true)
-	if err := etcdx.WaitReady(contextFor(t, ample), cli); err != nil {
+	if err := etcdx.WaitReady(etcdtest.Context(t, etcdtest.Ample), cli); err != nil {
 		t.Error(err)
 	}
 }
@@ -292,7 +293,7 @@ func TestWaitReadyEndsWhenTheClientIsClosed(t *testing.T) {
 			<-dialled
 			_ = cli.Close()
 		}()
-		ctx := contextFor(t, ample)
+		ctx := etcdtest.Context(t, etcdtest.Ample)
 		err = etcdx.WaitReady(ctx, cli)
 		if _, ok := errors.AsType[*etcdx.DialError](err); !ok || ctx.Err() != nil {
 			t.Fatalf("%s: got %T %v, with the context at %v", name, err, err, ctx.Err())

@@ -10,13 +10,14 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func ExampleLeaseContext() {
 	// This stand-in for etcd renews a lease once, and then finds it revoked.
-	server := newStubServer(renewOnlyOnce)
-	defer server.stop()
-	cli, err := etcdx.New(server.config())
+	server := etcdtest.New(renewOnlyOnce)
+	defer server.Stop()
+	cli, err := etcdx.New(server.Config())
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 const maxAttempts = 4
@@ -47,10 +48,10 @@ func leftToClient(method string, err error) bool {
 
 func ExampleSafeToRetry() {
 	// This stand-in for etcd has no leader for two requests.
-	server := newStubServer(failFirst(2, rpctypes.ErrGRPCNoLeader))
-	defer server.stop()
+	server := etcdtest.New(etcdtest.FailFirst(2, rpctypes.ErrGRPCNoLeader))
+	defer server.Stop()
 
-	cfg := server.config()
+	cfg := server.Config()
 	// Chain it: grpc.WithUnaryInterceptor would displace clientv3's own.
 	cfg.DialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(retrySafely)}
 	cli, err := etcdx.New(cfg)
@@ -61,7 +62,7 @@ func ExampleSafeToRetry() {
 
 	_, err = cli.Put(context.Background(), "greeting", "hello")
 	fmt.Println("error:", err)
-	fmt.Println("attempts:", server.count("/etcdserverpb.KV/Put"))
+	fmt.Println("attempts:", server.Count("/etcdserverpb.KV/Put"))
 	// Output:
 	// error: <nil>
 	// attempts: 3

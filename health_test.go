@@ -25,6 +25,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 const (
@@ -47,7 +48,7 @@ func refusingKV(err error) grpc.ServerOption {
 func deadlineOnCue(t *testing.T) (ctx context.Context, expire func()) {
 	cued := &cuedContext{context.Background(), make(chan struct{}), context.DeadlineExceeded}
 	expire = sync.OnceFunc(func() { close(cued.done) })
-	timer := time.AfterFunc(ample, expire)
+	timer := time.AfterFunc(etcdtest.Ample, expire)
 	t.Cleanup(func() { timer.Stop() })
 	return cued, expire
 }
@@ -55,8 +56,8 @@ func deadlineOnCue(t *testing.T) (ctx context.Context, expire func()) {
 // quorumErrorWith checks the quorum until the error holds text.
 func quorumErrorWith(t *testing.T, cli *clientv3.Client, text string) *etcdx.QuorumError {
 	t.Helper()
-	for deadline := time.Now().Add(ample); ; {
-		err := etcdx.CheckQuorum(contextFor(t, 100*time.Millisecond), cli)
+	for deadline := time.Now().Add(etcdtest.Ample); ; {
+		err := etcdx.CheckQuorum(etcdtest.Context(t, 100*time.Millisecond), cli)
 		if e, ok := errors.AsType[*etcdx.QuorumError](err); ok && strings.Contains(e.Error(), text) {
 			return e
 		}
@@ -69,8 +70,8 @@ func quorumErrorWith(t *testing.T, cli *clientv3.Client, text string) *etcdx.Quo
 // awaitState keeps cli in use until its first member is in this state.
 func awaitState(t *testing.T, cli *clientv3.Client, state etcdx.MemberState) (m etcdx.Member) {
 	t.Helper()
-	pollUntil(t, "the member is "+state.String(), func() bool {
-		_ = etcdx.CheckQuorum(contextFor(t, 100*time.Millisecond), cli)
+	etcdtest.Until(t, "the member is "+state.String(), func() bool {
+		_ = etcdx.CheckQuorum(etcdtest.Context(t, 100*time.Millisecond), cli)
 		m = etcdx.Members(cli)[0]
 		return m.State == state
 	})
@@ -106,13 +107,13 @@ func TestTheLabelsOfStatesAndEventsNeverChange(t *testing.T) {
 func TestMembersAndAQuorumErrorDescribeEachEndpointInOrder(t *testing.T) {
 	t.Parallel()
 	began := time.Now()
-	servers := map[string]*stubServer{
-		"leaderless:2379": startStubServer(t, answerEmpty, refusingKV(rpctypes.ErrGRPCNoLeader)),
-		"learner:2379":    startStubServer(t, answerEmpty, refusingKV(compat.ErrGRPCNotSupportedForLearner)),
+	servers := map[string]*etcdtest.Server{
+		"leaderless:2379": etcdtest.Start(t, etcdtest.Succeed, refusingKV(rpctypes.ErrGRPCNoLeader)),
+		"learner:2379":    etcdtest.Start(t, etcdtest.Succeed, refusingKV(compat.ErrGRPCNotSupportedForLearner)),
 	}
 	cli := mustNew(t, dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
 		if s := servers[addr]; s != nil {
-			return s.dial(ctx, addr)
+			return s.Dial(ctx, addr)
 		}
 		return nil, errStubRefused
 	}, "http://me:hunter2@down:2379", "leaderless:2379", "learner:2379"))
@@ -141,13 +142,13 @@ func TestOneMemberIsEnoughForCheckQuorumWhileOthersHang(t *testing.T) {
 		<-stream.Context().Done()
 		return nil
 	})
-	cfg := startStubServer(t, answerEmpty, hang).config()
-	cfg.Endpoints = append(cfg.Endpoints, startStubServer(t, answerEmpty, hang).addr, startStubServer(t, answerEmpty).addr)
+	cfg := etcdtest.Start(t, etcdtest.Succeed, hang).Config()
+	cfg.Endpoints = append(cfg.Endpoints, etcdtest.Start(t, etcdtest.Succeed, hang).Addr, etcdtest.Start(t, etcdtest.Succeed).Addr)
 	for name, cli := range map[string]*clientv3.Client{
 		"etcdx": mustNew(t, cfg), "no health": mustNew(t, cfg, etcdx.WithHealthInterval(0)), "clientv3": mustNewClientv3(t, cfg),
 	} {
 		for range 3 {
-			if err := etcdx.CheckQuorum(contextFor(t, ample), cli); err != nil {
+			if err := etcdx.CheckQuorum(etcdtest.Context(t, etcdtest.Ample), cli); err != nil {
 				t.Errorf("%s: %v", name, err)
 			}
 		}
@@ -157,7 +158,7 @@ func TestOneMemberIsEnoughForCheckQuorumWhileOthersHang(t *testing.T) {
 func TestCheckQuorumDoesNotTakeAGatewaysRefusalOrAnEarlierProbeForProof(t *testing.T) {
 	t.Parallel()
 	// The probes pass, and so the member counts as healthy.
-	cli := mustNew(t, startStubServer(t, failAlways(status.Error(codes.PermissionDenied, "not on the list"))).config())
+	cli := mustNew(t, etcdtest.Start(t, etcdtest.FailAlways(status.Error(codes.PermissionDenied, "not on the list"))).Config())
 	awaitState(t, cli, etcdx.MemberHealthy)
 	_ = quorumErrorWith(t, cli, "not on the list")
 }
@@ -173,7 +174,7 @@ func TestCheckQuorumEndsWithItsContextOrItsClient(t *testing.T) {
 
 	time.AfterFunc(50*time.Millisecond, func() { _ = cli.Close() })
 	for _, when := range []string{"during", "after"} {
-		err := etcdx.CheckQuorum(contextFor(t, ample), cli)
+		err := etcdx.CheckQuorum(etcdtest.Context(t, etcdtest.Ample), cli)
 		e, ok := errors.AsType[*etcdx.QuorumError](err)
 		if !ok || e.Members[0].Err == nil {
 			t.Fatalf("%s Close: got %v", when, err)
@@ -195,11 +196,11 @@ func TestAPlainClientGetsWhatCanBeKnown(t *testing.T) {
 
 func TestOnlyWithDeadlineCausesIsADeadlineWithNoQuorumExplained(t *testing.T) {
 	t.Parallel()
-	server := startStubServer(t, answerEmpty, refusingKV(rpctypes.ErrGRPCNoLeader))
+	server := etcdtest.Start(t, etcdtest.Succeed, refusingKV(rpctypes.ErrGRPCNoLeader))
 	heldWrite := func(opts ...etcdx.Option) error {
-		cli := mustNew(t, server.config(), opts...)
+		cli := mustNew(t, server.Config(), opts...)
 		awaitState(t, cli, etcdx.MemberNoLeader)
-		_, err := cli.Put(contextFor(t, 500*time.Millisecond), "key", "value")
+		_, err := cli.Put(etcdtest.Context(t, 500*time.Millisecond), "key", "value")
 		return err
 	}
 	checkQuorumError(t, heldWrite(etcdx.WithDeadlineCauses()), false)
@@ -238,9 +239,9 @@ func loseLeaderOnPut(answer func(context.Context) error) grpc.ServerOption {
 
 func TestAWriteThatWasUnansweredWhenTheQuorumWentMayHaveBeenApplied(t *testing.T) {
 	t.Parallel()
-	server := startStubServer(t, answerEmpty, loseLeaderOnPut(func(ctx context.Context) error { <-ctx.Done(); return nil }))
+	server := etcdtest.Start(t, etcdtest.Succeed, loseLeaderOnPut(func(ctx context.Context) error { <-ctx.Done(); return nil }))
 	ctx, expire := deadlineOnCue(t)
-	cli := mustNew(t, server.config(), etcdx.WithDeadlineCauses(), etcdx.WithObserver(func(e etcdx.Event) {
+	cli := mustNew(t, server.Config(), etcdx.WithDeadlineCauses(), etcdx.WithObserver(func(e etcdx.Event) {
 		if e.State == etcdx.MemberNoLeader {
 			expire()
 		}
@@ -251,7 +252,7 @@ func TestAWriteThatWasUnansweredWhenTheQuorumWentMayHaveBeenApplied(t *testing.T
 
 func TestAWriteThatWasRefusedUnreadAndAwaitsItsRetryWasNotApplied(t *testing.T) {
 	t.Parallel()
-	cfg := startStubServer(t, answerEmpty, loseLeaderOnPut(func(context.Context) error { return errProposalDropped })).config()
+	cfg := etcdtest.Start(t, etcdtest.Succeed, loseLeaderOnPut(func(context.Context) error { return errProposalDropped })).Config()
 	ctx, expire := deadlineOnCue(t)
 	var cli *clientv3.Client
 	recordLogs(&cfg)
@@ -273,7 +274,7 @@ func TestADeadlineThatPassedWithAQuorumStaysBare(t *testing.T) {
 	ctx, expire := deadlineOnCue(t)
 	// On a busy machine a probe can be overdue, and then no quorum is known. So none
 	// is due, and the call is not on its way for long enough to set one off.
-	cfg := startStubServer(t, answerEmpty).config()
+	cfg := etcdtest.Start(t, etcdtest.Succeed).Config()
 	answering(&cfg, putMethod, func() error { expire(); return errBareDeadline })
 	cli := mustNew(t, cfg, etcdx.WithDeadlineCauses(), etcdx.WithHealthInterval(time.Hour))
 	awaitState(t, cli, etcdx.MemberHealthy)
@@ -297,11 +298,11 @@ var errBareDeadline = status.FromContextError(context.DeadlineExceeded).Err()
 
 func TestTheServersOwnProposalTimeoutIsUnavailableAndIsNotResent(t *testing.T) {
 	t.Parallel()
-	for name, ctx := range map[string]context.Context{"a deadline": contextFor(t, ample), "no deadline": t.Context()} {
-		server := startStubServer(t, failFirst(1, errBareDeadline))
-		_, err := mustNew(t, server.config()).Put(ctx, "key", "value")
-		if !errors.Is(err, rpctypes.ErrTimeout) || server.count(putMethod) != 1 {
-			t.Fatalf("%s: got %v after %d attempts", name, err, server.count(putMethod))
+	for name, ctx := range map[string]context.Context{"a deadline": etcdtest.Context(t, etcdtest.Ample), "no deadline": t.Context()} {
+		server := etcdtest.Start(t, etcdtest.FailFirst(1, errBareDeadline))
+		_, err := mustNew(t, server.Config()).Put(ctx, "key", "value")
+		if !errors.Is(err, rpctypes.ErrTimeout) || server.Count(putMethod) != 1 {
+			t.Fatalf("%s: got %v after %d attempts", name, err, server.Count(putMethod))
 		}
 		checkEverySpelling(t, err, answers{class: "unavailable", code: codes.Unavailable, transient: true, maybeApplied: true})
 	}
@@ -310,9 +311,9 @@ func TestTheServersOwnProposalTimeoutIsUnavailableAndIsNotResent(t *testing.T) {
 func TestAnInterceptorsDeadlineIsNotTakenForTheServers(t *testing.T) {
 	t.Parallel()
 	for _, want := range []error{errBareDeadline, context.DeadlineExceeded} {
-		cfg, attempts := startStubServer(t, answerEmpty).config(), 0
+		cfg, attempts := etcdtest.Start(t, etcdtest.Succeed).Config(), 0
 		answering(&cfg, putMethod, func() error { attempts++; return want })
-		if _, err := mustNew(t, cfg).Put(contextFor(t, ample), "key", "value"); !identical(err, want) || attempts != 1 {
+		if _, err := mustNew(t, cfg).Put(etcdtest.Context(t, etcdtest.Ample), "key", "value"); !identical(err, want) || attempts != 1 {
 			t.Errorf("got %v after %d attempts, want %v after one", err, attempts, want)
 		}
 	}
@@ -320,12 +321,12 @@ func TestAnInterceptorsDeadlineIsNotTakenForTheServers(t *testing.T) {
 
 func TestRejectOldClusterFailsIfAnInterceptorKeepsTheVersionFromIt(t *testing.T) {
 	t.Parallel()
-	cfg := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
+	cfg := etcdtest.Start(t, func(_ string, _ int, stream grpc.ServerStream) error {
 		return stream.SendMsg(&pb.StatusResponse{Header: &pb.ResponseHeader{}, Version: "3.0.0"})
-	}).config()
+	}).Config()
 	cfg.RejectOldCluster = true
 	for _, want := range []error{context.DeadlineExceeded, context.Canceled} {
-		for _, cfg.DialTimeout = range []time.Duration{0, ample} {
+		for _, cfg.DialTimeout = range []time.Duration{0, etcdtest.Ample} {
 			cfg.DialOptions = nil
 			answering(&cfg, statusMethod, func() error { return want })
 			if err := mustFailNew(t, cfg); !errors.Is(err, want) {

@@ -23,6 +23,7 @@ var layers = [][]string{
 	{"internal/stream"},
 	{"internal/event", "internal/errclass"},
 	{"internal/health", "internal/cause", "internal/compat", "internal/later", "internal/retry"},
+	{"internal/etcdtest"},
 }
 
 func layerOf(pkg string) int {
@@ -42,6 +43,8 @@ func objectionTo(pkg, path string) string {
 	switch {
 	case ours && layerOf(target) <= layerOf(pkg):
 		return "imports point down the layers"
+	case ours && target == "internal/etcdtest" && pkg != "internal/stream/streamtest":
+		return "that package is for tests"
 	case ours && pkg == "recipe" && target != "." && target != "internal/retry":
 		return "recipes are built on the public API, and the one race and backoff"
 	case ours && isUnder(pkg, "internal/watch", "internal/lease") && isUnder(target, "internal/balancer"):

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // A clientMethod calls one method of a client, and returns how that failed.
@@ -126,10 +127,10 @@ func failureIn(results []reflect.Value) error {
 }
 
 func TestEveryMethodReturnsTheServersStatus(t *testing.T) {
-	cli := mustNew(t, startStubServer(t, failAlways(rpctypes.ErrGRPCPermissionDenied)).config())
+	cli := mustNew(t, etcdtest.Start(t, etcdtest.FailAlways(rpctypes.ErrGRPCPermissionDenied)).Config())
 	for name, call := range clientMethods(t) {
 		t.Run(name, func(t *testing.T) {
-			err := call(contextFor(t, ample), cli)
+			err := call(etcdtest.Context(t, etcdtest.Ample), cli)
 			switch {
 			case slices.Contains(methodsWithErrorsInResponses, name):
 				err = etcdx.Wrap(err)
@@ -142,9 +143,9 @@ func TestEveryMethodReturnsTheServersStatus(t *testing.T) {
 }
 
 func TestEveryMethodReturnsClientv3sOwnValueWithPlainErrors(t *testing.T) {
-	cli := mustNew(t, startStubServer(t, failAlways(rpctypes.ErrGRPCPermissionDenied)).config(), etcdx.WithPlainErrors())
+	cli := mustNew(t, etcdtest.Start(t, etcdtest.FailAlways(rpctypes.ErrGRPCPermissionDenied)).Config(), etcdx.WithPlainErrors())
 	for name, call := range clientMethods(t) {
-		err := call(contextFor(t, ample), cli)
+		err := call(etcdtest.Context(t, etcdtest.Ample), cli)
 		if name == methodWithGRPCErrors && reflect.TypeOf(err) == reflect.TypeOf(rpctypes.ErrGRPCPermissionDenied) {
 			err = rpctypes.Error(err)
 		}
@@ -182,14 +183,14 @@ func TestEveryMethodReturnsTheVerySameContextErrorWhileConnected(t *testing.T) {
 				t.Parallel()
 				ctx := &cuedContext{context.Background(), make(chan struct{}), want}
 				end := sync.OnceFunc(func() { close(ctx.done) })
-				server := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
+				server := etcdtest.Start(t, func(_ string, _ int, stream grpc.ServerStream) error {
 					end()
 					for stream.RecvMsg(new(pb.StatusRequest)) == nil {
 					}
 					<-stream.Context().Done()
 					return nil
 				})
-				if err := call(ctx, mustNew(t, server.config())); !identical(err, want) {
+				if err := call(ctx, mustNew(t, server.Config())); !identical(err, want) {
 					t.Errorf("got %T %v", err, err)
 				}
 			})
@@ -200,7 +201,7 @@ func TestEveryMethodReturnsTheVerySameContextErrorWhileConnected(t *testing.T) {
 // timeOutEveryMethod calls them all at once on a client that cannot connect.
 func timeOutEveryMethod(t *testing.T, check func(name string, err error), opts ...etcdx.Option) {
 	cli := mustNew(t, dialOnly(refuseDial, "etcd-0:2379"), opts...)
-	ctx := contextFor(t, 2*time.Second)
+	ctx := etcdtest.Context(t, 2*time.Second)
 	var wg sync.WaitGroup
 	for name, call := range clientMethods(t) {
 		if name != "Watcher.Watch" {

@@ -22,6 +22,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 type recordedLogs struct{ *observer.ObservedLogs }
@@ -65,10 +66,10 @@ func TestNewRefusesWhatClientv3Refuses(t *testing.T) {
 }
 
 func TestBlanksAndEmptyEndpointsAreIgnored(t *testing.T) {
-	server := startStubServer(t, answerEmpty)
-	cfg := server.config()
-	cfg.Endpoints = []string{"", " " + server.addr + "\n", "\t"}
-	if got := mustNew(t, cfg).Endpoints(); !slices.Equal(got, []string{server.addr}) {
+	server := etcdtest.Start(t, etcdtest.Succeed)
+	cfg := server.Config()
+	cfg.Endpoints = []string{"", " " + server.Addr + "\n", "\t"}
+	if got := mustNew(t, cfg).Endpoints(); !slices.Equal(got, []string{server.Addr}) {
 		t.Errorf("the endpoints are %q", got)
 	}
 	cfg.Endpoints = []string{"", " "}
@@ -79,16 +80,16 @@ func TestBlanksAndEmptyEndpointsAreIgnored(t *testing.T) {
 
 func TestEveryConstructorGivesErrorsAStatus(t *testing.T) {
 	t.Setenv("ETCD_CLIENT_DEBUG", "error")
-	server := startStubServer(t, failAlways(rpctypes.ErrGRPCCompacted))
+	server := etcdtest.Start(t, etcdtest.FailAlways(rpctypes.ErrGRPCCompacted))
 	for _, construct := range []func() (*clientv3.Client, error){
-		func() (*clientv3.Client, error) { return etcdx.NewFromURL("http://" + server.addr) },
-		func() (*clientv3.Client, error) { return etcdx.NewFromURLs([]string{server.addr, server.addr}) },
+		func() (*clientv3.Client, error) { return etcdx.NewFromURL("http://" + server.Addr) },
+		func() (*clientv3.Client, error) { return etcdx.NewFromURLs([]string{server.Addr, server.Addr}) },
 	} {
 		cli, err := construct()
 		if err != nil {
 			t.Fatal(err)
 		}
-		_, err = cli.Get(contextFor(t, ample), "k")
+		_, err = cli.Get(etcdtest.Context(t, etcdtest.Ample), "k")
 		checkCarriesStatus(t, err, etcdErrorOf(rpctypes.ErrCompacted))
 		if err := cli.Close(); err != nil {
 			t.Error(err)
@@ -108,11 +109,11 @@ func TestNewWaitsForAConnectionOnlyWithADialTimeoutAndNoLazyDial(t *testing.T) {
 	if got, want := idle(mustNew(t, cfg)), idle(plain); got != want {
 		t.Errorf("with no DialTimeout, idle is %t, and with clientv3 %t", got, want)
 	}
-	cfg.DialTimeout = ample
+	cfg.DialTimeout = etcdtest.Ample
 	if got, want := idle(mustNew(t, cfg, etcdx.WithLazyDial())), idle(plain); got != want {
 		t.Errorf("with WithLazyDial, idle is %t, and with clientv3 %t", got, want)
 	}
-	cfg.DialOptions = dialOnly(startStubServer(t, answerEmpty).dial).DialOptions
+	cfg.DialOptions = dialOnly(etcdtest.Start(t, etcdtest.Succeed).Dial).DialOptions
 	if state := mustNew(t, cfg).ActiveConnection().GetState(); state != connectivity.Ready {
 		t.Errorf("New returned with the connection %v", state)
 	}
@@ -125,28 +126,28 @@ func TestCancelingTheConfigsContextEndsNew(t *testing.T) {
 			cancel()
 			return nil, errStubRefused
 		}, "etcd-0:2379")
-		cfg.Context, cfg.DialTimeout, cfg.Username, cfg.Password = ctx, ample, "app", password
+		cfg.Context, cfg.DialTimeout, cfg.Username, cfg.Password = ctx, etcdtest.Ample, "app", password
 		if err := mustFailNew(t, cfg); !identical(err, context.Canceled) {
 			t.Errorf("with the password %q: got %T %v", password, err, err)
 		}
 	}
 }
 
-func loginConfig(server *stubServer) clientv3.Config {
-	cfg := server.config()
+func loginConfig(server *etcdtest.Server) clientv3.Config {
+	cfg := server.Config()
 	cfg.Username, cfg.Password = "app", "secret"
 	return cfg
 }
 
 func TestNewWaitsOutALeaderChangeDuringLoginAndLogsNoRetry(t *testing.T) {
 	for _, failure := range []error{rpctypes.ErrGRPCLeaderChanged, rpctypes.ErrGRPCNoLeader, rpctypes.ErrGRPCTimeoutDueToLeaderFail} {
-		for _, timeout := range []time.Duration{0, ample} {
-			server := startStubServer(t, failFirst(3, failure))
+		for _, timeout := range []time.Duration{0, etcdtest.Ample} {
+			server := etcdtest.Start(t, etcdtest.FailFirst(3, failure))
 			cfg := loginConfig(server)
 			cfg.DialTimeout = timeout
 			logs := recordLogs(&cfg)
 			mustNew(t, cfg)
-			if n := server.count(compat.MethodAuthenticate); n != 4 {
+			if n := server.Count(compat.MethodAuthenticate); n != 4 {
 				t.Errorf("%v: %d logins, want 4", failure, n)
 			}
 			if warnings := logs.FilterLevelExact(zap.WarnLevel).All(); len(warnings) > 1 {
@@ -158,7 +159,7 @@ func TestNewWaitsOutALeaderChangeDuringLoginAndLogsNoRetry(t *testing.T) {
 
 func TestALoginThatTimesOutSaysWhatItWaitedFor(t *testing.T) {
 	t.Parallel()
-	cfg := loginConfig(startStubServer(t, failAlways(rpctypes.ErrGRPCNoLeader)))
+	cfg := loginConfig(etcdtest.Start(t, etcdtest.FailAlways(rpctypes.ErrGRPCNoLeader)))
 	cfg.DialTimeout = 2 * time.Second
 	err := mustFailNew(t, cfg)
 	checkText(t, err, "etcdx: logging in: context deadline exceeded, after: etcdserver: no leader")
@@ -168,9 +169,9 @@ func TestALoginThatTimesOutSaysWhatItWaitedFor(t *testing.T) {
 }
 
 func TestNewTriesAWrongPasswordOnce(t *testing.T) {
-	server := startStubServer(t, failAlways(rpctypes.ErrGRPCAuthFailed))
+	server := etcdtest.Start(t, etcdtest.FailAlways(rpctypes.ErrGRPCAuthFailed))
 	checkCarriesStatus(t, mustFailNew(t, loginConfig(server)), etcdErrorOf(rpctypes.ErrAuthFailed))
-	if n := server.count(compat.MethodAuthenticate); n != 1 {
+	if n := server.Count(compat.MethodAuthenticate); n != 1 {
 		t.Errorf("%d logins", n)
 	}
 	if err := mustFailNew(t, loginConfig(server), etcdx.WithPlainErrors()); !identical(err, rpctypes.ErrAuthFailed) {
@@ -180,9 +181,9 @@ func TestNewTriesAWrongPasswordOnce(t *testing.T) {
 
 func TestRejectOldClusterAgreesWithClientv3(t *testing.T) {
 	for _, version := range []string{"3.3.27", "3.4.0-rc.1", "3.4.40", "3.5.99", "3.6.0-rc.1", "3.6.0", "3.7.4", "4.0.0", "nonsense", "3.x", "3.9"} {
-		cfg := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
+		cfg := etcdtest.Start(t, func(_ string, _ int, stream grpc.ServerStream) error {
 			return stream.SendMsg(&pb.StatusResponse{Version: version})
-		}).config()
+		}).Config()
 		cfg.RejectOldCluster = true
 		outcome := func(cli *clientv3.Client, err error) string {
 			if err == nil {
@@ -198,18 +199,18 @@ func TestRejectOldClusterAgreesWithClientv3(t *testing.T) {
 
 func TestAnOutageIsLoggedWhenItBeginsAndEndsAndNotOnEachRetry(t *testing.T) {
 	t.Parallel()
-	server := startStubServer(t, answerEmpty)
+	server := etcdtest.Start(t, etcdtest.Succeed)
 	var attempts atomic.Int32
 	cfg := dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
 		if attempts.Add(1) <= 4 {
 			return nil, errStubRefused
 		}
-		return server.dial(ctx, addr)
+		return server.Dial(ctx, addr)
 	}, "etcd-0:2379")
-	cfg.DialTimeout = ample
+	cfg.DialTimeout = etcdtest.Ample
 	logs := recordLogs(&cfg)
 	cli := mustNew(t, cfg)
-	pollUntil(t, "the return is logged", func() bool { return logs.FilterMessageSnippet("back").Len() > 0 })
+	etcdtest.Until(t, "the return is logged", func() bool { return logs.FilterMessageSnippet("back").Len() > 0 })
 	if err := cli.Close(); err != nil {
 		t.Error(err)
 	}
@@ -224,16 +225,16 @@ func TestAnOutageIsLoggedWhenItBeginsAndEndsAndNotOnEachRetry(t *testing.T) {
 
 func TestAFailingAutoSyncIsLoggedWhenItBeginsAndEnds(t *testing.T) {
 	t.Parallel()
-	cfg := dialOnly(startStubServer(t, func(_ string, nth int, stream grpc.ServerStream) error {
+	cfg := dialOnly(etcdtest.Start(t, func(_ string, nth int, stream grpc.ServerStream) error {
 		if nth <= 4 {
 			return rpctypes.ErrGRPCPermissionDenied
 		}
 		return stream.SendMsg(&pb.MemberListResponse{Members: []*pb.Member{{Name: "m", ClientURLs: []string{"etcd-0:2379"}}}})
-	}).dial, "etcd-0:2379")
+	}).Dial, "etcd-0:2379")
 	cfg.AutoSyncInterval = time.Millisecond
 	logs := recordLogs(&cfg)
 	mustNew(t, cfg)
-	pollUntil(t, "the recovery is logged", func() bool { return logs.FilterMessageSnippet("works again").Len() > 0 })
+	etcdtest.Until(t, "the recovery is logged", func() bool { return logs.FilterMessageSnippet("works again").Len() > 0 })
 	want := []string{
 		"warn etcdx: auto-sync keeps the current endpoints map[error:etcdserver: permission denied]",
 		"info etcdx: auto-sync works again map[]",
@@ -244,7 +245,7 @@ func TestAFailingAutoSyncIsLoggedWhenItBeginsAndEnds(t *testing.T) {
 }
 
 func TestEveryMethodFailsAfterClose(t *testing.T) {
-	cfg := startStubServer(t, answerEmpty).config()
+	cfg := etcdtest.Start(t, etcdtest.Succeed).Config()
 	cfg.MaxUnaryRetries = 1 // clientv3 retries a read even on a closed connection
 	cli := mustNew(t, cfg)
 	if err := cli.Close(); err != nil {
@@ -256,7 +257,7 @@ func TestEveryMethodFailsAfterClose(t *testing.T) {
 		if slices.Contains(perEndpoint, name) || name == "Watcher.Watch" {
 			continue
 		}
-		if err := call(contextFor(t, ample), cli); etcdx.Classify(err) != etcdx.ClassClosed || !clientv3.IsConnCanceled(err) {
+		if err := call(etcdtest.Context(t, etcdtest.Ample), cli); etcdx.Classify(err) != etcdx.ClassClosed || !clientv3.IsConnCanceled(err) {
 			t.Errorf("%s returned %T %v, of class %v", name, err, err, etcdx.Classify(err))
 		}
 	}

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 var errProposalDropped = status.Error(codes.Unknown, "raft proposal dropped")
@@ -37,7 +38,7 @@ func (r *recordedEvents) add(e etcdx.Event) {
 // await returns the events of a kind, once there are at least n.
 func (r *recordedEvents) await(t *testing.T, kind etcdx.EventKind, n int) (found []etcdx.Event) {
 	t.Helper()
-	pollUntil(t, fmt.Sprintf("there are %d events of the kind %v", n, kind), func() bool {
+	etcdtest.Until(t, fmt.Sprintf("there are %d events of the kind %v", n, kind), func() bool {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		found = slices.DeleteFunc(slices.Clone(r.events), func(e etcdx.Event) bool { return e.Kind != kind })
@@ -51,7 +52,7 @@ func TestAnObserverThatBlocksHoldsNothingUpAndIsToldOfDrops(t *testing.T) {
 	// Each write is sent twice, which is one event.
 	const writes = 1100
 	var refused sync.Map
-	server := startStubServer(t, func(method string, nth int, stream grpc.ServerStream) error {
+	server := etcdtest.Start(t, func(method string, nth int, stream grpc.ServerStream) error {
 		var req pb.PutRequest
 		if err := stream.RecvMsg(&req); err != nil {
 			return err
@@ -59,17 +60,17 @@ func TestAnObserverThatBlocksHoldsNothingUpAndIsToldOfDrops(t *testing.T) {
 		if _, again := refused.LoadOrStore(string(req.Key), true); !again {
 			return errProposalDropped
 		}
-		return answerEmpty(method, nth, stream)
+		return etcdtest.Succeed(method, nth, stream)
 	})
 	var events recordedEvents
 	gate := make(chan struct{})
-	cli := mustNew(t, server.config(), etcdx.WithObserver(func(e etcdx.Event) { <-gate; events.add(e) }))
+	cli := mustNew(t, server.Config(), etcdx.WithObserver(func(e etcdx.Event) { <-gate; events.add(e) }))
 
 	var wg sync.WaitGroup
 	for first := range 50 {
 		wg.Go(func() {
 			for i := first; i < writes; i += 50 {
-				if _, err := cli.Put(contextFor(t, ample), fmt.Sprint(i), ""); err != nil {
+				if _, err := cli.Put(etcdtest.Context(t, etcdtest.Ample), fmt.Sprint(i), ""); err != nil {
 					t.Error(err)
 				}
 			}
@@ -90,11 +91,11 @@ func TestAnObserverThatBlocksHoldsNothingUpAndIsToldOfDrops(t *testing.T) {
 
 func TestTheObserverAndTheLogHearOfTheSameRetriesInOrder(t *testing.T) {
 	t.Parallel()
-	server := startStubServer(t, failFirst(1, errProposalDropped))
-	cfg := server.config()
+	server := etcdtest.Start(t, etcdtest.FailFirst(1, errProposalDropped))
+	cfg := server.Config()
 	logs := recordLogs(&cfg)
 	var events recordedEvents
-	cli, ctx := mustNew(t, cfg, etcdx.WithObserver(events.add)), contextFor(t, ample)
+	cli, ctx := mustNew(t, cfg, etcdx.WithObserver(events.add)), etcdtest.Context(t, etcdtest.Ample)
 	_, putErr := cli.Put(ctx, "key", "value")
 	_, deleteErr := cli.Delete(ctx, "key")
 	if err := errors.Join(putErr, deleteErr); err != nil {
@@ -107,8 +108,8 @@ func TestTheObserverAndTheLogHearOfTheSameRetriesInOrder(t *testing.T) {
 	}
 	for i, method := range []string{putMethod, "/etcdserverpb.KV/DeleteRange"} {
 		e, line := retries[i], lines[i].ContextMap()
-		if e.Method != method || e.Endpoint != server.addr || !etcdx.IsLeaderChange(e.Err) ||
-			line["method"] != method || line["endpoint"] != server.addr || line["error"] != e.Err.Error() {
+		if e.Method != method || e.Endpoint != server.Addr || !etcdx.IsLeaderChange(e.Err) ||
+			line["method"] != method || line["endpoint"] != server.Addr || line["error"] != e.Err.Error() {
 			t.Errorf("retry %d is %+v, and in the log %v", i, e, line)
 		}
 	}
@@ -116,17 +117,17 @@ func TestTheObserverAndTheLogHearOfTheSameRetriesInOrder(t *testing.T) {
 
 func TestANilObserverIsNone(t *testing.T) {
 	t.Parallel()
-	cli := mustNew(t, startStubServer(t, failFirst(1, errProposalDropped)).config(), etcdx.WithObserver(nil))
-	if _, err := cli.Put(contextFor(t, ample), "key", "value"); err != nil {
+	cli := mustNew(t, etcdtest.Start(t, etcdtest.FailFirst(1, errProposalDropped)).Config(), etcdx.WithObserver(nil))
+	if _, err := cli.Put(etcdtest.Context(t, etcdtest.Ample), "key", "value"); err != nil {
 		t.Error(err)
 	}
 }
 
 // This counts all goroutines' allocations, so it must not be parallel.
 func TestACallAllocatesNothingForEvents(t *testing.T) {
-	cfg := startStubServer(t, answerEmpty).config()
+	cfg := etcdtest.Start(t, etcdtest.Succeed).Config()
 	answering(&cfg, putMethod, func() error { return nil }) // so that gRPC and the server do not count
-	ctx := contextFor(t, ample)
+	ctx := etcdtest.Context(t, etcdtest.Ample)
 	allocations := func(cli *clientv3.Client) float64 {
 		// The fewest count, since probes add some, and under -race so does sync.Pool.
 		fewest := math.Inf(1)
@@ -149,7 +150,7 @@ func TestACallAllocatesNothingForEvents(t *testing.T) {
 // The first error is that of a call.
 func reportsOf(t *testing.T, password, message string) (errs []error, lines []string) {
 	t.Helper()
-	server := startStubServer(t, func(_ string, _ int, stream grpc.ServerStream) error {
+	server := etcdtest.Start(t, func(_ string, _ int, stream grpc.ServerStream) error {
 		return stream.SendMsg(&pb.AuthenticateResponse{Header: &pb.ResponseHeader{}, Token: issuedToken})
 	}, refusingKV(status.Error(codes.Unavailable, message)))
 	cfg := loginConfig(server)
@@ -158,10 +159,10 @@ func reportsOf(t *testing.T, password, message string) (errs []error, lines []st
 	var events recordedEvents
 	cli := mustNew(t, cfg, etcdx.WithObserver(events.add))
 
-	_, err := cli.Txn(contextFor(t, ample)).Then(clientv3.OpGet("key")).Commit()
+	_, err := cli.Txn(etcdtest.Context(t, etcdtest.Ample)).Then(clientv3.OpGet("key")).Commit()
 	errs = append(errs, err, events.await(t, etcdx.EventCallRetried, 1)[0].Err)
 	var failed *etcdx.QuorumError
-	pollUntil(t, "the member is unresponsive with the gateway's error", func() bool {
+	etcdtest.Until(t, "the member is unresponsive with the gateway's error", func() bool {
 		failed = quorumErrorWith(t, cli, "rpc error")
 		return failed.Members[0].State == etcdx.MemberUnresponsive
 	})
@@ -205,7 +206,7 @@ func TestSecretsThatAGatewayRepeatsAreHidden(t *testing.T) {
 
 func TestAPasswordThatAGatewayRepeatsIsNotInNewsError(t *testing.T) {
 	t.Parallel()
-	cfg := loginConfig(startStubServer(t, failAlways(status.Error(codes.PermissionDenied, "refused app/secret"))))
+	cfg := loginConfig(etcdtest.Start(t, etcdtest.FailAlways(status.Error(codes.PermissionDenied, "refused app/secret"))))
 	for _, opt := range []etcdx.Option{nil, etcdx.WithPlainErrors()} {
 		err := mustFailNew(t, cfg, opt)
 		checkText(t, err, "rpc error: code = PermissionDenied desc = refused app/xxxxx")
@@ -220,17 +221,17 @@ func TestAPasswordThatIsAnOrdinaryWordChangesNoMessage(t *testing.T) {
 	for _, password := range []string{"a", "etcd", "leader", "connection"} {
 		t.Run(password, func(t *testing.T) {
 			t.Parallel()
-			server := startStubServer(t, answerEmpty, refusingKV(rpctypes.ErrGRPCNoLeader))
+			server := etcdtest.Start(t, etcdtest.Succeed, refusingKV(rpctypes.ErrGRPCNoLeader))
 			cfg := loginConfig(server)
 			cfg.Password = password
 			cli := mustNew(t, cfg)
-			_, err := cli.Put(clientv3.WithRequireLeader(contextFor(t, ample)), "key", "value")
+			_, err := cli.Put(clientv3.WithRequireLeader(etcdtest.Context(t, etcdtest.Ample)), "key", "value")
 			checkText(t, err, rpctypes.ErrNoLeader.Error())
 			if m := awaitState(t, cli, etcdx.MemberNoLeader); !errors.Is(m.Err, rpctypes.ErrNoLeader) {
 				t.Errorf("got %v", m.Err)
 			}
 
-			server.stop()
+			server.Stop()
 			if m := quorumErrorWith(t, cli, refusedText).Members[0]; !errors.Is(m.Err, syscall.ECONNREFUSED) {
 				t.Errorf("%v does not match its cause", m.Err)
 			}

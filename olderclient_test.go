@@ -18,6 +18,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // These tests are about what clientv3 does only before 3.7: it connects inside
@@ -42,7 +43,7 @@ func TestNewGivesTheCauseAlthoughTheDialBlocks(t *testing.T) {
 }
 
 func TestWithNoDialTimeoutADialBlocksIfClientv3sDoes(t *testing.T) {
-	cfg := blocking(startStubServer(t, answerEmpty).config())
+	cfg := blocking(etcdtest.Start(t, etcdtest.Succeed).Config())
 	cfg.DialTimeout = 0
 	plain, err := clientv3.New(cfg)
 	if err != nil {
@@ -54,7 +55,7 @@ func TestWithNoDialTimeoutADialBlocksIfClientv3sDoes(t *testing.T) {
 		t.Errorf("the connection is %v, and clientv3's %v", got, want)
 	}
 	// The first probe began before New had a connection to send it on.
-	if err := etcdx.CheckQuorum(contextFor(t, ample), cli); err != nil {
+	if err := etcdx.CheckQuorum(etcdtest.Context(t, etcdtest.Ample), cli); err != nil {
 		t.Error(err)
 	}
 }
@@ -62,15 +63,15 @@ func TestWithNoDialTimeoutADialBlocksIfClientv3sDoes(t *testing.T) {
 func TestDiagnoseDialsEachEndpointOnceAlthoughTheDialBlocks(t *testing.T) {
 	var mu sync.Mutex
 	dials := make(map[string]int)
-	server := startStubServer(t, answerEmpty)
+	server := etcdtest.Start(t, etcdtest.Succeed)
 	cfg := blocking(dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
 		mu.Lock()
 		defer mu.Unlock()
 		dials[addr]++
-		return server.dial(ctx, addr)
+		return server.Dial(ctx, addr)
 	}, "a:2379", "b:2379", "c:2379"))
-	cfg.DialTimeout = ample
-	etcdx.Diagnose(contextFor(t, ample), cfg)
+	cfg.DialTimeout = etcdtest.Ample
+	etcdx.Diagnose(etcdtest.Context(t, etcdtest.Ample), cfg)
 	mu.Lock()
 	defer mu.Unlock()
 	for _, endpoint := range cfg.Endpoints {
@@ -81,19 +82,19 @@ func TestDiagnoseDialsEachEndpointOnceAlthoughTheDialBlocks(t *testing.T) {
 }
 
 func TestAMaintenanceCallCarriesTheTokenAndCostsNoLogin(t *testing.T) {
-	server := startStubServer(t, func(method string, nth int, stream grpc.ServerStream) error {
+	server := etcdtest.Start(t, func(method string, nth int, stream grpc.ServerStream) error {
 		switch tokens := metadata.ValueFromIncomingContext(stream.Context(), rpctypes.TokenFieldNameGRPC); {
 		case method == compat.MethodAuthenticate:
 			return stream.SendMsg(&pb.AuthenticateResponse{Token: "issued"})
 		case len(tokens) != 1 || tokens[0] != "issued":
 			return rpctypes.ErrGRPCPermissionDenied
 		}
-		return answerEmpty(method, nth, stream)
+		return etcdtest.Succeed(method, nth, stream)
 	})
-	if _, err := mustNew(t, loginConfig(server)).Status(contextFor(t, ample), server.addr); err != nil {
+	if _, err := mustNew(t, loginConfig(server)).Status(etcdtest.Context(t, etcdtest.Ample), server.Addr); err != nil {
 		t.Error(err)
 	}
-	if n := server.count(compat.MethodAuthenticate); n != 1 {
+	if n := server.Count(compat.MethodAuthenticate); n != 1 {
 		t.Errorf("%d logins", n)
 	}
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func TestSafeToRetryRepeatsAWriteOnlyIfItWasNotApplied(t *testing.T) {
@@ -139,16 +140,16 @@ func TestTheExampleInterceptorRetriesOnlyWhatClientv3DoesNot(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			server := startStubServer(t, failFirst(tc.failures, tc.err))
-			cfg := server.config()
+			server := etcdtest.Start(t, etcdtest.FailFirst(tc.failures, tc.err))
+			cfg := server.Config()
 			cfg.MaxUnaryRetries = clientv3Attempts
 			cfg.DialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(retrySafely)}
 			// Member health would add attempts of its own.
-			_, err := mustNew(t, cfg, etcdx.WithHealthInterval(0)).Do(contextFor(t, ample), tc.op)
+			_, err := mustNew(t, cfg, etcdx.WithHealthInterval(0)).Do(etcdtest.Context(t, etcdtest.Ample), tc.op)
 			if (err != nil) != (tc.failures == always) {
 				t.Errorf("the call returned %v", err)
 			}
-			if got := server.count(tc.method); got != tc.attempts {
+			if got := server.Count(tc.method); got != tc.attempts {
 				t.Errorf("the server saw %d attempts, want %d", got, tc.attempts)
 			}
 		})
@@ -161,19 +162,19 @@ func TestAWriteThatAServerCancelsIsNotSentAgain(t *testing.T) {
 		rpctypes.ErrGRPCCanceled, rpctypes.ErrGRPCDeadlineExceeded,
 	} {
 		for _, opt := range []etcdx.Option{nil, etcdx.WithPlainErrors()} {
-			server := startStubServer(t, failFirst(1, failure))
-			cli := mustNew(t, server.config(), opt)
+			server := etcdtest.Start(t, etcdtest.FailFirst(1, failure))
+			cli := mustNew(t, server.Config(), opt)
 			for method, op := range map[string]clientv3.Op{
 				compat.MethodPut:         clientv3.OpPut("k", "v"),
 				compat.MethodDeleteRange: clientv3.OpDelete("k"),
 				compat.MethodTxn:         clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "v")}, nil),
 			} {
-				_, err := cli.Do(contextFor(t, ample), op)
-				if n := server.count(method); n != 1 || !etcdx.MaybeApplied(err) || status.Code(err) != status.Code(failure) {
+				_, err := cli.Do(etcdtest.Context(t, etcdtest.Ample), op)
+				if n := server.Count(method); n != 1 || !etcdx.MaybeApplied(err) || status.Code(err) != status.Code(failure) {
 					t.Errorf("%s after %q: %d attempts, and then %T %v", method, failure, n, err, err)
 				}
 			}
-			if _, err := cli.Get(contextFor(t, ample), "k"); err != nil {
+			if _, err := cli.Get(etcdtest.Context(t, etcdtest.Ample), "k"); err != nil {
 				t.Errorf("a read was not retried after %q: %v", failure, err)
 			}
 		}

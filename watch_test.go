@@ -11,14 +11,16 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // serveWatches confirms each watch, and sends it one event for each revision
 // from its start through last.
-func serveWatches(last int64) stubHandler {
+func serveWatches(last int64) etcdtest.Handler {
 	return func(method string, nth int, stream grpc.ServerStream) error {
 		if method != "/etcdserverpb.Watch/Watch" {
-			return answerEmpty(method, nth, stream)
+			return etcdtest.Succeed(method, nth, stream)
 		}
 		header := &pb.ResponseHeader{Revision: last}
 		for {
@@ -54,9 +56,9 @@ func withWatchBufLog(t *testing.T) clientv3.OpOption {
 func TestOnlyAWatchThatAsksForItLogsItsBacklog(t *testing.T) {
 	t.Parallel()
 	core, logs := observer.New(zap.InfoLevel)
-	cfg := startStubServer(t, serveWatches(1000)).config()
+	cfg := etcdtest.Start(t, serveWatches(1000)).Config()
 	cfg.Logger = zap.New(core)
-	ctx := contextFor(t, ample)
+	ctx := etcdtest.Context(t, etcdtest.Ample)
 	quiet := mustNew(t, cfg).Watch(ctx, "quiet", clientv3.WithRev(1))
 	logged := mustNew(t, cfg).Watch(ctx, "logged", clientv3.WithRev(1), withWatchBufLog(t))
 

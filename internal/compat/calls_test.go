@@ -25,13 +25,11 @@ import (
 
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
-// ample is a limit that only a hung test reaches.
-const ample = 20 * time.Second
-
 func TestCallOptionsHasTheConfigsLimits(t *testing.T) {
-	cfg := serve(t, succeed).config()
+	cfg := etcdtest.StartInMemory(t, etcdtest.Succeed).Config()
 	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 11, 22
 	want := []grpc.CallOption{grpc.WaitForReady(true), grpc.MaxCallSendMsgSize(11), grpc.MaxCallRecvMsgSize(22)}
 	if got := compat.CallOptions(connect(t, cfg)); !reflect.DeepEqual(got, want) {
@@ -40,7 +38,7 @@ func TestCallOptionsHasTheConfigsLimits(t *testing.T) {
 }
 
 func TestAChainedInterceptorIsInsideClientv3sUnlessThatIsDisplaced(t *testing.T) {
-	s := serve(t, succeed)
+	s := etcdtest.StartInMemory(t, etcdtest.Succeed)
 	var inside []bool
 	unary := beforeCall(func(ctx context.Context, _ string, _ *grpc.ClientConn) {
 		inside = append(inside, compat.InsideInterceptor(ctx))
@@ -50,12 +48,12 @@ func TestAChainedInterceptorIsInsideClientv3sUnlessThatIsDisplaced(t *testing.T)
 		return streamer(ctx, desc, cc, method, opts...)
 	}
 	for _, cfg := range []clientv3.Config{
-		s.config(grpc.WithChainUnaryInterceptor(unary), grpc.WithChainStreamInterceptor(stream)),
-		s.config(grpc.WithUnaryInterceptor(unary), grpc.WithStreamInterceptor(stream)),
+		s.Config(grpc.WithChainUnaryInterceptor(unary), grpc.WithChainStreamInterceptor(stream)),
+		s.Config(grpc.WithUnaryInterceptor(unary), grpc.WithStreamInterceptor(stream)),
 	} {
 		cli := connect(t, cfg)
 		_, err := cli.Put(t.Context(), "k", "v")
-		check(t, err)
+		etcdtest.Check(t, err)
 		openStream(t, cli)
 	}
 	if want := []bool{true, true, false, false}; !slices.Equal(inside, want) {
@@ -102,15 +100,15 @@ func (b numberedBalancer) UpdateClientConnState(s balancer.ClientConnState) erro
 // Package balancer tells the main connection from the rest in this way.
 func TestTheMainConnectionIsTheFirstToParseTheServiceConfig(t *testing.T) {
 	numbering.parsed.Store(0)
-	cli := connect(t, serve(t, succeed).config(
+	cli := connect(t, etcdtest.StartInMemory(t, etcdtest.Succeed).Config(
 		grpc.WithDisableServiceConfig(), grpc.WithDefaultServiceConfig(`{"loadBalancingConfig":[{"numbering":{}}]}`)))
 	_, err := cli.Put(t.Context(), "k", "v")
-	check(t, err)
+	etcdtest.Check(t, err)
 	if n := numbering.latestUsed.Load(); n != 1 {
 		t.Errorf("the main connection is number %d", n)
 	}
 	_, err = cli.Status(t.Context(), "member")
-	check(t, err)
+	etcdtest.Check(t, err)
 	if n := numbering.latestUsed.Load(); n != 2 {
 		t.Errorf("the connection for Status is number %d", n)
 	}
@@ -118,8 +116,8 @@ func TestTheMainConnectionIsTheFirstToParseTheServiceConfig(t *testing.T) {
 
 func TestResendsAgreesWithClientv3OnEveryWrite(t *testing.T) {
 	var code atomic.Uint32
-	s := serve(t, func(string, grpc.ServerStream) error { return status.Error(codes.Code(code.Load()), "failed") })
-	cfg := s.config()
+	s := etcdtest.StartInMemory(t, func(string, int, grpc.ServerStream) error { return status.Error(codes.Code(code.Load()), "failed") })
+	cfg := s.Config()
 	cfg.MaxUnaryRetries, cfg.BackoffWaitBetween = 2, time.Nanosecond
 	cli := connect(t, cfg)
 	writes := make(map[string]bool)
@@ -134,8 +132,8 @@ func TestResendsAgreesWithClientv3OnEveryWrite(t *testing.T) {
 			for c := codes.Canceled; c <= codes.Unauthenticated; c++ {
 				code.Store(uint32(c))
 				invoke.Call([]reflect.Value{reflect.ValueOf(t.Context()), reflect.New(invoke.Type().In(1).Elem())})
-				calls := s.take()
-				method := calls[0].method
+				calls := s.Take()
+				method := calls[0].Method
 				if errclass.ReadOnly(method, nil) || method == compat.MethodLeaseGrant || method == compat.MethodLeaseRevoke {
 					break // etcdx lets clientv3 repeat these
 				}
@@ -153,22 +151,22 @@ func TestResendsAgreesWithClientv3OnEveryWrite(t *testing.T) {
 
 func TestClientv3TriesAnotherMemberAfterALearnersRefusal(t *testing.T) {
 	var refused atomic.Bool
-	cfg := serve(t, func(method string, stream grpc.ServerStream) error {
+	cfg := etcdtest.StartInMemory(t, func(method string, nth int, stream grpc.ServerStream) error {
 		if !refused.Swap(true) {
 			return compat.ErrGRPCNotSupportedForLearner
 		}
-		return succeed(method, stream)
-	}).config()
+		return etcdtest.Succeed(method, nth, stream)
+	}).Config()
 	cfg.Endpoints = []string{"learner", "voter"}
 	_, err := connect(t, cfg).Put(t.Context(), "k", "v")
-	check(t, err)
+	etcdtest.Check(t, err)
 }
 
 func TestCheckVersionAgreesWithRejectOldCluster(t *testing.T) {
 	for _, version := range []string{"3.3.27", "3.4.0-rc.1", "3.4.0", "3.5.0-rc.1", "3.5.0", "3.6.0-rc.1", "3.6.0", "4.0.0", "3.9", "3.x", "nonsense", ""} {
-		cfg := serve(t, func(_ string, stream grpc.ServerStream) error {
+		cfg := etcdtest.StartInMemory(t, func(_ string, _ int, stream grpc.ServerStream) error {
 			return stream.SendMsg(&pb.StatusResponse{Version: version})
-		}).config()
+		}).Config()
 		cfg.RejectOldCluster = true
 		cli, want := clientv3.New(cfg)
 		if want == nil {
@@ -181,13 +179,13 @@ func TestCheckVersionAgreesWithRejectOldCluster(t *testing.T) {
 }
 
 func TestLocalMemberListAsksForNoQuorum(t *testing.T) {
-	cli := connect(t, serve(t, func(_ string, stream grpc.ServerStream) error {
+	cli := connect(t, etcdtest.StartInMemory(t, func(_ string, _ int, stream grpc.ServerStream) error {
 		var req pb.MemberListRequest
 		if err := stream.RecvMsg(&req); err != nil || req.Linearizable {
 			return rpctypes.ErrGRPCTimeoutWaitAppliedIndex
 		}
 		return stream.SendMsg(&pb.MemberListResponse{Members: []*pb.Member{{Name: "m"}}})
-	}).config())
+	}).Config())
 	if resp, err := compat.LocalMemberList(t.Context(), cli); err != nil || len(resp.Members) != 1 {
 		t.Errorf("got %v, %v", resp, err)
 	}
@@ -195,9 +193,9 @@ func TestLocalMemberListAsksForNoQuorum(t *testing.T) {
 
 // The root package tests the hooks' errors, with those of every other method.
 func TestAHookedSnapshotHasItsBodyWrapped(t *testing.T) {
-	cli := connect(t, serve(t, func(_ string, stream grpc.ServerStream) error {
+	cli := connect(t, etcdtest.StartInMemory(t, func(_ string, _ int, stream grpc.ServerStream) error {
 		return stream.SendMsg(&pb.SnapshotResponse{Blob: []byte("data")})
-	}).config())
+	}).Config())
 	errHooked := errors.New("hooked")
 	hook := func(ctx context.Context) (context.Context, func(error) error) {
 		return ctx, func(error) error { return errHooked }
@@ -218,5 +216,5 @@ func TestAHookedSnapshotHasItsBodyWrapped(t *testing.T) {
 	if data, err := io.ReadAll(body); body != wrapped || string(data) != "data" || err != nil {
 		t.Errorf("read %q, %v from a %T", data, err, body)
 	}
-	check(t, body.Close())
+	etcdtest.Check(t, body.Close())
 }

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // Package transport takes over clientv3's logins. These tests pin down when and
@@ -22,10 +23,9 @@ import (
 func TestTheOnlyCallInNewIsTheLoginAndItIsOnTheMainConnection(t *testing.T) {
 	var methods []string
 	var conn *grpc.ClientConn
-	cfg := serve(t, succeed).config(grpc.WithChainUnaryInterceptor(beforeCall(func(_ context.Context, method string, cc *grpc.ClientConn) {
+	cfg := etcdtest.StartInMemory(t, etcdtest.Succeed).Config(grpc.WithChainUnaryInterceptor(beforeCall(func(_ context.Context, method string, cc *grpc.ClientConn) {
 		methods, conn = append(methods, method), cc
 	})))
-	cfg.DialTimeout = ample
 	if connect(t, cfg); len(methods) > 0 {
 		t.Errorf("with no password, New called %v", methods)
 	}
@@ -61,14 +61,14 @@ func (a *spyAuth) expect(t *testing.T, after string, want ...string) {
 
 func TestClientv3LogsInThroughItsAuthFieldAndTakesAnEmptyToken(t *testing.T) {
 	var refusal atomic.Pointer[error]
-	s := serve(t, func(method string, stream grpc.ServerStream) error {
+	s := etcdtest.StartInMemory(t, func(method string, nth int, stream grpc.ServerStream) error {
 		if err := refusal.Swap(nil); err != nil {
 			return *err
 		}
-		return succeed(method, stream)
+		return etcdtest.Succeed(method, nth, stream)
 	})
-	cli := connect(t, withPassword(s.config()))
-	s.take()
+	cli := connect(t, withPassword(s.Config()))
+	s.Take()
 	auth := new(spyAuth)
 	cli.Auth = auth
 
@@ -79,12 +79,12 @@ func TestClientv3LogsInThroughItsAuthFieldAndTakesAnEmptyToken(t *testing.T) {
 	for _, err := range []error{rpctypes.ErrGRPCInvalidAuthToken, rpctypes.ErrGRPCAuthOldRevision, rpctypes.ErrGRPCUserEmpty} {
 		refusal.Store(&err)
 		_, putErr := cli.Put(t.Context(), "k", "v")
-		check(t, putErr)
+		etcdtest.Check(t, putErr)
 		auth.expect(t, err.Error(), "interceptor")
 	}
 
 	_, err := cli.Status(t.Context(), "member")
-	check(t, err)
+	etcdtest.Check(t, err)
 	if strings.HasPrefix(version.Version, "3.5.") {
 		auth.expect(t, "Status", "maintenance")
 	} else {
@@ -92,19 +92,19 @@ func TestClientv3LogsInThroughItsAuthFieldAndTakesAnEmptyToken(t *testing.T) {
 	}
 
 	_, err = cli.Authenticate(cli.Ctx(), cli.Username, cli.Password)
-	check(t, err)
+	etcdtest.Check(t, err)
 	auth.expect(t, "the program's own call", "program")
 
-	for _, call := range s.take() {
-		if call.method == compat.MethodAuthenticate || call.tokens != nil {
-			t.Errorf("the server got %s with the tokens %q", call.method, call.tokens)
+	for _, call := range s.Take() {
+		if call.Method == compat.MethodAuthenticate || call.Tokens != nil {
+			t.Errorf("the server got %s with the tokens %q", call.Method, call.Tokens)
 		}
 	}
 }
 
 func TestAConfigWithATokenSendsItAndNeverLogsIn(t *testing.T) {
-	s := serve(t, succeed)
-	cfg := s.config()
+	s := etcdtest.StartInMemory(t, etcdtest.Succeed)
+	cfg := s.Config()
 	if compat.SetToken(&cfg, ""); compat.Token(cfg) != "" || len(cfg.DialOptions) != 1 {
 		t.Errorf("an empty token made %+v", cfg)
 	}
@@ -112,8 +112,8 @@ func TestAConfigWithATokenSendsItAndNeverLogsIn(t *testing.T) {
 		t.Errorf("the token is %q", compat.Token(cfg))
 	}
 	_, err := pb.NewKVClient(connect(t, cfg).ActiveConnection()).Put(t.Context(), &pb.PutRequest{})
-	check(t, err)
-	if calls := s.take(); len(calls) != 1 || !slices.Equal(calls[0].tokens, []string{"t"}) {
+	etcdtest.Check(t, err)
+	if calls := s.Take(); len(calls) != 1 || !slices.Equal(calls[0].Tokens, []string{"t"}) {
 		t.Errorf("the server got %v", calls)
 	}
 }

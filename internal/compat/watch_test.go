@@ -14,11 +14,12 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func TestParseWatchMakesTheRequestThatClientv3Sends(t *testing.T) {
 	sent := make(chan *pb.WatchCreateRequest, 1)
-	cfg := serve(t, func(_ string, stream grpc.ServerStream) error {
+	cfg := etcdtest.StartInMemory(t, func(_ string, _ int, stream grpc.ServerStream) error {
 		var req pb.WatchRequest
 		if err := stream.RecvMsg(&req); err != nil {
 			return err
@@ -27,7 +28,7 @@ func TestParseWatchMakesTheRequestThatClientv3Sends(t *testing.T) {
 		_ = stream.SendMsg(&pb.WatchResponse{Header: &pb.ResponseHeader{}, Created: true})
 		<-stream.Context().Done()
 		return nil
-	}).config()
+	}).Config()
 	for i, opts := range [][]clientv3.OpOption{
 		nil,
 		{clientv3.WithPrefix()},

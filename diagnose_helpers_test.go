@@ -1,30 +1,29 @@
 package etcdx_test
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"path"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/compat"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
-// A fakeMember is a stand-in for a member, in memory. The zero value is a healthy
+// A fakeMember says how a member answers Diagnose. The zero value is a healthy
 // one with auth off.
 type fakeMember struct {
-	pb.UnimplementedMaintenanceServer
-	pb.UnimplementedKVServer
-	pb.UnimplementedAuthServer
-
 	status *pb.StatusResponse
 	alarms []*pb.AlarmMember
 	// refuse, if set, may fail a call to the named method.
@@ -32,43 +31,38 @@ type fakeMember struct {
 	// serve, if set, takes each connection in place of the gRPC server.
 	serve func(net.Conn)
 
-	mu    sync.Mutex
-	calls []string
-	dials int
+	server *etcdtest.Server
+	dials  atomic.Int32
 }
 
 const issuedToken = "the-issued-token"
 
-func (p *fakeMember) Status(context.Context, *pb.StatusRequest) (*pb.StatusResponse, error) {
-	if p.status != nil {
-		return p.status, nil
-	}
-	return &pb.StatusResponse{Header: &pb.ResponseHeader{ClusterId: 0xc1, MemberId: 0xa1}, Version: "3.7.0", Leader: 1}, nil
-}
-
-func (p *fakeMember) Alarm(context.Context, *pb.AlarmRequest) (*pb.AlarmResponse, error) {
-	return &pb.AlarmResponse{Alarms: p.alarms}, nil
-}
-
-func (p *fakeMember) Range(context.Context, *pb.RangeRequest) (*pb.RangeResponse, error) {
-	return &pb.RangeResponse{}, nil
-}
-
-func (p *fakeMember) Authenticate(context.Context, *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
-	return &pb.AuthenticateResponse{Token: issuedToken}, nil
-}
-
-func (p *fakeMember) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
-	method := path.Base(info.FullMethod)
-	p.mu.Lock()
-	p.calls = append(p.calls, method)
-	p.mu.Unlock()
+func (p *fakeMember) handle(method string, nth int, stream grpc.ServerStream) error {
 	if p.refuse != nil {
-		if err := p.refuse(ctx, method); err != nil {
-			return nil, err
+		if err := p.refuse(stream.Context(), path.Base(method)); err != nil {
+			return err
 		}
 	}
-	return handle(ctx, req)
+	switch method {
+	case compat.MethodStatus:
+		healthy := &pb.StatusResponse{Header: &pb.ResponseHeader{ClusterId: 0xc1, MemberId: 0xa1}, Version: "3.7.0", Leader: 1}
+		return stream.SendMsg(cmp.Or(p.status, healthy))
+	case compat.MethodAlarm:
+		return stream.SendMsg(&pb.AlarmResponse{Alarms: p.alarms})
+	case compat.MethodAuthenticate:
+		return stream.SendMsg(&pb.AuthenticateResponse{Token: issuedToken})
+	default:
+		return etcdtest.Succeed(method, nth, stream)
+	}
+}
+
+// calls names the methods that were called, in order.
+func (p *fakeMember) calls() string {
+	var names []string
+	for _, call := range p.server.Take() {
+		names = append(names, path.Base(call.Method))
+	}
+	return strings.Join(names, " ")
 }
 
 // refusingMember returns a fakeMember that answers the given methods with err.
@@ -84,27 +78,17 @@ func refusingMember(err error, methods ...string) *fakeMember {
 // fakeClusterConfig returns a config whose dialer finds the members by address, and is
 // refused by any other. Nothing touches the network.
 func fakeClusterConfig(t *testing.T, members map[string]*fakeMember, endpoints ...string) clientv3.Config {
-	listeners := make(map[string]*bufconn.Listener)
-	for addr, p := range members {
-		srv := grpc.NewServer(grpc.UnaryInterceptor(p.intercept))
-		pb.RegisterMaintenanceServer(srv, p)
-		pb.RegisterKVServer(srv, p)
-		pb.RegisterAuthServer(srv, p)
-		l := bufconn.Listen(1 << 16)
-		listeners[addr] = l
-		go func() { _ = srv.Serve(l) }()
-		t.Cleanup(srv.Stop)
+	for _, p := range members {
+		p.server = etcdtest.StartInMemory(t, p.handle)
 	}
 	dial := func(ctx context.Context, addr string) (net.Conn, error) {
 		p := members[addr]
 		if p == nil {
 			return nil, &net.OpError{Op: "dial", Net: addr, Err: syscall.ECONNREFUSED}
 		}
-		p.mu.Lock()
-		p.dials++
-		p.mu.Unlock()
+		p.dials.Add(1)
 		if p.serve == nil {
-			return listeners[addr].DialContext(ctx)
+			return p.server.Dial(ctx, addr)
 		}
 		near, far := net.Pipe()
 		go p.serve(far)
