@@ -14,6 +14,7 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // patience bounds every wait. Speed is measured elsewhere.
@@ -77,12 +78,7 @@ func bounded(t *testing.T) context.Context {
 	return ctx
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = etcdtest.Check
 
 // put writes past the client under test, and returns the revision.
 func put(t *testing.T, c *cluster.Fixture, key, value string) int64 {

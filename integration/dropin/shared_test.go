@@ -13,6 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 const (
@@ -101,12 +102,7 @@ func within(t *testing.T, d time.Duration) context.Context {
 	return ctx
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = etcdtest.Check
 
 func errOf[T any](_ T, err error) error { return err }
 

@@ -21,6 +21,7 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/subject"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // patience bounds every wait.
@@ -49,12 +50,7 @@ func bounded(t *testing.T) context.Context {
 	return ctx
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = etcdtest.Check
 
 func TestServerErrorsCarryTheirStatus(t *testing.T) {
 	c := start(t, cluster.Config{Auth: true})

@@ -14,6 +14,7 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 var (
@@ -101,9 +102,4 @@ func (s *side) shape(roundTrip time.Duration, bytesPerSecond int) {
 	}
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var check = etcdtest.Check

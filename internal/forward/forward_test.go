@@ -65,7 +65,7 @@ func TestAFailureIsFinishedWithTheRecordOfItsOwnCall(t *testing.T) {
 }
 
 func TestASnapshotReadsToItsEnd(t *testing.T) {
-	w := Maintenance(new(fakeMaintenance), func(_ *balancer.Call, err error) error { return err })
+	w := Maintenance(new(fakeMaintenance), func(*balancer.Call, error) error { return errFinished })
 	body, err := w.Snapshot(t.Context()) //nolint:staticcheck // Programs still call it.
 	if err != nil {
 		t.Fatal(err)

@@ -78,5 +78,8 @@ func newSnapshot(body io.ReadCloser, end func(error) error) io.ReadCloser {
 
 func (s *snapshot) Read(p []byte) (int, error) {
 	n, err := s.ReadCloser.Read(p)
+	if err == io.EOF { // no failure, and readers compare it with ==
+		return n, err
+	}
 	return n, s.end(err)
 }
