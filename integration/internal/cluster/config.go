@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"strconv"
@@ -38,6 +39,10 @@ type Config struct {
 	// Fsync has the members sync what they write, which HangDisk needs.
 	Fsync bool
 
+	// ElectionTimeout is the members'. The heartbeat is a tenth of it. The default is
+	// $ETCDX_TEST_ELECTION_TIMEOUT, or else etcd's 1 s.
+	ElectionTimeout time.Duration
+
 	// Flags are passed to every member last, so they override the harness's own.
 	Flags []string
 }
@@ -51,7 +56,20 @@ func (cfg Config) withDefaults() Config {
 	if cfg.TokenTTL == 0 {
 		cfg.TokenTTL = 5 * time.Minute
 	}
+	if cfg.ElectionTimeout == 0 {
+		cfg.ElectionTimeout = ElectionTimeout()
+	}
 	return cfg
+}
+
+// ElectionTimeout returns that of a cluster whose Config has none: the duration in
+// ETCDX_TEST_ELECTION_TIMEOUT, or etcd's default.
+func ElectionTimeout() time.Duration {
+	timeout, err := time.ParseDuration(cmp.Or(os.Getenv("ETCDX_TEST_ELECTION_TIMEOUT"), "1s"))
+	if err != nil {
+		panic("ETCDX_TEST_ELECTION_TIMEOUT: " + err.Error())
+	}
+	return timeout
 }
 
 // ThroughGRPCProxy reports whether ETCD_GRPC_PROXY asks every cluster to put a
@@ -96,6 +114,9 @@ func (m *Member) flags(initialCluster, state string) []string {
 		// Defaults from 3.5 on. Without pre-vote, a member that rejoins forces an election.
 		"--logger=zap",
 		"--pre-vote=true",
+
+		fmt.Sprintf("--election-timeout=%d", cfg.ElectionTimeout.Milliseconds()),
+		fmt.Sprintf("--heartbeat-interval=%d", cfg.ElectionTimeout.Milliseconds()/10),
 
 		// What is written outlives SIGKILL without fsync, and a busy disk then
 		// causes no elections.
