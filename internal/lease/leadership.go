@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -146,12 +147,12 @@ func (r *renewer) checkLeader(sent, now time.Time) {
 	ctx, cancel := context.WithTimeout(r.checkCtx, checkTimeout)
 	go func() {
 		defer cancel()
-		header, err := r.Client.QuorumRead(ctx)
+		reading, err := r.Client.QuorumRead(ctx)
 		r.update(func(done time.Time) {
 			switch {
-			case err == nil && header.GetRaftTerm() != 0:
-				r.leadership.confirm(header.RaftTerm, now, done)
-			case err == nil || !stream.ActionFor(err, false).Retries():
+			case err == nil && reading.Term != 0:
+				r.leadership.confirm(reading.Term, now, done)
+			case err == nil || errors.Is(err, stream.ErrReadRefused):
 				r.nextCheck = done.Add(checkPause)
 				r.leadership.trustUntil = r.nextCheck
 			case r.nextCheck.Equal(covers):

@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/stream"
@@ -29,8 +28,8 @@ type Client interface {
 	Closed() bool
 	// OpenTimeout is how long Context waits for a first renewal.
 	OpenTimeout() time.Duration
-	// QuorumRead makes one linearizable read, and returns its header.
-	QuorumRead(ctx context.Context) (*pb.ResponseHeader, error)
+	// QuorumRead makes one linearizable read now.
+	QuorumRead(ctx context.Context) (stream.Cluster, error)
 }
 
 // Service makes the lease calls other than renewals.

@@ -92,16 +92,19 @@ func (scriptedClient) ToUserError(err error) error    { return err }
 func (scriptedClient) WithDialCauses(err error) error { return err }
 func (scriptedClient) Closed() bool                   { return false }
 
-func (c scriptedClient) QuorumRead(ctx context.Context) (*pb.ResponseHeader, error) {
+func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	s := c.script
 	s.mu.Lock()
 	s.reads++
 	s.mu.Unlock()
 	answer := s.read(s.now())
 	if !stream.Sleep(ctx, answer.roundTrip+answer.after) {
-		return nil, ctx.Err()
+		return stream.Cluster{}, ctx.Err()
 	}
-	return answer.header(), answer.err
+	if answer.err != nil && !stream.ActionFor(answer.err, false).Retries() {
+		return stream.Cluster{}, stream.ErrReadRefused
+	}
+	return stream.Cluster{Term: answer.header().GetRaftTerm()}, answer.err
 }
 
 // TimedGrant grants the ID that equals the TTL, in the client's cluster.

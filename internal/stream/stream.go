@@ -83,6 +83,9 @@ type Attempt interface {
 type Cluster struct {
 	// ID is the cluster's ID. Unlike the rest, it may be known before any read.
 	ID uint64
+	// Term is the raft term in the read's header. If Linearizable is set, nothing
+	// had been committed in a later term at ReadAt.
+	Term uint64
 	// Revision is one that the store had reached when the read returned.
 	Revision int64
 	// ReadAt is when the read was sent.
@@ -91,6 +94,10 @@ type Cluster struct {
 	// ReadAt. Only then can it prove that history was rolled back.
 	Linearizable bool
 }
+
+// ErrReadRefused means that a quorum read cannot be had at all, as when a gateway
+// forbids it.
+var ErrReadRefused = errors.New("etcdx: the quorum read was refused")
 
 // Signal wakes the goroutine that waits on wake, unless a signal is pending.
 func Signal(wake chan<- struct{}) {

@@ -38,6 +38,8 @@ type attempt struct {
 	req     stream.Request
 	route   balancer.Route
 	cluster atomic.Uint64 // in which this attempt or an earlier one got a response
+	// internal is set for a stream that etcdx opens for itself.
+	internal bool
 
 	// These are set by Open.
 	call        atomic.Pointer[balancer.Call]
@@ -104,7 +106,7 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 	}
 	a.needsLeader = stream.RequiresLeader(ctx)
 	ctx, a.cancel = context.WithCancelCause(context.WithValue(ctx, attemptKey{}, a))
-	call := balancer.NewCall(ctx)
+	call := &balancer.Call{Context: ctx, Internal: a.internal}
 	a.call.Store(call)
 	desc := &grpc.StreamDesc{StreamName: path.Base(a.req.Method), ClientStreams: true, ServerStreams: true}
 	s, err := a.c.conn.Load().NewStream(call, desc, a.req.Method, append(slices.Clip(compat.CallOptions(a.c.cli.Load())), a)...)

@@ -109,7 +109,9 @@ func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 	if err == nil && p.conn != nil && header.GetRevision() > 0 && header.GetClusterId() == p.c.pool.Cluster() {
 		// A gateway may have sent the transaction to a member that lags.
 		direct := !p.conn.Gateway()
-		p.c.noteReading(stream.Cluster{ID: header.ClusterId, Revision: header.Revision, ReadAt: began, Linearizable: oneRequest || direct})
+		p.c.noteReading(stream.Cluster{
+			ID: header.ClusterId, Term: header.RaftTerm, Revision: header.Revision, ReadAt: began, Linearizable: oneRequest || direct,
+		})
 	}
 	return header, err
 }

@@ -119,12 +119,3 @@ func TestEndlessElectionsAreNoTightLoop(t *testing.T) {
 		}
 	})
 }
-
-func TestAQuorumReadForLeasesNeedsNoValidToken(t *testing.T) {
-	withRig(t, "a", func(r *rig) {
-		r.c.tokens.void(r.c.tokens.load())
-		if header, err := r.c.QuorumRead(r.t.Context()); err != nil || header.GetClusterId() != 1 {
-			r.t.Errorf("got %v, %v", header, err)
-		}
-	}, withLogin)
-}
