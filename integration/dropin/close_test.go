@@ -13,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -42,7 +43,7 @@ func (l lineage) alive() error {
 
 func awaitClosed[T any](t *testing.T, ch <-chan T) {
 	t.Helper()
-	for timeout := time.After(ample); ; {
+	for timeout := time.After(kit.Patience); ; {
 		select {
 		case _, ok := <-ch:
 			if !ok {
@@ -60,7 +61,7 @@ func TestCloseEndsEveryGoroutineAlthoughAMemberIsFrozen(t *testing.T) {
 	cfg := c.ClientConfig()
 	cfg.Endpoints, cfg.AutoSyncInterval = []string{c.Members[0].Endpoint()}, 100*time.Millisecond
 	// Nothing but Close may end what is started here.
-	ctx, family := context.Background(), lineage(unique())
+	ctx, family := context.Background(), lineage(kit.Unique())
 
 	var (
 		cli      *clientv3.Client
@@ -72,14 +73,14 @@ func TestCloseEndsEveryGoroutineAlthoughAMemberIsFrozen(t *testing.T) {
 		watches = append(watches, cli.Watch(ctx, "k"), cli.Watch(clientv3.WithRequireLeader(ctx), "k"), etcdx.NewWatcher(cli).Watch(ctx, "k"))
 		for _, leases := range []clientv3.Lease{cli, etcdx.NewLease(cli)} {
 			lease, err := leases.Grant(ctx, 60)
-			check(t, err)
+			kit.Check(t, err)
 			ch, err := leases.KeepAlive(ctx, lease.ID)
-			check(t, err)
-			receive(t, ch)
+			kit.Check(t, err)
+			kit.Receive(t, ch)
 			renewals = append(renewals, ch)
 		}
 		for range 20 { // events that nobody reads
-			check(t, errOf(cli.Put(ctx, "k", "v")))
+			kit.Check(t, kit.ErrOf(cli.Put(ctx, "k", "v")))
 		}
 	})
 	if family.alive() == nil {
@@ -90,9 +91,9 @@ func TestCloseEndsEveryGoroutineAlthoughAMemberIsFrozen(t *testing.T) {
 	stuck := make(chan error, 2)
 	family.run(func() {
 		sent := c.Members[0].Proxy.Stats().BytesToServer
-		go func() { stuck <- errOf(cli.Put(ctx, "k", strings.Repeat("v", 10_000))) }()
-		go func() { stuck <- errOf(cli.KeepAliveOnce(ctx, missingLease)) }()
-		cluster.Eventually(t, ample, func() error {
+		go func() { stuck <- kit.ErrOf(cli.Put(ctx, "k", strings.Repeat("v", 10_000))) }()
+		go func() { stuck <- kit.ErrOf(cli.KeepAliveOnce(ctx, missingLease)) }()
+		kit.Eventually(t, func() error {
 			if c.Members[0].Proxy.Stats().BytesToServer < sent+10_000 {
 				return errors.New("the Put is not on its way")
 			}
@@ -100,7 +101,7 @@ func TestCloseEndsEveryGoroutineAlthoughAMemberIsFrozen(t *testing.T) {
 		})
 
 		began := time.Now()
-		check(t, cli.Close())
+		kit.Check(t, cli.Close())
 		took := time.Since(began)
 		if t.Logf("Close took %v", took); took > closeLimit {
 			t.Errorf("that is more than %v", closeLimit)
@@ -109,7 +110,7 @@ func TestCloseEndsEveryGoroutineAlthoughAMemberIsFrozen(t *testing.T) {
 	cluster.Eventually(t, closeLimit, family.alive)
 
 	for range cap(stuck) {
-		if err := receive(t, stuck); err == nil {
+		if err := kit.Receive(t, stuck); err == nil {
 			t.Error("a call to the frozen member succeeded")
 		}
 	}
@@ -123,9 +124,9 @@ func TestCloseEndsEveryGoroutineAlthoughAMemberIsFrozen(t *testing.T) {
 
 func TestASecondCloseDoesWhatClientv3sDoes(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
-	ours, theirs := subject.Start(t, cfg), startClientv3(t, cfg)
-	checkWorks(t, ours)
+	cfg := single.Get(t).ClientConfig()
+	ours, theirs := subject.Start(t, cfg), kit.Clientv3.Start(t, cfg)
+	kit.CheckWorks(t, ours)
 	for range 2 {
 		if got, want := ours.Close(), theirs.Close(); !identical(got, want) {
 			t.Errorf("Close returned %v, want %v", got, want)
@@ -135,11 +136,11 @@ func TestASecondCloseDoesWhatClientv3sDoes(t *testing.T) {
 
 func TestAFailedNewLeavesNoGoroutine(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cfg.Endpoints, cfg.DialTimeout = []string{proxy.SilentPort(t), proxy.ClosedPort(t)}, 300*time.Millisecond
 	cfg.Username, cfg.AutoSyncInterval = "app", time.Hour
 	for _, cfg.Password = range []string{"", "password"} {
-		family := lineage(unique())
+		family := lineage(kit.Unique())
 		family.run(func() { _ = newFailure(t, cfg) })
 		cluster.Eventually(t, closeLimit, family.alive)
 	}

@@ -22,7 +22,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -58,16 +58,16 @@ func TestEveryConfigFieldHasATest(t *testing.T) {
 
 func TestTheCallersConfigIsNotModified(t *testing.T) {
 	t.Parallel()
-	cfg := secured.get(t).ClientConfig()
+	cfg := secured.Get(t).ClientConfig()
 	// Spare capacity shows an append in place.
 	cfg.Endpoints = append(make([]string, 0, 8), cfg.Endpoints[0], "", " "+cfg.Endpoints[0])
 	cfg.DialOptions = append(make([]grpc.DialOption, 0, 8), grpc.WithUserAgent("test"))
 	endpoints, options, tls := slices.Clone(cfg.Endpoints[:8]), slices.Clone(cfg.DialOptions[:8]), cfg.TLS.Clone()
 
 	cli := subject.Start(t, cfg)
-	check(t, errOf(cli.Status(within(t, ample), cfg.Endpoints[0])))
-	check(t, cli.Sync(within(t, ample)))
-	check(t, cli.Close())
+	kit.Check(t, kit.ErrOf(cli.Status(kit.Bounded(t), cfg.Endpoints[0])))
+	kit.Check(t, cli.Sync(kit.Bounded(t)))
+	kit.Check(t, cli.Close())
 	if !slices.Equal(cfg.Endpoints[:8], endpoints) || !slices.Equal(cfg.DialOptions[:8], options) || !reflect.DeepEqual(cfg.TLS.Clone(), tls) {
 		t.Errorf("the config is now %q, %v, %+v", cfg.Endpoints[:8], cfg.DialOptions[:8], cfg.TLS)
 	}
@@ -75,33 +75,33 @@ func TestTheCallersConfigIsNotModified(t *testing.T) {
 
 func TestKeepAlivePingsFindADeadConnectionWithNoStream(t *testing.T) {
 	t.Parallel()
-	cfg, p := behindProxy(t, single.get(t).ClientConfig())
+	cfg, p := behindProxy(t, single.Get(t).ClientConfig())
 	// gRPC allows no shorter time. Its default timeout would add 20 s.
 	cfg.DialKeepAliveTime, cfg.DialKeepAliveTimeout, cfg.PermitWithoutStream = 10*time.Second, time.Second, true
 	cli := subject.Start(t, cfg, etcdx.WithHealthInterval(0))
-	check(t, errOf(cli.Get(within(t, ample), "k")))
+	kit.Check(t, kit.ErrOf(cli.Get(kit.Bounded(t), "k")))
 	conn := cli.ActiveConnection()
 	state := conn.GetState()
 	p.Darken()
-	if !conn.WaitForStateChange(within(t, 28*time.Second), state) {
+	if !conn.WaitForStateChange(kit.Within(t, 28*time.Second), state) {
 		t.Fatal("the dead connection is still in use")
 	}
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 }
 
 func TestMessageSizeLimitsHoldForCallsAndWatches(t *testing.T) {
 	t.Parallel()
-	c, key, ctx := single.get(t), unique(), within(t, ample)
+	c, key, ctx := single.Get(t), kit.Unique(), kit.Bounded(t)
 	cfg := c.ClientConfig()
 	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 1000, 2000
 	cli := subject.Start(t, cfg)
 	put, err := c.Admin().Put(ctx, key, strings.Repeat("v", 3000))
-	check(t, err)
+	kit.Check(t, err)
 
-	watched := receive(t, cli.Watch(ctx, key, clientv3.WithRev(put.Header.Revision)))
+	watched := kit.Receive(t, cli.Watch(ctx, key, clientv3.WithRev(put.Header.Revision)))
 	for name, err := range map[string]error{
-		"Put":   errOf(cli.Put(ctx, key, strings.Repeat("v", 1500))),
-		"Get":   errOf(cli.Get(ctx, key)),
+		"Put":   kit.ErrOf(cli.Put(ctx, key, strings.Repeat("v", 1500))),
+		"Get":   kit.ErrOf(cli.Get(ctx, key)),
 		"Watch": watched.Err(),
 	} {
 		if etcdx.StatusOf(err).Code() != codes.ResourceExhausted || etcdx.Classify(err) != etcdx.ClassInvalid || etcdx.MaybeApplied(err) != (name != "Put") {
@@ -112,17 +112,17 @@ func TestMessageSizeLimitsHoldForCallsAndWatches(t *testing.T) {
 
 func TestATokenStandsInForAPassword(t *testing.T) {
 	t.Parallel()
-	c, ctx := secured.get(t), within(t, ample)
+	c, ctx := secured.Get(t), kit.Bounded(t)
 	cfg := confinedUser(t, c)
 	key := cfg.Username
 	login, err := c.Admin().Authenticate(ctx, cfg.Username, cfg.Password)
-	check(t, err)
+	kit.Check(t, err)
 	cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
 
 	cli := subject.Start(t, cfg)
 	put, err := cli.Put(ctx, key, "v")
-	check(t, err)
-	if resp := receive(t, cli.Watch(ctx, key, clientv3.WithRev(put.Header.Revision))); len(resp.Events) != 1 {
+	kit.Check(t, err)
+	if resp := kit.Receive(t, cli.Watch(ctx, key, clientv3.WithRev(put.Header.Revision))); len(resp.Events) != 1 {
 		t.Errorf("the watch gave %v", resp.Err())
 	}
 	if _, err := cli.Put(ctx, "forbidden", "v"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
@@ -134,7 +134,7 @@ func TestTheConfigsContextIsTheClients(t *testing.T) {
 	t.Parallel()
 	type key struct{}
 	ctx, cancel := context.WithCancel(context.WithValue(t.Context(), key{}, "kept"))
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cfg.Context = ctx
 	cli := subject.Start(t, cfg)
 	if cli.Ctx().Value(key{}) != "kept" || cli.Ctx().Err() != nil {
@@ -144,19 +144,19 @@ func TestTheConfigsContextIsTheClients(t *testing.T) {
 	if cli.Ctx().Err() == nil {
 		t.Error("the client's context outlives the config's")
 	}
-	checkWorks(t, cli) // calls with a context of their own go on
+	kit.CheckWorks(t, cli) // calls with a context of their own go on
 }
 
 func TestLogConfigBuildsTheLogger(t *testing.T) {
 	t.Parallel()
-	cfg, p := behindProxy(t, single.get(t).ClientConfig())
+	cfg, p := behindProxy(t, single.Get(t).ClientConfig())
 	logConfig := zap.NewProductionConfig()
 	logConfig.OutputPaths = []string{filepath.Join(t.TempDir(), "log")}
 	cfg.Logger, cfg.LogConfig = nil, &logConfig
 	subject.Start(t, cfg)
 	p.Refuse()
 	p.Reset()
-	cluster.Eventually(t, ample, func() error {
+	kit.Eventually(t, func() error {
 		log, err := os.ReadFile(logConfig.OutputPaths[0])
 		if !strings.Contains(string(log), "etcdx: member is unreachable") {
 			return errors.Join(errors.New("the outage is not in the log"), err)
@@ -176,11 +176,11 @@ func TestRetrySettingsReachClientv3(t *testing.T) {
 		return status.Error(codes.Unavailable, "on purpose")
 	}
 	core, logs := observer.New(zap.DebugLevel)
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cfg.Logger, cfg.DialOptions = zap.New(core), []grpc.DialOption{grpc.WithChainUnaryInterceptor(failReads)}
 	cfg.MaxUnaryRetries, cfg.BackoffWaitBetween, cfg.BackoffJitterFraction = 3, 7*time.Millisecond, 0.42
 
-	_, err := subject.Start(t, cfg).Get(within(t, ample), "k")
+	_, err := subject.Start(t, cfg).Get(kit.Bounded(t), "k")
 	pauses := logs.FilterField(zap.Duration("waitBetween", 7*time.Millisecond)).FilterField(zap.Float64("jitterFraction", 0.42))
 	if status.Code(err) != codes.Unavailable || attempts.Load() != 3 || pauses.Len() != 2 {
 		t.Errorf("got %v after %d attempts and %d such pauses", err, attempts.Load(), pauses.Len())

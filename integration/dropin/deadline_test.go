@@ -12,13 +12,14 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 // behindProxy gives a test a way to the cluster that it may break.
 func behindProxy(t *testing.T, cfg clientv3.Config) (clientv3.Config, *proxy.Proxy) {
-	p := proxy.Start(t, hostPort(cfg.Endpoints[0]))
+	p := proxy.Start(t, kit.HostPort(cfg.Endpoints[0]))
 	cfg.Endpoints = []string{p.Addr()}
 	return cfg, p
 }
@@ -32,7 +33,7 @@ func checkNeverSent(t *testing.T, err error) {
 
 func TestWithoutWaitingInNewTheFirstDeadlineCarriesTheCause(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	for _, how := range []string{"lazy dial", "no DialTimeout"} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
@@ -42,7 +43,7 @@ func TestWithoutWaitingInNewTheFirstDeadlineCarriesTheCause(t *testing.T) {
 			if how == "no DialTimeout" {
 				cfg.DialTimeout, opt = 0, nil
 			}
-			_, err := subject.Start(t, cfg, opt).Put(within(t, brief), "k", "v")
+			_, err := subject.Start(t, cfg, opt).Put(kit.Within(t, kit.Brief), "k", "v")
 			checkLines(t, err, cfg.Endpoints, ".* unknown authority")
 			checkReaches[x509.UnknownAuthorityError](t, err)
 			checkNeverSent(t, err)
@@ -55,14 +56,14 @@ func TestWithoutWaitingInNewTheFirstDeadlineCarriesTheCause(t *testing.T) {
 
 func TestALoginThatTimesOutWithNoConnectionCarriesTheCause(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	for _, limit := range []string{"DialTimeout", "Context"} {
 		t.Run(limit, func(t *testing.T) {
 			t.Parallel()
 			cfg := c.ClientConfig()
-			cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, brief
+			cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, kit.Brief
 			if limit == "Context" {
-				cfg.Context, cfg.DialTimeout = within(t, brief), 0
+				cfg.Context, cfg.DialTimeout = kit.Within(t, kit.Brief), 0
 			}
 			err := newFailure(t, cfg, etcdx.WithLazyDial())
 			checkLines(t, err, cfg.Endpoints, "connection refused")
@@ -73,24 +74,24 @@ func TestALoginThatTimesOutWithNoConnectionCarriesTheCause(t *testing.T) {
 
 func TestADeadlineDuringALaterOutageCarriesTheCause(t *testing.T) {
 	t.Parallel()
-	cfg, p := behindProxy(t, secured.get(t).ClientConfig())
+	cfg, p := behindProxy(t, secured.Get(t).ClientConfig())
 	cli, plain := subject.Start(t, cfg), subject.Start(t, cfg, etcdx.WithPlainErrors())
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 
 	p.Refuse()
 	p.Reset()
-	cli.ActiveConnection().WaitForStateChange(within(t, ample), connectivity.Ready)
-	plain.ActiveConnection().WaitForStateChange(within(t, ample), connectivity.Ready)
-	ctx, errs := within(t, brief), make(chan error, 4)
-	go func() { errs <- errOf(cli.Put(ctx, "k", "v")) }()
-	go func() { errs <- errOf(cli.Status(ctx, p.Addr())) }()
-	go func() { errs <- errOf(cli.KeepAliveOnce(ctx, missingLease)) }()
-	go func() { errs <- errOf(cli.Authenticate(ctx, cfg.Username, cfg.Password)) }()
+	cli.ActiveConnection().WaitForStateChange(kit.Bounded(t), connectivity.Ready)
+	plain.ActiveConnection().WaitForStateChange(kit.Bounded(t), connectivity.Ready)
+	ctx, errs := kit.Within(t, kit.Brief), make(chan error, 4)
+	go func() { errs <- kit.ErrOf(cli.Put(ctx, "k", "v")) }()
+	go func() { errs <- kit.ErrOf(cli.Status(ctx, p.Addr())) }()
+	go func() { errs <- kit.ErrOf(cli.KeepAliveOnce(ctx, missingLease)) }()
+	go func() { errs <- kit.ErrOf(cli.Authenticate(ctx, cfg.Username, cfg.Password)) }()
 	if _, err := plain.Put(ctx, "k", "v"); !identical(err, context.DeadlineExceeded) {
 		t.Errorf("with plain errors: got %T %v", err, err)
 	}
 	for range cap(errs) {
-		err := receive(t, errs)
+		err := kit.Receive(t, errs)
 		checkLines(t, err, cfg.Endpoints, "connection refused")
 		checkNeverSent(t, err)
 		if !errors.Is(err, syscall.ECONNREFUSED) {
@@ -98,17 +99,17 @@ func TestADeadlineDuringALaterOutageCarriesTheCause(t *testing.T) {
 		}
 	}
 
-	check(t, p.Accept())
-	checkWorks(t, cli)
+	kit.Check(t, p.Accept())
+	kit.CheckWorks(t, cli)
 }
 
 func TestADeadlineOnALiveConnectionStaysBare(t *testing.T) {
 	t.Parallel()
-	cfg, p := behindProxy(t, single.get(t).ClientConfig())
+	cfg, p := behindProxy(t, single.Get(t).ClientConfig())
 	cli := subject.Start(t, cfg)
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 	p.Pause()
-	if _, err := cli.Put(within(t, brief), unique(), "v"); !identical(err, context.DeadlineExceeded) {
+	if _, err := cli.Put(kit.Within(t, kit.Brief), kit.Unique(), "v"); !identical(err, context.DeadlineExceeded) {
 		t.Errorf("got %T %v", err, err)
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -92,7 +93,7 @@ func TestAWrongSANFailsNewAtOnceWithAllNames(t *testing.T) {
 
 func TestARegeneratedCAFailsNewAtOnce(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	cfg := c.ClientConfig()
 	cfg.TLS = certs.MustCA(t).ClientTLS(c.ClientCert)
 	err := refusedAtOnce(t, cfg, "the server certificate is signed by an unknown authority .* regenerated")
@@ -109,7 +110,7 @@ func TestAnExpiredServerCertificateFailsNewAtOnceWithItsDate(t *testing.T) {
 
 func TestARejectedClientCertificateFailsNewAtOnce(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	for name, cert := range map[string]*certs.Cert{
 		"missing": nil,
 		"foreign": certs.MustCA(t).MustIssue(t, certs.Spec{}),
@@ -125,8 +126,8 @@ func TestARejectedClientCertificateFailsNewAtOnce(t *testing.T) {
 
 func TestNewGivesTheCauseOnceTheDialTimeoutHasPassed(t *testing.T) {
 	t.Parallel()
-	plain, tls := single.get(t), secured.get(t)
-	plainAddr, tlsAddr := hostPort(plain.Endpoints()[0]), hostPort(tls.Endpoints()[0])
+	plain, tls := single.Get(t), secured.Get(t)
+	plainAddr, tlsAddr := kit.HostPort(plain.Endpoints()[0]), kit.HostPort(tls.Endpoints()[0])
 	const hungUp = "the server closed the connection before it was set up; "
 	for name, tc := range map[string]struct {
 		endpoint string
@@ -137,7 +138,7 @@ func TestNewGivesTheCauseOnceTheDialTimeoutHasPassed(t *testing.T) {
 		"closed port":    {proxy.ClosedPort(t), false, etcdx.ClassUnavailable, "connection refused; check that etcd is running"},
 		"silent port":    {proxy.SilentPort(t), false, etcdx.ClassUnavailable, "no answer to the connection attempt; check "},
 		"unknown host":   {"etcd.invalid:2379", false, etcdx.ClassUnavailable, "cannot look up etcd.invalid: no such host; check "},
-		"missing socket": {"unix://" + filepath.Join("/", unique(), "etcd.sock"), false, etcdx.ClassUnavailable, "no such socket file; "},
+		"missing socket": {"unix://" + filepath.Join("/", kit.Unique(), "etcd.sock"), false, etcdx.ClassUnavailable, "no such socket file; "},
 		"HTTP/1.1 port":  {proxy.HTTP1Port(t), false, etcdx.ClassUnavailable, "the server answered in HTTP/1.1, not gRPC; "},
 		"metrics port":   {plain.Members[0].MetricsAddr(), false, etcdx.ClassUnavailable, "the server answered in HTTP/1.1, not gRPC; "},
 		"TLS to plain":   {"https://" + plainAddr, true, etcdx.ClassTLS, ".*; the port likely serves plain text"},
@@ -149,7 +150,7 @@ func TestNewGivesTheCauseOnceTheDialTimeoutHasPassed(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			cfg := clientv3.Config{Endpoints: []string{tc.endpoint}, DialTimeout: brief, Logger: zap.NewNop()}
+			cfg := clientv3.Config{Endpoints: []string{tc.endpoint}, DialTimeout: kit.Brief, Logger: zap.NewNop()}
 			if tc.withTLS {
 				cfg.TLS = tls.ClientConfig().TLS
 			}
@@ -164,13 +165,13 @@ func TestNewGivesTheCauseOnceTheDialTimeoutHasPassed(t *testing.T) {
 
 func TestThreeEndpointsKeepTheirOwnCausesInOrder(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	for name, password := range map[string]string{"no password": "", "password": cluster.RootPassword} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			cfg := c.ClientConfig()
 			cfg.Endpoints = []string{"https://etcd.invalid:2379", cfg.Endpoints[0], "https://" + proxy.ClosedPort(t)}
-			cfg.TLS, cfg.DialTimeout, cfg.Password = certs.MustCA(t).ClientTLS(c.ClientCert), brief, password
+			cfg.TLS, cfg.DialTimeout, cfg.Password = certs.MustCA(t).ClientTLS(c.ClientCert), kit.Brief, password
 
 			err := newFailure(t, cfg, etcdx.WithPlainErrors())
 			checkLines(t, err, cfg.Endpoints, "cannot look up", ".* unknown authority", "connection refused")
@@ -185,18 +186,18 @@ func TestThreeEndpointsKeepTheirOwnCausesInOrder(t *testing.T) {
 
 func TestOneGoodEndpointIsEnoughForNew(t *testing.T) {
 	t.Parallel()
-	cfg := secured.get(t).ClientConfig()
+	cfg := secured.Get(t).ClientConfig()
 	cfg.Endpoints = append([]string{"https://" + proxy.SilentPort(t), "https://" + proxy.ClosedPort(t)}, cfg.Endpoints...)
-	checkWorks(t, subject.Start(t, cfg))
+	kit.CheckWorks(t, subject.Start(t, cfg))
 }
 
 func TestRejectOldClusterRefusesOnlyServersBefore36(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	cfg := c.ClientConfig()
 	cfg.RejectOldCluster = true
 	if c.AtLeast(3, 6, 0) {
-		checkWorks(t, subject.Start(t, cfg))
+		kit.CheckWorks(t, subject.Start(t, cfg))
 	} else if err := newFailure(t, cfg); !identical(err, clientv3.ErrOldCluster) {
 		t.Errorf("etcd %v: got %v", c.Version, err)
 	}
@@ -204,12 +205,12 @@ func TestRejectOldClusterRefusesOnlyServersBefore36(t *testing.T) {
 
 func TestRejectOldClusterNamesAnEndpointThatIsDown(t *testing.T) {
 	t.Parallel()
-	c := single.get(t)
+	c := single.Get(t)
 	if !c.AtLeast(3, 6, 0) {
 		t.Skipf("etcd %v is itself too old for RejectOldCluster", c.Version)
 	}
 	cfg := c.ClientConfig()
 	cfg.Endpoints = append(cfg.Endpoints, "http://"+proxy.ClosedPort(t))
-	cfg.RejectOldCluster, cfg.DialTimeout = true, brief
+	cfg.RejectOldCluster, cfg.DialTimeout = true, kit.Brief
 	checkLines(t, newFailure(t, cfg), cfg.Endpoints[1:], "connection refused")
 }

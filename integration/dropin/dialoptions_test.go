@@ -17,13 +17,14 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestTheCallersDialerGivesMeaningToABareName(t *testing.T) {
 	t.Parallel()
-	c := single.get(t)
+	c := single.Get(t)
 	cfg := c.ClientConfig()
 	forward := dialerTo(cfg.Endpoints[0])
 	cfg.Endpoints = []string{"etcd-pod-0"}
@@ -34,8 +35,8 @@ func TestTheCallersDialerGivesMeaningToABareName(t *testing.T) {
 		return forward(ctx, addr)
 	})}
 	cli := subject.Start(t, cfg)
-	checkWorks(t, cli)
-	resp, err := cli.Status(within(t, ample), "etcd-pod-0")
+	kit.CheckWorks(t, cli)
+	resp, err := cli.Status(kit.Bounded(t), "etcd-pod-0")
 	if err != nil || resp.Leader != c.Members[0].ID {
 		t.Errorf("Status returned %v, %v", resp, err)
 	}
@@ -43,8 +44,8 @@ func TestTheCallersDialerGivesMeaningToABareName(t *testing.T) {
 
 func TestTheErrorOfTheCallersDialerStaysReachable(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
-	cfg.DialTimeout, cfg.DialOptions = brief, []grpc.DialOption{grpc.WithContextDialer(dialerTo("http://" + proxy.ClosedPort(t)))}
+	cfg := single.Get(t).ClientConfig()
+	cfg.DialTimeout, cfg.DialOptions = kit.Brief, []grpc.DialOption{grpc.WithContextDialer(dialerTo("http://" + proxy.ClosedPort(t)))}
 	if err := newFailure(t, cfg); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("got %v", err)
 	}
@@ -60,19 +61,19 @@ func (c tokenCredentials) GetRequestMetadata(context.Context, ...string) (map[st
 
 func TestTheCallersCredentialsSecureTheConnectionAndLogIn(t *testing.T) {
 	t.Parallel()
-	c, ctx := secured.get(t), within(t, ample)
+	c, ctx := secured.Get(t), kit.Bounded(t)
 	user := confinedUser(t, c)
 	login, err := c.Admin().Authenticate(ctx, user.Username, user.Password)
-	check(t, err)
+	kit.Check(t, err)
 
 	cli := subject.Start(t, clientv3.Config{
-		Endpoints: []string{hostPort(user.Endpoints[0])}, DialTimeout: ample, Logger: user.Logger,
+		Endpoints: []string{kit.HostPort(user.Endpoints[0])}, DialTimeout: kit.Patience, Logger: user.Logger,
 		DialOptions: []grpc.DialOption{
 			grpc.WithTransportCredentials(credentials.NewTLS(user.TLS)),
 			grpc.WithPerRPCCredentials(tokenCredentials(login.Token)),
 		},
 	})
-	check(t, errOf(cli.Put(ctx, user.Username, "v")))
+	kit.Check(t, kit.ErrOf(cli.Put(ctx, user.Username, "v")))
 	if _, err := cli.Put(ctx, "forbidden", "v"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		t.Errorf("got %v", err)
 	}
@@ -91,14 +92,14 @@ func TestTheCallersInterceptorsSeeCallsAndStreams(t *testing.T) {
 				seen.Store(method, true)
 				return open(ctx, desc, cc, method, opts...)
 			}
-			cfg := secured.get(t).ClientConfig()
+			cfg := secured.Get(t).ClientConfig()
 			cfg.DialOptions = []grpc.DialOption{grpc.WithUnaryInterceptor(unary), grpc.WithStreamInterceptor(stream)}
 			if how == "chained" {
 				cfg.DialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(unary), grpc.WithChainStreamInterceptor(stream)}
 			}
-			cli, ctx := subject.Start(t, cfg), within(t, ample)
-			checkWorks(t, cli)
-			check(t, errOf(cli.Status(ctx, cfg.Endpoints[0])))
+			cli, ctx := subject.Start(t, cfg), kit.Bounded(t)
+			kit.CheckWorks(t, cli)
+			kit.Check(t, kit.ErrOf(cli.Status(ctx, cfg.Endpoints[0])))
 			for _, method := range []string{
 				pb.Auth_Authenticate_FullMethodName, pb.KV_Put_FullMethodName, pb.Maintenance_Status_FullMethodName,
 				pb.Watch_Watch_FullMethodName, pb.Lease_LeaseKeepAlive_FullMethodName,
@@ -107,7 +108,7 @@ func TestTheCallersInterceptorsSeeCallsAndStreams(t *testing.T) {
 					t.Errorf("%s went past the interceptors", method)
 				}
 			}
-			checkStatus(t, errOf(cli.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound)
+			checkStatus(t, kit.ErrOf(cli.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound)
 		})
 	}
 }
@@ -120,21 +121,21 @@ var ownServiceConfig = grpc.WithDefaultServiceConfig(`{
 
 func TestTheCallersServiceConfigIsIgnoredAsClientv3IgnoresIt(t *testing.T) {
 	t.Parallel()
-	c := trio.get(t)
-	cfg := memberConfig(c)
+	c := trio.Get(t)
+	cfg := kit.Through(c.ClientConfig(), c.Members...)
 	cfg.DialOptions = []grpc.DialOption{ownServiceConfig}
 	cli := subject.Start(t, cfg)
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 	awaitServedBy(t, cli, c.Members...)
 }
 
 func TestTheCallersServiceConfigRulesOnceClientv3sIsDisabled(t *testing.T) {
 	t.Parallel()
-	c := trio.get(t)
-	cfg := memberConfig(c)
+	c := trio.Get(t)
+	cfg := kit.Through(c.ClientConfig(), c.Members...)
 	cfg.DialOptions = []grpc.DialOption{ownServiceConfig, grpc.WithDisableServiceConfig()}
 	cli := subject.Start(t, cfg)
-	if _, err := cli.Put(within(t, ample), "k", "v"); status.Code(err) != codes.ResourceExhausted {
+	if _, err := cli.Put(kit.Bounded(t), "k", "v"); status.Code(err) != codes.ResourceExhausted {
 		t.Errorf("a Put returned %v", err)
 	}
 	if served, err := servedBy(t, cli); len(served) != 1 || err != nil {
@@ -144,20 +145,20 @@ func TestTheCallersServiceConfigRulesOnceClientv3sIsDisabled(t *testing.T) {
 
 func TestNewGivesTheCauseUnderTheCallersBalancer(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
-	cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, brief
+	cfg := single.Get(t).ClientConfig()
+	cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, kit.Brief
 	cfg.DialOptions = []grpc.DialOption{ownServiceConfig, grpc.WithDisableServiceConfig()}
 	checkLines(t, newFailure(t, cfg), cfg.Endpoints, "connection refused")
 }
 
 func TestADeadlineCarriesTheCauseButNoProofUnderAnotherBalancer(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, 0
-	onClientv3 := etcdx.NewKV(startClientv3(t, cfg))
+	onClientv3 := etcdx.NewKV(kit.Clientv3.Start(t, cfg))
 	cfg.DialOptions = []grpc.DialOption{ownServiceConfig, grpc.WithDisableServiceConfig()}
 	for _, kv := range []clientv3.KV{subject.Start(t, cfg), onClientv3} {
-		_, err := kv.Delete(within(t, brief), "k")
+		_, err := kv.Delete(kit.Within(t, kit.Brief), "k")
 		checkLines(t, err, cfg.Endpoints, "connection refused")
 		if !errors.Is(err, context.DeadlineExceeded) || !etcdx.MaybeApplied(err) {
 			t.Errorf("want a deadline that may have been applied, got %v", err)

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -24,7 +25,7 @@ import (
 func servedBy(t *testing.T, cli *clientv3.Client) (map[uint64]bool, error) {
 	served := make(map[uint64]bool)
 	for range 12 {
-		resp, err := cli.Get(within(t, ample), "k")
+		resp, err := cli.Get(kit.Bounded(t), "k")
 		if err != nil {
 			return nil, err
 		}
@@ -39,7 +40,7 @@ func awaitServedBy(t *testing.T, cli *clientv3.Client, members ...*cluster.Membe
 	for _, m := range members {
 		want[m.ID] = true
 	}
-	cluster.Eventually(t, ample, func() error {
+	kit.Eventually(t, func() error {
 		if got, err := servedBy(t, cli); !maps.Equal(got, want) {
 			return fmt.Errorf("served by %v, want %v (error: %w)", got, want, err)
 		}
@@ -49,8 +50,8 @@ func awaitServedBy(t *testing.T, cli *clientv3.Client, members ...*cluster.Membe
 
 func TestSetEndpointsMovesTheClient(t *testing.T) {
 	t.Parallel()
-	c := trio.get(t)
-	cfg := memberConfig(c)
+	c := trio.Get(t)
+	cfg := kit.Through(c.ClientConfig(), c.Members...)
 	all := cfg.Endpoints
 	cfg.Endpoints = all[:1]
 	cli := subject.Start(t, cfg)
@@ -58,7 +59,7 @@ func TestSetEndpointsMovesTheClient(t *testing.T) {
 
 	cli.SetEndpoints(all[1:]...)
 	awaitServedBy(t, cli, c.Members[1:]...)
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 	if got := cli.Endpoints(); !slices.Equal(got, all[1:]) {
 		t.Errorf("the endpoints are %v", got)
 	}
@@ -66,31 +67,31 @@ func TestSetEndpointsMovesTheClient(t *testing.T) {
 
 func TestADeadlineNamesTheEndpointsThatWereSetLast(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cli := subject.Start(t, cfg)
 	next := []string{"http://etcd.invalid:2379", "http://" + proxy.ClosedPort(t)}
 	cli.SetEndpoints(next...)
-	checkLines(t, errOf(cli.Get(within(t, brief), "k")), next, "cannot look up", "connection refused")
+	checkLines(t, kit.ErrOf(cli.Get(kit.Within(t, kit.Brief), "k")), next, "cannot look up", "connection refused")
 }
 
 func TestSyncLearnsTheOtherMembers(t *testing.T) {
 	t.Parallel()
-	c := trio.get(t)
-	cfg := memberConfig(c) // grpc-proxy lists only itself
+	c := trio.Get(t)
+	cfg := kit.Through(c.ClientConfig(), c.Members...) // grpc-proxy lists only itself
 	cfg.Endpoints = cfg.Endpoints[:1]
 	cli := subject.Start(t, cfg)
-	check(t, cli.Sync(within(t, ample)))
+	kit.Check(t, cli.Sync(kit.Bounded(t)))
 	awaitServedBy(t, cli, c.Members...)
 }
 
 func TestAutoSyncLearnsTheOtherMembers(t *testing.T) {
 	t.Parallel()
-	c := trio.get(t)
-	cfg := memberConfig(c) // grpc-proxy lists only itself
+	c := trio.Get(t)
+	cfg := kit.Through(c.ClientConfig(), c.Members...) // grpc-proxy lists only itself
 	cfg.Endpoints, cfg.AutoSyncInterval = []string{c.Members[0].DirectEndpoint()}, 50*time.Millisecond
 	cli := subject.Start(t, cfg)
 	awaitServedBy(t, cli, c.Members...)
-	got, want := slices.Sorted(slices.Values(cli.Endpoints())), slices.Sorted(slices.Values(memberConfig(c).Endpoints))
+	got, want := slices.Sorted(slices.Values(cli.Endpoints())), slices.Sorted(slices.Values(kit.Through(c.ClientConfig(), c.Members...).Endpoints))
 	if !slices.Equal(got, want) {
 		t.Errorf("the endpoints are %v, want %v", got, want)
 	}
@@ -98,33 +99,33 @@ func TestAutoSyncLearnsTheOtherMembers(t *testing.T) {
 
 func TestDialReachesOneMemberAndLeavesTheClientAlone(t *testing.T) {
 	t.Parallel()
-	c := trio.get(t)
-	cfg := memberConfig(c)
+	c := trio.Get(t)
+	cfg := kit.Through(c.ClientConfig(), c.Members...)
 	cfg.Endpoints = cfg.Endpoints[:1]
 	cli := subject.Start(t, cfg)
 	checkReachesMember := func(conn *grpc.ClientConn, m *cluster.Member) {
-		resp, err := pb.NewMaintenanceClient(conn).Status(within(t, ample), &pb.StatusRequest{})
+		resp, err := pb.NewMaintenanceClient(conn).Status(kit.Bounded(t), &pb.StatusRequest{})
 		if err != nil || resp.Header.MemberId != m.ID {
 			t.Errorf("want an answer from %v, got %v, %v", m, resp, err)
 		}
 	}
 
 	conn, err := cli.Dial(c.Members[2].Endpoint())
-	check(t, err)
+	kit.Check(t, err)
 	checkReachesMember(conn, c.Members[2])
 	checkReachesMember(cli.ActiveConnection(), c.Members[0])
-	check(t, conn.Close())
-	checkWorks(t, cli)
+	kit.Check(t, conn.Close())
+	kit.CheckWorks(t, cli)
 }
 
 // unixSocketTo returns the path of a socket that leads to url.
 func unixSocketTo(t *testing.T, url string) string {
 	dir, err := os.MkdirTemp("", "etcdx") // t.TempDir is too long for a socket
-	check(t, err)
+	kit.Check(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	path := filepath.Join(dir, "localhost") // TLS checks the certificate against the file's name
 	l, err := net.Listen("unix", path)
-	check(t, err)
+	kit.Check(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 
 	pipe := func(to, from net.Conn) {
@@ -133,7 +134,7 @@ func unixSocketTo(t *testing.T, url string) string {
 	}
 	go func() {
 		for client, err := l.Accept(); err == nil; client, err = l.Accept() {
-			server, err := net.Dial("tcp", hostPort(url))
+			server, err := net.Dial("tcp", kit.HostPort(url))
 			if err != nil {
 				_ = client.Close()
 				continue
@@ -147,11 +148,11 @@ func unixSocketTo(t *testing.T, url string) string {
 
 func TestUnixSocketsWork(t *testing.T) {
 	t.Parallel()
-	for scheme, c := range map[string]*sharedCluster{"unix://": &single, "unix:": &single, "unixs://": &secured} {
-		cfg := c.get(t).ClientConfig()
+	for scheme, c := range map[string]*kit.Shared{"unix://": &single, "unix:": &single, "unixs://": &secured} {
+		cfg := c.Get(t).ClientConfig()
 		cfg.Endpoints = []string{scheme + unixSocketTo(t, cfg.Endpoints[0])}
 		cli := subject.Start(t, cfg)
-		checkWorks(t, cli)
-		check(t, errOf(cli.Status(within(t, ample), cfg.Endpoints[0])))
+		kit.CheckWorks(t, cli)
+		kit.Check(t, kit.ErrOf(cli.Status(kit.Bounded(t), cfg.Endpoints[0])))
 	}
 }

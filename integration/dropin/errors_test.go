@@ -21,6 +21,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -42,29 +43,29 @@ type refusal struct{ got, want error }
 func provokeRefusals(t *testing.T, opts ...etcdx.Option) []refusal {
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cli, confined := subject.Start(t, c.ClientConfig(), opts...), subject.Start(t, confinedUser(t, c.Cluster), opts...)
-	ctx := within(t, ample)
+	ctx := kit.Bounded(t)
 	put, err := cli.Put(ctx, "k", "v")
-	check(t, err)
-	check(t, errOf(cli.Compact(ctx, put.Header.Revision)))
+	kit.Check(t, err)
+	kit.Check(t, kit.ErrOf(cli.Compact(ctx, put.Header.Revision)))
 	wrongPassword := c.ClientConfig()
 	wrongPassword.Password = "wrong"
 
 	return []refusal{
-		{errOf(cli.Get(ctx, "k", clientv3.WithRev(1))), rpctypes.ErrCompacted},
-		{errOf(cli.Put(ctx, "k", "v", clientv3.WithLease(missingLease))), rpctypes.ErrLeaseNotFound},
-		{errOf(cli.Put(ctx, "missing", "", clientv3.WithIgnoreValue())), rpctypes.ErrKeyNotFound},
-		{errOf(confined.Delete(ctx, "k")), rpctypes.ErrPermissionDenied},
-		{errOf(cli.Do(ctx, clientv3.OpPut("", "v"))), rpctypes.ErrEmptyKey},
-		{errOf(cli.Compact(ctx, 1000)), rpctypes.ErrFutureRev},
-		{errOf(cli.Txn(ctx).If().Then(clientv3.OpPut("k", "1"), clientv3.OpPut("k", "2")).Else().Commit()), rpctypes.ErrDuplicateKey},
-		{errOf(cli.Grant(ctx, 1<<60)), rpctypes.ErrLeaseTTLTooLarge},
-		{errOf(cli.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound},
-		{errOf(cli.KeepAliveOnce(ctx, missingLease)), rpctypes.ErrLeaseNotFound},
-		{errOf(cli.MemberRemove(ctx, 404)), rpctypes.ErrMemberNotFound},
-		{errOf(cli.UserGet(ctx, "nobody")), rpctypes.ErrUserNotFound},
-		{errOf(cli.RoleAdd(ctx, "root")), rpctypes.ErrRoleAlreadyExist},
-		{errOf(cli.HashKV(ctx, c.Members[0].Endpoint(), 1000)), rpctypes.ErrFutureRev},
-		{errOf(subject.New(wrongPassword, opts...)), rpctypes.ErrAuthFailed},
+		{kit.ErrOf(cli.Get(ctx, "k", clientv3.WithRev(1))), rpctypes.ErrCompacted},
+		{kit.ErrOf(cli.Put(ctx, "k", "v", clientv3.WithLease(missingLease))), rpctypes.ErrLeaseNotFound},
+		{kit.ErrOf(cli.Put(ctx, "missing", "", clientv3.WithIgnoreValue())), rpctypes.ErrKeyNotFound},
+		{kit.ErrOf(confined.Delete(ctx, "k")), rpctypes.ErrPermissionDenied},
+		{kit.ErrOf(cli.Do(ctx, clientv3.OpPut("", "v"))), rpctypes.ErrEmptyKey},
+		{kit.ErrOf(cli.Compact(ctx, 1000)), rpctypes.ErrFutureRev},
+		{kit.ErrOf(cli.Txn(ctx).If().Then(clientv3.OpPut("k", "1"), clientv3.OpPut("k", "2")).Else().Commit()), rpctypes.ErrDuplicateKey},
+		{kit.ErrOf(cli.Grant(ctx, 1<<60)), rpctypes.ErrLeaseTTLTooLarge},
+		{kit.ErrOf(cli.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound},
+		{kit.ErrOf(cli.KeepAliveOnce(ctx, missingLease)), rpctypes.ErrLeaseNotFound},
+		{kit.ErrOf(cli.MemberRemove(ctx, 404)), rpctypes.ErrMemberNotFound},
+		{kit.ErrOf(cli.UserGet(ctx, "nobody")), rpctypes.ErrUserNotFound},
+		{kit.ErrOf(cli.RoleAdd(ctx, "root")), rpctypes.ErrRoleAlreadyExist},
+		{kit.ErrOf(cli.HashKV(ctx, c.Members[0].Endpoint(), 1000)), rpctypes.ErrFutureRev},
+		{kit.ErrOf(subject.New(wrongPassword, opts...)), rpctypes.ErrAuthFailed},
 	}
 }
 
@@ -108,10 +109,10 @@ func TestErrorsThatTheServerLeavesUnmappedAreKnown(t *testing.T) {
 
 func TestAPasswordForAUserThatHasNoneIsDenied(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	cfg := c.ClientConfig()
-	cfg.Username, cfg.Password = unique(), "password"
-	check(t, errOf(c.Admin().UserAddWithOptions(within(t, ample), cfg.Username, "", &clientv3.UserAddOptions{NoPassword: true})))
+	cfg.Username, cfg.Password = kit.Unique(), "password"
+	kit.Check(t, kit.ErrOf(c.Admin().UserAddWithOptions(kit.Bounded(t), cfg.Username, "", &clientv3.UserAddOptions{NoPassword: true})))
 	if _, err := subject.New(cfg); etcdx.Classify(err) != etcdx.ClassDenied || status.Code(err) != codes.InvalidArgument {
 		t.Errorf("%v is %v with the code %v", err, etcdx.Classify(err), status.Code(err))
 	}
@@ -119,11 +120,11 @@ func TestAPasswordForAUserThatHasNoneIsDenied(t *testing.T) {
 
 func TestAPasswordTooLongForBcryptIsInvalid(t *testing.T) {
 	t.Parallel()
-	c := single.get(t)
+	c := single.Get(t)
 	if !c.AtLeast(3, 5, 0) {
 		t.Skip("etcd 3.4 may be built with a bcrypt that cuts the password short")
 	}
-	_, err := subject.Start(t, c.ClientConfig()).UserAdd(within(t, ample), unique(), strings.Repeat("x", 73))
+	_, err := subject.Start(t, c.ClientConfig()).UserAdd(kit.Bounded(t), kit.Unique(), strings.Repeat("x", 73))
 	if etcdx.Classify(err) != etcdx.ClassInvalid || etcdx.MaybeApplied(err) {
 		t.Errorf("%v is %v", err, etcdx.Classify(err))
 	}
@@ -131,26 +132,26 @@ func TestAPasswordTooLongForBcryptIsInvalid(t *testing.T) {
 
 func TestASizeLimitProvesAWriteUnappliedOnlyIfItStoppedTheRequest(t *testing.T) {
 	t.Parallel()
-	c, key, big := single.get(t), unique(), strings.Repeat("x", 2000)
+	c, key, big := single.Get(t), kit.Unique(), strings.Repeat("x", 2000)
 	cfg := c.ClientConfig()
 	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 1000, 1000
-	cli, ctx := subject.Start(t, cfg), within(t, ample)
-	check(t, errOf(c.Admin().Put(ctx, key, big)))
+	cli, ctx := subject.Start(t, cfg), kit.Bounded(t)
+	kit.Check(t, kit.ErrOf(c.Admin().Put(ctx, key, big)))
 
 	if _, err := cli.Put(ctx, key, big+"!"); etcdx.Classify(err) != etcdx.ClassInvalid || etcdx.MaybeApplied(err) {
 		t.Errorf("a request that is too large: %v", err)
 	}
-	checkValue(t, c.Admin(), key, big)
+	kit.CheckValue(t, c.Admin(), key, big)
 	if _, err := cli.Put(ctx, key, "small", clientv3.WithPrevKV()); etcdx.Classify(err) != etcdx.ClassInvalid || !etcdx.MaybeApplied(err) {
 		t.Errorf("a reply that is too large: %v", err)
 	}
-	checkValue(t, c.Admin(), key, "small")
+	kit.CheckValue(t, c.Admin(), key, "small")
 }
 
 func TestARefusedWatchMatchesItsSentinel(t *testing.T) {
 	t.Parallel()
-	cli := subject.Start(t, confinedUser(t, secured.get(t)))
-	resp := receive(t, cli.Watch(within(t, ample), "forbidden"))
+	cli := subject.Start(t, confinedUser(t, secured.Get(t)))
+	resp := kit.Receive(t, cli.Watch(kit.Bounded(t), "forbidden"))
 	if err := resp.Err(); !errors.Is(err, rpctypes.ErrPermissionDenied) || etcdx.StatusOf(err).Code() != codes.PermissionDenied {
 		t.Errorf("got %T %v", err, err)
 	}
@@ -167,21 +168,21 @@ func TestAWriteWhoseAttemptTimesOutIsAppliedAtMostOnce(t *testing.T) {
 	} {
 		for name, opt := range map[string]etcdx.Option{"default": nil, "plain errors": etcdx.WithPlainErrors()} {
 			t.Run(name+method, func(t *testing.T) {
-				c, key := single.get(t), unique()
+				c, key := single.Get(t), kit.Unique()
 				// The first reply comes too late, and someone else writes meanwhile.
 				var timedOut atomic.Bool
 				timeOutOnce := func(ctx context.Context, m string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 					if err := invoke(ctx, m, req, reply, cc, opts...); err != nil || m != method || timedOut.Swap(true) {
 						return err
 					}
-					check(t, errOf(c.Admin().Put(t.Context(), key, "second")))
+					kit.Check(t, kit.ErrOf(c.Admin().Put(t.Context(), key, "second")))
 					return status.FromContextError(context.DeadlineExceeded).Err()
 				}
 				cfg := c.ClientConfig()
 				cfg.DialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(timeOutOnce)}
 
-				_, err := subject.Start(t, cfg, opt).Do(within(t, ample), write(key))
-				checkValue(t, c.Admin(), key, "second")
+				_, err := subject.Start(t, cfg, opt).Do(kit.Bounded(t), write(key))
+				kit.CheckValue(t, c.Admin(), key, "second")
 				if status.Code(err) != codes.DeadlineExceeded || !etcdx.MaybeApplied(err) {
 					t.Errorf("the caller got %v", err)
 				}

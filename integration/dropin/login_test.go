@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -25,17 +26,17 @@ func TestNewWaitsOutALeaderChangeDuringLogin(t *testing.T) {
 		return invoke(ctx, method, req, reply, cc, opts...)
 	}
 	cfg := c.ClientConfig()
-	cfg.DialTimeout, cfg.DialOptions = ample, []grpc.DialOption{grpc.WithChainUnaryInterceptor(killBeforeLogin)}
+	cfg.DialTimeout, cfg.DialOptions = kit.Patience, []grpc.DialOption{grpc.WithChainUnaryInterceptor(killBeforeLogin)}
 	cli := subject.Start(t, cfg)
 	c.Leader()
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 }
 
 func TestAPasswordDecidesWhoTheClientIs(t *testing.T) {
 	t.Parallel()
-	cfg := confinedUser(t, secured.get(t))
-	cli, ctx := subject.Start(t, cfg), within(t, ample)
-	check(t, errOf(cli.Put(ctx, cfg.Username, "v")))
+	cfg := confinedUser(t, secured.Get(t))
+	cli, ctx := subject.Start(t, cfg), kit.Bounded(t)
+	kit.Check(t, kit.ErrOf(cli.Put(ctx, cfg.Username, "v")))
 	if _, err := cli.Put(ctx, "forbidden", "v"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		t.Errorf("got %v", err)
 	}
@@ -50,20 +51,20 @@ func TestAPasswordIsHarmlessBeforeAuthIsOnAndUsedAfterwards(t *testing.T) {
 	cfg := c.ClientConfig()
 	cfg.Username, cfg.Password = cluster.RootUser, cluster.RootPassword
 	cli := subject.Start(t, cfg)
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 	c.EnableAuth()
-	checkWorks(t, cli)
+	kit.CheckWorks(t, cli)
 }
 
 func TestACallRenewsATokenThatHasGoneStale(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	cfg := confinedUser(t, c)
-	cli, ctx := subject.Start(t, cfg), within(t, ample)
-	check(t, errOf(c.Admin().UserChangePassword(ctx, cfg.Username, cfg.Password))) // which voids the user's tokens
-	check(t, errOf(cli.Put(ctx, cfg.Username, "v")))
+	cli, ctx := subject.Start(t, cfg), kit.Bounded(t)
+	kit.Check(t, kit.ErrOf(c.Admin().UserChangePassword(ctx, cfg.Username, cfg.Password))) // which voids the user's tokens
+	kit.Check(t, kit.ErrOf(cli.Put(ctx, cfg.Username, "v")))
 
-	check(t, errOf(c.Admin().UserChangePassword(ctx, cfg.Username, "changed")))
+	kit.Check(t, kit.ErrOf(c.Admin().UserChangePassword(ctx, cfg.Username, "changed")))
 	if _, err := cli.Put(ctx, cfg.Username, "v"); !errors.Is(err, rpctypes.ErrAuthFailed) {
 		t.Errorf("with the old password: got %v", err)
 	}

@@ -10,6 +10,7 @@ import (
 	"go.etcd.io/etcd/client/v3/namespace"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -26,8 +27,8 @@ func confine(cli *clientv3.Client, prefix string) *clientv3.Client {
 func eachKindOfClient(t *testing.T, cfg clientv3.Config, test func(*testing.T, *clientv3.Client)) {
 	for name, start := range map[string]func(*testing.T) *clientv3.Client{
 		"etcdx":           func(t *testing.T) *clientv3.Client { return subject.Start(t, cfg) },
-		"fields replaced": func(t *testing.T) *clientv3.Client { return confine(subject.Start(t, cfg), unique()) },
-		"clientv3":        func(t *testing.T) *clientv3.Client { return startClientv3(t, cfg) },
+		"fields replaced": func(t *testing.T) *clientv3.Client { return confine(subject.Start(t, cfg), kit.Unique()) },
+		"clientv3":        func(t *testing.T) *clientv3.Client { return kit.Clientv3.Start(t, cfg) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -38,31 +39,31 @@ func eachKindOfClient(t *testing.T, cfg clientv3.Config, test func(*testing.T, *
 
 func TestNewKVNewWatcherAndNewLeaseWorkOnAnyClient(t *testing.T) {
 	t.Parallel()
-	c := secured.get(t)
+	c := secured.Get(t)
 	eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
-		ctx, key := within(t, ample), unique()
-		check(t, etcdx.WaitReady(ctx, cli))
+		ctx, key := kit.Bounded(t), kit.Unique()
+		kit.Check(t, etcdx.WaitReady(ctx, cli))
 		parts := &clientv3.Client{KV: etcdx.NewKV(cli), Watcher: etcdx.NewWatcher(cli), Lease: etcdx.NewLease(cli)}
-		checkWorks(t, parts)
-		checkStatus(t, errOf(parts.Put(ctx, "", "v")), rpctypes.ErrEmptyKey)
-		checkStatus(t, errOf(parts.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound)
+		kit.CheckWorks(t, parts)
+		checkStatus(t, kit.ErrOf(parts.Put(ctx, "", "v")), rpctypes.ErrEmptyKey)
+		checkStatus(t, kit.ErrOf(parts.Revoke(ctx, missingLease)), rpctypes.ErrLeaseNotFound)
 
 		// Like clientv3's, they build on the connection and not on the fields.
-		check(t, errOf(parts.Put(ctx, key, "v")))
-		checkValue(t, c.Admin(), key, "v")
+		kit.Check(t, kit.ErrOf(parts.Put(ctx, key, "v")))
+		kit.CheckValue(t, c.Admin(), key, "v")
 
-		check(t, parts.Watcher.Close())
-		check(t, parts.Lease.Close())
-		checkWorks(t, cli)
+		kit.Check(t, parts.Watcher.Close())
+		kit.Check(t, parts.Lease.Close())
+		kit.CheckWorks(t, cli)
 	})
 }
 
 func TestWaitReadyGivesTheCauseOnAnyClient(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cfg.Endpoints, cfg.DialTimeout = []string{proxy.ClosedPort(t)}, 0
 	eachKindOfClient(t, cfg, func(t *testing.T, cli *clientv3.Client) {
-		err := etcdx.WaitReady(within(t, brief), cli)
+		err := etcdx.WaitReady(kit.Within(t, kit.Brief), cli)
 		checkLines(t, err, cfg.Endpoints, "connection refused")
 		if !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("no deadline in %v", err)
@@ -72,10 +73,10 @@ func TestWaitReadyGivesTheCauseOnAnyClient(t *testing.T) {
 
 func TestPartsKeepTheClientsOptionsAfterItsFieldsWereReplaced(t *testing.T) {
 	t.Parallel()
-	cli, ctx := confine(subject.Start(t, single.get(t).ClientConfig(), etcdx.WithPlainErrors()), unique()), within(t, ample)
+	cli, ctx := confine(subject.Start(t, single.Get(t).ClientConfig(), etcdx.WithPlainErrors()), kit.Unique()), kit.Bounded(t)
 	for _, err := range []error{
-		errOf(etcdx.NewKV(cli).Put(ctx, "k", "v", clientv3.WithLease(missingLease))),
-		errOf(etcdx.NewLease(cli).KeepAliveOnce(ctx, missingLease)),
+		kit.ErrOf(etcdx.NewKV(cli).Put(ctx, "k", "v", clientv3.WithLease(missingLease))),
+		kit.ErrOf(etcdx.NewLease(cli).KeepAliveOnce(ctx, missingLease)),
 	} {
 		if !identical(err, rpctypes.ErrLeaseNotFound) {
 			t.Errorf("got %T %v", err, err)
@@ -85,7 +86,7 @@ func TestPartsKeepTheClientsOptionsAfterItsFieldsWereReplaced(t *testing.T) {
 
 func TestAClientThatBorrowsAnothersContextDoesNotBorrowItsOptions(t *testing.T) {
 	t.Parallel()
-	cfg := single.get(t).ClientConfig()
+	cfg := single.Get(t).ClientConfig()
 	cfg.Context = subject.Start(t, cfg, etcdx.WithPlainErrors()).Ctx()
-	checkStatus(t, errOf(etcdx.NewKV(startClientv3(t, cfg)).Put(within(t, ample), "", "v")), rpctypes.ErrEmptyKey)
+	checkStatus(t, kit.ErrOf(etcdx.NewKV(kit.Clientv3.Start(t, cfg)).Put(kit.Bounded(t), "", "v")), rpctypes.ErrEmptyKey)
 }

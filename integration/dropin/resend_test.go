@@ -13,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -52,15 +53,15 @@ func TestAMaintenanceWriteWhoseReplyIsLostIsNotResent(t *testing.T) {
 		t.Run("MoveLeader, "+name, func(t *testing.T) {
 			c := c.For(t)
 			cli, attempts := losingFirstReply(t, c, c.Leader(), pb.Maintenance_MoveLeader_FullMethodName, loss)
-			_, err := cli.MoveLeader(within(t, ample), c.Followers()[0].ID)
+			_, err := cli.MoveLeader(kit.Bounded(t), c.Followers()[0].ID)
 			checkSentOnce(t, attempts, err)
 		})
 
 		t.Run("AlarmDisarm, "+name, func(t *testing.T) {
 			c := c.For(t)
-			m, ctx := c.Leader(), within(t, ample)
+			m, ctx := c.Leader(), kit.Bounded(t)
 			raise := &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: m.ID, Alarm: pb.AlarmType_NOSPACE}
-			check(t, errOf(pb.NewMaintenanceClient(m.Client().ActiveConnection()).Alarm(ctx, raise)))
+			kit.Check(t, kit.ErrOf(pb.NewMaintenanceClient(m.Client().ActiveConnection()).Alarm(ctx, raise)))
 			cli, attempts := losingFirstReply(t, c, m, pb.Maintenance_Alarm_FullMethodName, loss)
 			_, err := cli.AlarmDisarm(ctx, &clientv3.AlarmMember{MemberID: m.ID, Alarm: raise.Alarm})
 			checkSentOnce(t, attempts, err)

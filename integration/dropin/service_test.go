@@ -16,6 +16,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -34,21 +35,21 @@ func (s service) Check(ctx context.Context, _ *healthpb.HealthCheckRequest) (*he
 // callService makes one call, and returns the service's own counts by code.
 func callService(t *testing.T, etcd *clientv3.Client) (map[string]float64, error) {
 	metrics, registry := grpcprom.NewServerMetrics(), prometheus.NewRegistry()
-	check(t, registry.Register(metrics))
+	kit.Check(t, registry.Register(metrics))
 	server := grpc.NewServer(grpc.UnaryInterceptor(metrics.UnaryServerInterceptor()))
 	healthpb.RegisterHealthServer(server, service{etcd: etcd})
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
+	kit.Check(t, err)
 	go func() { _ = server.Serve(l) }()
 	defer server.Stop()
 
 	conn, err := grpc.NewClient("passthrough:///"+l.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	check(t, err)
+	kit.Check(t, err)
 	defer func() { _ = conn.Close() }()
-	_, callErr := healthpb.NewHealthClient(conn).Check(within(t, ample), &healthpb.HealthCheckRequest{})
+	_, callErr := healthpb.NewHealthClient(conn).Check(kit.Bounded(t), &healthpb.HealthCheckRequest{})
 
 	families, err := registry.Gather()
-	check(t, err)
+	kit.Check(t, err)
 	counts := make(map[string]float64)
 	for _, family := range families {
 		for _, series := range family.GetMetric() {
@@ -65,12 +66,12 @@ func callService(t *testing.T, etcd *clientv3.Client) (map[string]float64, error
 func TestAServiceCountsALeaderChangeAsUnavailableAndNotUnknown(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 2})
-	cfg := memberConfig(c.Cluster) // grpc-proxy drops the demand for a leader from a Put
+	cfg := kit.Through(c.ClientConfig(), c.Members...) // grpc-proxy drops the demand for a leader from a Put
 	cfg.Endpoints = cfg.Endpoints[:1]
-	ours, theirs := subject.Start(t, cfg), startClientv3(t, cfg)
+	ours, theirs := subject.Start(t, cfg), kit.Clientv3.Start(t, cfg)
 
 	c.Members[1].Kill()
-	cluster.Eventually(t, ample, func() error {
+	kit.Eventually(t, func() error {
 		if c.Metric(c.Members[0], "etcd_server_has_leader") != 0 {
 			return errors.New("the survivor still has a leader")
 		}

@@ -4,15 +4,12 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
-	"flag"
-	"log"
 	"syscall"
 	"testing"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -20,22 +17,11 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
-	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
-// patience bounds every wait.
-const patience = 25 * time.Second
-
-func TestMain(m *testing.M) {
-	cluster.Main()
-
-	// These tests mostly wait, so more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "6"); err != nil {
-		log.Fatal(err)
-	}
-	goleak.VerifyTestMain(m)
-}
+func TestMain(m *testing.M) { kit.Main(m, 6) }
 
 // start skips the test in a short run, where other packages cover the same ground.
 func start(t *testing.T, cfg cluster.Config) *cluster.Fixture {
@@ -44,19 +30,11 @@ func start(t *testing.T, cfg cluster.Config) *cluster.Fixture {
 	return cluster.Start(t, cfg)
 }
 
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-var check = etcdtest.Check
-
 func TestServerErrorsCarryTheirStatus(t *testing.T) {
 	c := start(t, cluster.Config{Auth: true})
 	root := subject.Start(t, c.ClientConfig())
 	user := subject.Start(t, c.AddUser("app", "secret", "app/", cluster.Read))
-	ctx := bounded(t)
+	ctx := kit.Bounded(t)
 	expect := func(err, want error, code codes.Code) {
 		t.Helper()
 		if !errors.Is(err, want) || status.Code(err) != code {
@@ -131,35 +109,35 @@ func outlive(t *testing.T, c *cluster.Fixture, m *cluster.Member, fault func(*cl
 	cfg := c.ClientConfig()
 	cfg.Endpoints = []string{m.Endpoint()}
 	cli := subject.Start(t, cfg)
-	watch := cli.Watch(bounded(t), "key")
-	grant, err := cli.Grant(bounded(t), ttl)
-	check(t, err)
-	renewals, err := cli.KeepAlive(bounded(t), grant.ID)
-	check(t, err)
+	watch := cli.Watch(kit.Bounded(t), "key")
+	grant, err := cli.Grant(kit.Bounded(t), ttl)
+	kit.Check(t, err)
+	renewals, err := cli.KeepAlive(kit.Bounded(t), grant.ID)
+	kit.Check(t, err)
 	<-renewals
 	cli.SetEndpoints(c.Endpoints()...)
 
 	fault(m)
 	began := time.Now()
 	c.Leader()
-	_, err = c.Admin().Put(bounded(t), "key", "after")
-	check(t, err)
+	_, err = c.Admin().Put(kit.Bounded(t), "key", "after")
+	kit.Check(t, err)
 
 	if resp := <-watch; len(resp.Events) != 1 || string(resp.Events[0].Kv.Value) != "after" {
 		t.Errorf("the watch got %v, %v", resp.Events, resp.Err())
 	}
 	for range 2 * len(c.Members) { // enough to meet each of them
-		_, err = cli.Get(bounded(t), "key")
-		check(t, err)
-		_, err = cli.Put(bounded(t), "leased", "value", clientv3.WithLease(grant.ID))
-		check(t, err)
+		_, err = cli.Get(kit.Bounded(t), "key")
+		kit.Check(t, err)
+		_, err = cli.Put(kit.Bounded(t), "leased", "value", clientv3.WithLease(grant.ID))
+		kit.Check(t, err)
 	}
 	for time.Since(began) < ttl*time.Second {
 		if <-renewals == nil {
 			t.Fatal("the lease was lost")
 		}
 	}
-	resp, err := c.Admin().TimeToLive(bounded(t), grant.ID)
+	resp, err := c.Admin().TimeToLive(kit.Bounded(t), grant.ID)
 	if err != nil || resp.TTL < 0 {
 		t.Errorf("the server has the lease as %+v, %v", resp, err)
 	}

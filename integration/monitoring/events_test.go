@@ -16,6 +16,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 const (
@@ -26,11 +27,11 @@ const (
 // openStreams starts a watch, and keeps a lease alive.
 func openStreams(t *testing.T, cli *clientv3.Client, ttl int64) clientv3.LeaseID {
 	t.Helper()
-	check(t, errOf(etcdx.OpenWatch(t.Context(), cli, "key")))
-	lease, err := cli.Grant(within(t, ample), ttl)
-	check(t, err)
+	kit.Check(t, kit.ErrOf(etcdx.OpenWatch(t.Context(), cli, "key")))
+	lease, err := cli.Grant(kit.Bounded(t), ttl)
+	kit.Check(t, err)
 	_, cancel, err := etcdx.LeaseContext(t.Context(), cli, lease.ID)
-	check(t, err)
+	kit.Check(t, err)
 	t.Cleanup(cancel)
 	return lease.ID
 }
@@ -39,31 +40,31 @@ func TestResumedStreamsLostLeasesAndANewClusterAreEvents(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
 	m := c.Members[0]
-	var events record[etcdx.Event]
-	cli := start(t, direct(c, c.ClientConfig()), etcdx.WithObserver(events.add))
+	var events kit.Record[etcdx.Event]
+	cli := start(t, kit.Through(c.ClientConfig(), c.Members...), etcdx.WithObserver(events.Add))
 	lease := openStreams(t, cli, 9)
-	awaitStates(t, cli, etcdx.MemberHealthy)
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy)
 
 	m.Proxy.Reset()
 	for _, method := range []string{watchMethod, keepAliveMethod} {
-		events.await(t, "resumed "+method, func(e etcdx.Event) bool {
+		events.Await(t, "resumed "+method, func(e etcdx.Event) bool {
 			return e.Kind == etcdx.EventStreamResumed && e.Method == method && e.Endpoint == m.Endpoint()
 		})
 	}
 
-	check(t, errOf(c.Admin().Revoke(within(t, ample), lease)))
-	lost := events.await(t, "lost lease", func(e etcdx.Event) bool { return e.Kind == etcdx.EventLeaseLost })
+	kit.Check(t, kit.ErrOf(c.Admin().Revoke(kit.Bounded(t), lease)))
+	lost := events.Await(t, "lost lease", func(e etcdx.Event) bool { return e.Kind == etcdx.EventLeaseLost })
 	if lost.Lease != lease || !errors.Is(lost.Err, rpctypes.ErrLeaseNotFound) {
 		t.Errorf("got %+v for lease %d", lost, lease)
 	}
 
 	c.Rebuild()
-	changed := events.await(t, "new cluster", func(e etcdx.Event) bool { return e.Kind == etcdx.EventClusterChanged })
+	changed := events.Await(t, "new cluster", func(e etcdx.Event) bool { return e.Kind == etcdx.EventClusterChanged })
 	if !errors.Is(changed.Err, etcdx.ErrClusterChanged) {
 		t.Errorf("got %+v", changed)
 	}
-	if i := slices.IndexFunc(events.all(), func(e etcdx.Event) bool { return e.Kind.String() == "unknown" }); i >= 0 {
-		t.Errorf("the observer got %+v, which is only for the log", events.all()[i])
+	if i := slices.IndexFunc(events.All(), func(e etcdx.Event) bool { return e.Kind.String() == "unknown" }); i >= 0 {
+		t.Errorf("the observer got %+v, which is only for the log", events.All()[i])
 	}
 }
 
@@ -74,25 +75,25 @@ func TestASilentMemberAndTheStreamThatLeavesItAreEvents(t *testing.T) {
 	first, second := c.Members[0].Endpoint(), c.Members[0].DirectEndpoint()
 	cfg := c.ClientConfig()
 	cfg.Endpoints = []string{first}
-	var events record[etcdx.Event]
-	cli := start(t, cfg, etcdx.WithObserver(events.add))
-	check(t, errOf(etcdx.OpenWatch(t.Context(), cli, "key")))
+	var events kit.Record[etcdx.Event]
+	cli := start(t, cfg, etcdx.WithObserver(events.Add))
+	kit.Check(t, kit.ErrOf(etcdx.OpenWatch(t.Context(), cli, "key")))
 	cli.SetEndpoints(first, second)
-	awaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy)
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy)
 
 	c.Members[0].Proxy.Pause()
 	defer c.Members[0].Proxy.Resume()
-	events.await(t, "moved watch", func(e etcdx.Event) bool {
+	events.Await(t, "moved watch", func(e etcdx.Event) bool {
 		return e.Kind == etcdx.EventStreamMoved && e.Method == watchMethod && e.Endpoint == second
 	})
-	awaitStates(t, cli, etcdx.MemberUnresponsive, etcdx.MemberHealthy)
-	events.await(t, "unresponsive member", func(e etcdx.Event) bool {
+	kit.AwaitStates(t, cli, etcdx.MemberUnresponsive, etcdx.MemberHealthy)
+	events.Await(t, "unresponsive member", func(e etcdx.Event) bool {
 		return e.Kind == etcdx.EventMemberChanged && e.State == etcdx.MemberUnresponsive && e.Endpoint == first && e.Err != nil
 	})
 }
 
 // A callLog notes each call that a stats handler sees, and whether it is a probe.
-type callLog struct{ record[string] }
+type callLog struct{ kit.Record[string] }
 
 func describeCall(ctx context.Context, method string) string {
 	if etcdx.IsProbe(ctx) {
@@ -102,7 +103,7 @@ func describeCall(ctx context.Context, method string) string {
 }
 
 func (l *callLog) TagRPC(ctx context.Context, info *stats.RPCTagInfo) context.Context {
-	l.add(describeCall(ctx, info.FullMethodName))
+	l.Add(describeCall(ctx, info.FullMethodName))
 	return ctx
 }
 
@@ -113,30 +114,30 @@ func (*callLog) HandleConn(context.Context, stats.ConnStats)                    
 func TestIsProbeIsTrueForEtcdxsOwnCallsAndNoOthers(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
-	cfg := direct(c, c.ClientConfig())
+	cfg := kit.Through(c.ClientConfig(), c.Members...)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 100*time.Millisecond, c.AtLeast(3, 6, 0)
 	var handled, intercepted callLog
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStatsHandler(&handled), grpc.WithChainUnaryInterceptor(
 		func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			intercepted.add(describeCall(ctx, method))
+			intercepted.Add(describeCall(ctx, method))
 			return invoker(ctx, method, req, reply, cc, opts...)
 		}))
-	cli, ctx := start(t, cfg), within(t, ample)
+	cli, ctx := start(t, cfg), kit.Bounded(t)
 	openStreams(t, cli, 60)
-	check(t, cli.RequestProgress(ctx))
-	check(t, etcdx.CheckQuorum(ctx, cli))
+	kit.Check(t, cli.RequestProgress(ctx))
+	kit.Check(t, etcdx.CheckQuorum(ctx, cli))
 	// The program makes the very requests that etcdx makes for itself.
-	check(t, errOf(cli.Get(ctx, "\x00", clientv3.WithCountOnly())))
-	check(t, errOf(cli.Txn(ctx).Commit()))
-	check(t, errOf(cli.MemberList(ctx)))
-	check(t, errOf(cli.Status(ctx, cfg.Endpoints[0])))
+	kit.Check(t, kit.ErrOf(cli.Get(ctx, "\x00", clientv3.WithCountOnly())))
+	kit.Check(t, kit.ErrOf(cli.Txn(ctx).Commit()))
+	kit.Check(t, kit.ErrOf(cli.MemberList(ctx)))
+	kit.Check(t, kit.ErrOf(cli.Status(ctx, cfg.Endpoints[0])))
 
 	for name, calls := range map[string]*callLog{"a stats handler": &handled, "an interceptor": &intercepted} {
 		for _, probe := range []string{"probe Status", "probe Range", "probe Txn", "probe MemberList"} {
-			calls.await(t, probe, func(call string) bool { return call == probe })
+			calls.Await(t, probe, func(call string) bool { return call == probe })
 		}
 		got := make(map[string]int)
-		for _, call := range calls.all() {
+		for _, call := range calls.All() {
 			got[call]++
 		}
 		maps.DeleteFunc(got, func(call string, _ int) bool {

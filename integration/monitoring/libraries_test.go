@@ -17,13 +17,14 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 // series returns the values of a counter or a gauge, summed by one label.
 func series(t *testing.T, reg *prometheus.Registry, name, label string) map[string]float64 {
 	t.Helper()
 	families, err := reg.Gather()
-	check(t, err)
+	kit.Check(t, err)
 	values := make(map[string]float64)
 	for _, family := range families {
 		for _, m := range family.Metric {
@@ -41,10 +42,10 @@ func TestTheReadinessHandlerAndTheMetricsFollowAnOutage(t *testing.T) {
 	t.Parallel()
 	c, reg := cluster.Start(t, cluster.Config{}), prometheus.NewRegistry()
 	m := c.Members[0]
-	handler := readiness(start(t, direct(c, c.ClientConfig()), withMetrics(reg)))
+	handler := readiness(start(t, kit.Through(c.ClientConfig(), c.Members...), withMetrics(reg)))
 	await := func(code int, body string, gauge float64) {
 		t.Helper()
-		cluster.Eventually(t, ample, func() error {
+		kit.Eventually(t, func() error {
 			w := httptest.NewRecorder()
 			handler(w, httptest.NewRequest(http.MethodGet, "/readyz", nil))
 			healthy := series(t, reg, "etcd_client_member_healthy", "endpoint")
@@ -77,13 +78,13 @@ func TestProbesStayOutOfMetricsAndTraces(t *testing.T) {
 		grpc.WithChainUnaryInterceptor(skipProbes(archived.UnaryClientInterceptor()), unfiltered.UnaryClientInterceptor()))
 
 	cli := start(t, cfg)
-	awaitStates(t, cli, etcdx.MemberHealthy)
-	check(t, errOf(cli.Put(within(t, ample), "key", "value")))
-	check(t, errOf(cli.Get(within(t, ample), "key")))
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy)
+	kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "key", "value")))
+	kit.Check(t, kit.ErrOf(cli.Get(kit.Bounded(t), "key")))
 
 	// A quorum check is no part of the caller's trace, and must not end its span.
-	ctx, parent := provider.Tracer("test").Start(within(t, ample), "parent")
-	check(t, etcdx.CheckQuorum(ctx, cli))
+	ctx, parent := provider.Tracer("test").Start(kit.Bounded(t), "parent")
+	kit.Check(t, etcdx.CheckQuorum(ctx, cli))
 	if !parent.IsRecording() {
 		t.Error("the quorum check ended the caller's span")
 	}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 // quorumError checks that err is a QuorumError for a deadline, and that every form
@@ -40,36 +41,36 @@ func quorumError(t *testing.T, err error) *etcdx.QuorumError {
 func TestTwoOfThreeDead(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true})
-	root := direct(c, c.ClientConfig())
+	root := kit.Through(c.ClientConfig(), c.Members...)
 	nobody := root
 	nobody.Username, nobody.Password = "nobody", "has-no-role"
-	check(t, errOf(c.Admin().UserAdd(within(t, ample), nobody.Username, nobody.Password)))
+	kit.Check(t, kit.ErrOf(c.Admin().UserAdd(kit.Bounded(t), nobody.Username, nobody.Password)))
 	c.MoveLeader(c.Members[2])
 
-	var events record[etcdx.Event]
+	var events kit.Record[etcdx.Event]
 	blocked := make(chan struct{})
 	defer close(blocked)
 	writer := start(t, root, etcdx.WithDeadlineCauses(), etcdx.WithObserver(func(etcdx.Event) { <-blocked }))
 	checkers := map[string]*clientv3.Client{
-		"etcdx":     start(t, nobody, etcdx.WithObserver(events.add)),
+		"etcdx":     start(t, nobody, etcdx.WithObserver(events.Add)),
 		"no health": start(t, nobody, etcdx.WithHealthInterval(0)),
-		"clientv3":  startClientv3(t, nobody),
+		"clientv3":  kit.Clientv3.Start(t, nobody),
 	}
 	cli := checkers["etcdx"]
 	allReady := func(when string) {
 		t.Helper()
 		for name, cli := range checkers {
-			if err := etcdx.CheckQuorum(within(t, ample), cli); err != nil {
+			if err := etcdx.CheckQuorum(kit.Bounded(t), cli); err != nil {
 				t.Fatalf("%s, %s: %v", name, when, err)
 			}
 		}
 	}
 
 	allReady("with all up")
-	if _, err := cli.Get(within(t, ample), "\x00"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+	if _, err := cli.Get(kit.Bounded(t), "\x00"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		t.Fatalf("the user may read: %v", err)
 	}
-	awaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy, etcdx.MemberHealthy)
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy, etcdx.MemberHealthy)
 	c.Members[0].Kill()
 	allReady("with one dead")
 
@@ -77,7 +78,7 @@ func TestTwoOfThreeDead(t *testing.T) {
 	c.Members[1].Kill()
 	failures := make(chan error)
 	for _, cli := range checkers {
-		go func() { failures <- etcdx.CheckQuorum(within(t, brief), cli) }()
+		go func() { failures <- etcdx.CheckQuorum(kit.Within(t, kit.Brief), cli) }()
 	}
 	for range checkers {
 		_ = quorumError(t, <-failures)
@@ -88,8 +89,8 @@ func TestTwoOfThreeDead(t *testing.T) {
   %s: connection refused; check that etcd is running and listens for clients there
   %s: has had no leader for \d+ s$`, root.Endpoints[0], root.Endpoints[1], root.Endpoints[2]))
 	for name, cli := range checkers {
-		cluster.Eventually(t, ample, func() error {
-			err := quorumError(t, etcdx.CheckQuorum(within(t, brief/8), cli))
+		kit.Eventually(t, func() error {
+			err := quorumError(t, etcdx.CheckQuorum(kit.Within(t, kit.Brief/8), cli))
 			if name == "etcdx" && !lines.MatchString(err.Error()) || !strings.Contains(err.Error(), "no leader") {
 				return fmt.Errorf("%s: %w", name, err)
 			}
@@ -100,28 +101,28 @@ func TestTwoOfThreeDead(t *testing.T) {
 		t.Errorf("the members are %v", m)
 	}
 
-	awaitStates(t, writer, etcdx.MemberUnreachable, etcdx.MemberUnreachable, etcdx.MemberNoLeader)
-	_ = quorumError(t, errOf(writer.Get(within(t, brief/4), "held")))
-	if err := quorumError(t, errOf(writer.Put(within(t, brief/4), "held", "value"))); etcdx.MaybeApplied(err) {
+	kit.AwaitStates(t, writer, etcdx.MemberUnreachable, etcdx.MemberUnreachable, etcdx.MemberNoLeader)
+	_ = quorumError(t, kit.ErrOf(writer.Get(kit.Within(t, kit.Brief/4), "held")))
+	if err := quorumError(t, kit.ErrOf(writer.Put(kit.Within(t, kit.Brief/4), "held", "value"))); etcdx.MaybeApplied(err) {
 		t.Errorf("a write that was held may have been applied: %v", err)
 	}
-	if _, err := cli.Put(within(t, brief/4), "held", "value"); err != context.DeadlineExceeded { //nolint:errorlint // Identity is what is tested.
+	if _, err := cli.Put(kit.Within(t, kit.Brief/4), "held", "value"); err != context.DeadlineExceeded { //nolint:errorlint // Identity is what is tested.
 		t.Errorf("without the option: got %v, want the bare error", err)
 	}
 
 	c.Restart(c.Members[0])
 	allReady("with one back")
-	resp, err := writer.Get(within(t, ample), "held")
-	check(t, err)
+	resp, err := writer.Get(kit.Bounded(t), "held")
+	kit.Check(t, err)
 	if resp.Count != 0 {
 		t.Error("the write that was held has been applied")
 	}
 
-	awaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberUnreachable, etcdx.MemberHealthy)
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberUnreachable, etcdx.MemberHealthy)
 	histories := []string{`healthy .*unreachable .*healthy $`, `healthy .*unreachable $`, `healthy .*no_leader .*healthy $`}
-	cluster.Eventually(t, ample, func() error {
+	kit.Eventually(t, func() error {
 		states := make(map[string]string)
-		for _, e := range events.all() {
+		for _, e := range events.All() {
 			if e.Kind == etcdx.EventMemberChanged {
 				states[e.Endpoint] += e.State.String() + " "
 			}

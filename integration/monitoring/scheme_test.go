@@ -12,6 +12,7 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 )
 
@@ -24,7 +25,7 @@ func TestAProxyWhoseBackendIsDownIsToldFromTheWrongScheme(t *testing.T) {
 	terminating, err := proxy.NewTLS(proxy.ClosedPort(t), &tls.Config{
 		Certificates: []tls.Certificate{ca.MustIssue(t, certs.Loopback()).TLS()}, NextProtos: []string{"h2"},
 	})
-	check(t, err)
+	kit.Check(t, err)
 	t.Cleanup(terminating.Close)
 	_, plainEtcd, _ := strings.Cut(cluster.Start(t, cluster.Config{}).Members[0].Endpoint(), "://")
 	_, tlsEtcd, _ := strings.Cut(cluster.Start(t, cluster.Config{TLS: true}).Members[0].Endpoint(), "://")
@@ -44,7 +45,7 @@ func TestAProxyWhoseBackendIsDownIsToldFromTheWrongScheme(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			cfg := clientv3.Config{Endpoints: []string{tc.endpoint}, TLS: tc.tls, DialTimeout: brief, Logger: zap.NewNop()}
+			cfg := clientv3.Config{Endpoints: []string{tc.endpoint}, TLS: tc.tls, DialTimeout: kit.Brief, Logger: zap.NewNop()}
 			diagnosed := make(chan etcdx.Report, 1)
 			go func() { diagnosed <- etcdx.Diagnose(t.Context(), cfg) }()
 

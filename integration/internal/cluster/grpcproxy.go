@@ -20,8 +20,8 @@ type GRPCProxy struct {
 func (g *GRPCProxy) Endpoint() string { return g.endpoint }
 
 // StartGRPCProxy starts a grpc-proxy, which closes with the cluster, and waits
-// until it serves.
-func (c *Cluster) StartGRPCProxy() (*GRPCProxy, error) {
+// until it serves. The flags are passed to it last.
+func (c *Cluster) StartGRPCProxy(flags ...string) (*GRPCProxy, error) {
 	listen, err := c.reservePort()
 	if err != nil {
 		return nil, err
@@ -55,7 +55,7 @@ func (c *Cluster) StartGRPCProxy() (*GRPCProxy, error) {
 		args = append(args, "--trusted-ca-file="+c.CAFile)
 	}
 
-	p, err := c.spawn(name, args)
+	p, err := c.spawn(name, append(args, flags...))
 	if err != nil {
 		return nil, err
 	}

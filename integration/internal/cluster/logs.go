@@ -24,6 +24,12 @@ func (c *Cluster) openLog(name string) (*os.File, error) {
 	return os.OpenFile(path, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
 }
 
+// Log returns all that the member has logged, over all of its runs.
+func (m *Member) Log() (string, error) {
+	log, err := os.ReadFile(m.cluster.path(m.Name + ".log"))
+	return string(log), err
+}
+
 // timesLogged counts text in the log of the processes with this name.
 func (c *Cluster) timesLogged(name, text string) int {
 	log, _ := os.ReadFile(c.path(name + ".log")) // there is none before the first run

@@ -98,9 +98,9 @@ func (f *Fixture) AddLearner() *Member {
 }
 
 // StartGRPCProxy is [Cluster.StartGRPCProxy].
-func (f *Fixture) StartGRPCProxy() *GRPCProxy {
+func (f *Fixture) StartGRPCProxy(flags ...string) *GRPCProxy {
 	f.t.Helper()
-	g, err := f.Cluster.StartGRPCProxy()
+	g, err := f.Cluster.StartGRPCProxy(flags...)
 	f.check(err)
 	return g
 }
