@@ -47,6 +47,7 @@ type streams struct {
 	hedgeAt              time.Time // nor a hedge before this
 	staleRefusals        int       // in a row
 
+	backoff      stream.Backoff
 	lastErr      error // nil while all is well
 	failingSince time.Time
 	leaderWait   stream.LeaderWait
@@ -212,7 +213,13 @@ func (r *renewer) ended(s *renewalStream, err error, now time.Time) {
 	r.removeHedge(s)
 	r.prev = s.attempt
 
-	action, backoff := s.attempt.Decide(err)
+	action := stream.ActionFor(err, s.attempt.NeedsLogin(err))
+	s.attempt.Failed(action)
+	var workedFor time.Duration
+	if !s.lastAnswer.IsZero() {
+		workedFor = now.Sub(s.began)
+	}
+	backoff := r.backoff.Next(err, workedFor, maxBackoff)
 	switch {
 	case denied:
 		if wasPrimary && len(r.leases) > 0 {

@@ -59,14 +59,8 @@ func ActionFor(err error, needsLogin bool) Action {
 
 const (
 	// FirstBackoff is short, because the next attempt goes to another member.
-	FirstBackoff = 20 * time.Millisecond
-	// electionBackoff is the limit for the length of an election. It adds to the
-	// time that it takes to notice the new leader, which a 5 s lease has little of.
-	electionBackoff = 300 * time.Millisecond
-	electionLength  = 4 * time.Second
-	// steadyAfter is how long a stream must work for its failure to count as a
-	// new one, and not as a refusal that keeps coming back.
-	steadyAfter = 2 * time.Second
+	FirstBackoff   = 20 * time.Millisecond
+	electionLength = 4 * time.Second
 )
 
 // Backoff spaces out attempts. The zero value is ready to use.

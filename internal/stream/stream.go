@@ -1,11 +1,10 @@
-// Package stream is where the watch and lease engines meet the rest of the
-// client. It has the interface through which they open gRPC streams, and the one
-// policy on when to open another.
 package stream
 
 import (
 	"context"
 	"errors"
+	"io"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -13,108 +12,235 @@ import (
 	"github.com/etcdx/etcdx/internal/event"
 )
 
-// An Opener opens streams to etcd. It chooses the member and handles the login.
-// No method blocks, but Report calls the program's logger, and so must not be
-// called under a lock.
-type Opener interface {
-	// NewAttempt prepares to open one stream. prev is the attempt that this one
-	// replaces or runs beside, or nil. The new attempt continues prev's backoff,
-	// stays in its cluster, and goes to another member if that could help.
-	NewAttempt(prev Attempt, req Request) Attempt
-	// AllowHedge takes one stream from the client's budget for streams that are
-	// opened beside one that is only late. It reports false if none is left.
-	AllowHedge() bool
-	// Cluster returns what is known of the cluster that the client uses.
-	Cluster() Cluster
-	// Report publishes e. If a is not nil, its endpoint and method are filled in.
-	Report(a Attempt, e event.Event)
+// drainTimeout is how long a stream has to end cleanly.
+const drainTimeout = 5 * time.Second
+
+type role int
+
+const (
+	candidate role = iota
+	primary
+	retired
+	ended
+)
+
+// A Stream is one gRPC stream of a Supervisor, with a goroutine for each direction.
+// Context, Call and Update are safe at any time. The other methods need the lock.
+type Stream struct {
+	v       *Supervisor
+	attempt Attempt
+	ctx     context.Context
+	cancel  context.CancelFunc
+	wake    chan struct{} // there is something to send
+
+	session  lifecycle // nil until the stream is open
+	role     role
+	answered time.Time // when the first response came
+	doubt    error     // why a replacement is being sought, or nil
+	stranded bool
+	draining bool
 }
 
-// A Request describes a stream to open.
-type Request struct {
-	// Method is the full gRPC name.
-	Method string
-	// MaxBackoff is the longest wait between two attempts.
-	MaxBackoff time.Duration
-	// Notify is told of trouble that does not end the attempt. It is called
-	// under no lock, from any goroutine, and must not block. It gets:
-	//
-	//   - ErrMove, at growing intervals, for as long as that holds;
-	//   - rpctypes.ErrGRPCNoLeader, if the context requires a leader and for
-	//     some seconds no reachable member has had one;
-	//   - the error of each login that failed inside Open and will be retried,
-	//     and nil when a login has succeeded, which takes a leader.
-	Notify func(error)
+// Context ends with s.
+func (s *Stream) Context() context.Context { return s.ctx }
+
+// Call is Attempt.Call.
+func (s *Stream) Call(ctx context.Context, method string, req, reply any) error {
+	return s.attempt.Call(ctx, method, req, reply)
 }
 
-// ErrMove means that a stream's member looks bad and another is healthy. The
-// stream is left open, since it may still work.
-var ErrMove = errors.New("etcdx: moving to a healthy member")
-
-// An Attempt is one gRPC stream, from before it opens until it has ended. Its
-// methods are safe for concurrent use.
-type Attempt interface {
-	// Open waits for a connection, logs in if the client has no usable token, and
-	// opens the stream. Call it once. The stream has ctx's metadata, and ends with
-	// ctx, which the caller must cancel in the end.
-	//
-	// Open and RecvMsg fail with an error that matches errclass.ErrClusterChanged
-	// once the client has left the cluster in which this attempt or an earlier
-	// one got a response. To go on in the new cluster, start over with no prev.
-	Open(ctx context.Context) (grpc.ClientStream, error)
-	// Waiting reports whether Open is still waiting for a connection.
-	Waiting() bool
-	// Receiving reports whether a large message is arriving on the stream's
-	// connection, so that silence says nothing against the stream.
-	Receiving() bool
-	// Decide says what to do about err, which is from Open, from the stream, or
-	// the reason for which the server refused one request on it. The duration is
-	// the wait before the next attempt, and each call lengthens the next.
-	Decide(err error) (Action, time.Duration)
-	// OrdersProgress reports whether the server behind the open stream sends a
-	// watch progress reply only after the events that it covers. memberID is from
-	// the stream's responses. It may make a call, and so may block.
-	OrdersProgress(ctx context.Context, memberID uint64) (orders, known bool)
+// Update is Supervisor.Update, but does not run f if s has ended.
+func (s *Stream) Update(f func()) {
+	s.v.Update(func() {
+		if s.role != ended {
+			f()
+		}
+	})
 }
 
-// Cluster is what the latest quorum read showed. While a stream is open there is
-// one about every two seconds, and one on each new connection. With member
-// health off, and on a plain clientv3 client, all fields stay zero.
-type Cluster struct {
-	// ID is the cluster's ID. Unlike the rest, it may be known before any read.
-	ID uint64
-	// Term is the raft term in the read's header. If Linearizable is set, nothing
-	// had been committed in a later term at ReadAt.
-	Term uint64
-	// Revision is one that the store had reached when the read returned.
-	Revision int64
-	// ReadAt is when the read was sent.
-	ReadAt time.Time
-	// Linearizable is set if Revision covers all that was committed before
-	// ReadAt. Only then can it prove that history was rolled back.
-	Linearizable bool
+// Candidate reports whether s has been neither promoted nor retired.
+func (s *Stream) Candidate() bool { return s.role == candidate }
+
+// Primary reports whether s is the stream in use.
+func (s *Stream) Primary() bool { return s.role == primary }
+
+// Retired reports whether s is to get no new work.
+func (s *Stream) Retired() bool { return s.role >= retired }
+
+// Doubted reports whether a replacement for s is being sought.
+func (s *Stream) Doubted() bool { return s.doubt != nil }
+
+// Hopeful reports whether s is a candidate with nothing against it.
+func (s *Stream) Hopeful() bool { return s.Candidate() && !s.Doubted() }
+
+// Stranded reports whether a search for a replacement has been given up.
+func (s *Stream) Stranded() bool { return s.stranded }
+
+// Receiving is Attempt.Receiving.
+func (s *Stream) Receiving() bool { return s.attempt.Receiving() }
+
+// Flush has the session asked for its requests.
+func (s *Stream) Flush() { Signal(s.wake) }
+
+// Doubt asks for streams beside s, which may have stopped working, until one of them
+// or s is promoted.
+func (s *Stream) Doubt(reason error) {
+	v := s.v
+	if s.Retired() && (v.primary != nil || s.draining) {
+		return // it has been replaced already
+	}
+	if !v.wanted {
+		v.wanted, v.prev = true, s.attempt
+	}
+	if v.moveReason == nil {
+		v.moveBegan = time.Now()
+	}
+	// Health's advice outranks an engine's own doubt.
+	if !errors.Is(s.doubt, ErrMove) {
+		s.doubt = reason
+	}
+	if !errors.Is(v.moveReason, ErrMove) {
+		v.moveReason = reason
+	}
 }
 
-// ErrReadRefused means that a quorum read cannot be had at all, as when a gateway
-// forbids it.
-var ErrReadRefused = errors.New("etcdx: the quorum read was refused")
+// Promote says that s works. It becomes the primary, and all others are retired. That
+// also ends a doubt about the primary, unless member health has advised the move.
+func (s *Stream) Promote() {
+	v := s.v
+	if s.Retired() || s.Primary() && errors.Is(s.doubt, ErrMove) {
+		return
+	}
+	if s.Primary() && !v.wanted {
+		return
+	}
+	switch {
+	case v.interrupted:
+		v.Report(s, event.Event{Kind: event.StreamResumed})
+	case v.moveReason != nil && !s.Doubted():
+		v.Report(s, event.Event{Kind: event.StreamMoved, Err: v.moveReason})
+	}
+	s.role, s.doubt = primary, nil
+	v.primary, v.prev, v.wanted = s, s.attempt, false
+	v.lastErr, v.interrupted, v.moveReason = nil, false, nil
+	for _, other := range slices.Clone(v.streams) {
+		if other != s {
+			other.retire()
+		}
+	}
+}
 
-// Signal wakes the goroutine that waits on wake, unless a signal is pending.
-func Signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
+func (s *Stream) retire() {
+	switch {
+	case s.Retired():
+	case s.session == nil:
+		s.Drop()
 	default:
+		s.become(retired)
+		s.session.Retired()
 	}
 }
 
-// Sleep waits for d, and reports whether ctx is still alive.
-func Sleep(ctx context.Context, d time.Duration) bool {
-	if d <= 0 {
-		return ctx.Err() == nil
+func (s *Stream) become(r role) {
+	if s.Primary() {
+		s.v.primary = nil
 	}
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
+	s.role = r
+}
+
+// Drain retires s, sends the session's last requests, closes the sending side, and
+// reads to the end. Servers before 3.7 count a keep-alive stream that is canceled as
+// Unavailable, which trips the usual alert on failed requests.
+func (s *Stream) Drain() {
+	if s.draining || s.role == ended {
+		return
 	}
-	return ctx.Err() == nil
+	s.draining, s.doubt = true, nil
+	s.retire()
+	s.Flush()
+	timer := time.AfterFunc(drainTimeout, s.cancel)
+	context.AfterFunc(s.ctx, func() { timer.Stop() })
+}
+
+// Drop cancels s.
+func (s *Stream) Drop() { s.end(nil) }
+
+func (s *Stream) end(err error) (mended bool) {
+	if s.role == ended {
+		return false
+	}
+	s.become(ended)
+	s.cancel()
+	s.v.streams = slices.DeleteFunc(s.v.streams, func(other *Stream) bool { return other == s })
+	return s.session != nil && s.session.Ended(err)
+}
+
+// run opens s, and receives until it ends.
+func run[Req, Resp any](s *Stream, e Engine[Req, Resp]) {
+	defer s.cancel()
+	call, err := s.attempt.Open(s.ctx)
+	if err != nil {
+		s.Update(func() { s.failed(err) })
+		return
+	}
+	var session Session[Req, Resp]
+	s.Update(func() {
+		session = e.NewSession(s)
+		s.session = session
+	})
+	if session == nil {
+		return
+	}
+	s.v.cfg.Go(func() { send(s, session, call) })
+	for {
+		resp := new(Resp)
+		if err := call.RecvMsg(resp); err != nil {
+			s.Update(func() { s.failed(err) })
+			return
+		}
+		receive(s, session, resp)
+	}
+}
+
+func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
+	v := s.v
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.stopped || s.role == ended {
+		return
+	}
+	if s.answered.IsZero() {
+		s.answered = time.Now()
+		v.leader.Reset()
+	}
+	if changed := session.Receive(resp); changed {
+		v.reconcile()
+	}
+}
+
+func send[Req, Resp any](s *Stream, session Session[Req, Resp], call grpc.ClientStream) {
+	for {
+		var requests []*Req
+		last := true // if the supervisor has stopped
+		s.Update(func() { requests, last = session.Requests(), s.draining })
+		for _, req := range requests {
+			err := call.SendMsg(req)
+			if errors.Is(err, io.EOF) {
+				return // the reason is on its way to RecvMsg
+			}
+			if err != nil {
+				s.Update(func() { s.failed(err) })
+				return
+			}
+		}
+		if last && s.ctx.Err() == nil {
+			_ = call.CloseSend()
+			return
+		}
+		select {
+		case <-s.wake:
+		case <-s.ctx.Done():
+			return
+		}
+	}
 }

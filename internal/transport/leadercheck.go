@@ -104,7 +104,8 @@ func (c *Client) ask(ctx context.Context, route balancer.Route, method string, r
 		err = a.exchangeOne(ctx, req, resp)
 	}
 	if err != nil {
-		action, _ := a.Decide(err) // which has the next request log in, if the token is stale
+		action := stream.ActionFor(err, a.NeedsLogin(err))
+		a.Failed(action) // which has the next request log in, if the token is stale
 		return answer{conn: a.conn(), err: err, action: action}
 	}
 	return answer{conn: a.conn(), header: resp.GetHeader()}

@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -22,9 +21,6 @@ import (
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
-
-// versionTimeout bounds the question for a member's version.
-const versionTimeout = 5 * time.Second
 
 // errStrayMember ends a read or a stream that has reached a member of another
 // cluster. It is worth another attempt, which will go elsewhere.
@@ -47,11 +43,10 @@ type attempt struct {
 	needsLeader bool
 	loggedIn    atomic.Bool
 	token       atomic.Pointer[token]
-	worked      atomic.Pointer[time.Time] // when the first response came
+	worked      atomic.Bool // a response has come
 
-	mu      sync.Mutex
-	backoff stream.Backoff
-	action  stream.Action // the latest that was decided on
+	mu     sync.Mutex
+	action stream.Action // the latest that was decided on
 }
 
 // attemptKey finds the attempt in the login that clientv3 makes for its stream.
@@ -64,7 +59,7 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 	if prev, ok := prev.(*attempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
-		if a.backoff = prev.backoff; prev.action != stream.Login { // which is no fault of the member
+		if prev.action != stream.Login { // which is no fault of the member
 			a.route.Avoid = cmp.Or(prev.conn(), prev.route.Avoid)
 		}
 		a.route.AwaitLeader = prev.action == stream.NoLeader || prev.route.AwaitLeader && prev.Waiting()
@@ -148,8 +143,8 @@ func (s *clusterStream) RecvMsg(m any) error {
 		a.cancel(err)
 		return err
 	}
-	if a.worked.Load() == nil {
-		a.worked.Store(new(time.Now()))
+	if !a.worked.Load() {
+		a.worked.Store(true)
 		a.c.tokens.suspect.Store(false)
 	}
 	return nil
@@ -178,22 +173,18 @@ func (a *attempt) Waiting() bool {
 
 func (a *attempt) Receiving() bool { return a.conn().Receiving() }
 
-func (a *attempt) Decide(err error) (stream.Action, time.Duration) {
-	action := stream.ActionFor(err, a.c.needsLogin(err))
+func (a *attempt) NeedsLogin(err error) bool { return a.c.needsLogin(err) }
+
+func (a *attempt) Failed(action stream.Action) {
 	if action == stream.Login {
 		a.c.tokens.expire(a.token.Load())
 	}
 	if call := a.call.Load(); action == stream.NoLeader && call != nil {
 		call.Doubt()
 	}
-	var workedFor time.Duration
-	if since := a.worked.Load(); since != nil {
-		workedFor = time.Since(*since)
-	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.action = action
-	return action, a.backoff.Next(err, workedFor, a.req.MaxBackoff)
 }
 
 // claimLogin reports whether the attempt's login is still to be made.
@@ -226,30 +217,6 @@ func (a *attempt) ClusterChosen() {
 	}
 }
 
-func (a *attempt) OrdersProgress(ctx context.Context, memberID uint64) (orders, known bool) {
-	conn := a.conn()
-	var server *balancer.Server
-	if conn != nil {
-		server = conn.Server.Load()
-	}
-	if server == nil || server.Member != memberID {
-		ctx, cancel := context.WithTimeout(ctx, versionTimeout)
-		defer cancel()
-		var resp pb.StatusResponse
-		err := a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: conn}, compat.MethodStatus, new(pb.StatusRequest), &resp)
-		switch {
-		case err == nil:
-			server = &balancer.Server{Member: resp.GetHeader().GetMemberId(), Version: resp.Version}
-		case conn != nil && refusedForAuth(err):
-			server = &balancer.Server{Member: memberID, Restricted: true}
-		default:
-			return false, false
-		}
-		if conn != nil {
-			conn.Server.Store(server)
-		}
-	}
-	// Only servers newer than the fix keep their status from a user. Behind a
-	// gateway, another member may have answered.
-	return server.Restricted || ordersProgress(server.Version), server.Member == memberID
+func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
+	return a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
 }

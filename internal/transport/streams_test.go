@@ -106,17 +106,6 @@ func TestAConnectionIsReplacedOnlyByOneThatAnswers(t *testing.T) {
 	})
 }
 
-func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
-	for version, want := range map[string]bool{
-		"3.3.27": false, "3.4.24": false, "3.4.25": true, "3.5.7": false, "3.5.8": true,
-		"3.6.0": true, "3.7.4": true, "4.0.0": true, "": false, "latest": false,
-	} {
-		if got := ordersProgress(version); got != want {
-			t.Errorf("ordersProgress(%q) = %t", version, got)
-		}
-	}
-}
-
 func TestAStreamThatWasRefusedForWantOfALeaderWaitsForOne(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		r.watch(r.t.Context(), "a")
@@ -124,7 +113,7 @@ func TestAStreamThatWasRefusedForWantOfALeaderWaitsForOne(t *testing.T) {
 		time.Sleep(5 * time.Second)
 		req := stream.Request{Method: compat.MethodWatch, MaxBackoff: time.Second}
 		refused := r.c.NewAttempt(nil, req)
-		refused.Decide(rpctypes.ErrGRPCNoLeader)
+		refused.Failed(stream.NoLeader)
 
 		opened := make(chan time.Time)
 		go func() {

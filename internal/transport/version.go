@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/coreos/go-semver/semver"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/balancer"
@@ -58,18 +57,4 @@ func (c *Client) checkVersions(cli *clientv3.Client) error {
 		return context.Cause(ctx)
 	}
 	return nil
-}
-
-// ordersProgress reports whether a server of this version sends a progress
-// reply only after the events that it covers.
-func ordersProgress(server string) bool {
-	v, err := semver.NewVersion(server)
-	if err != nil {
-		return false
-	}
-	fixed := semver.Version{Major: 3, Minor: 5, Patch: 8}
-	if v.Major == 3 && v.Minor == 4 {
-		fixed = semver.Version{Major: 3, Minor: 4, Patch: 25}
-	}
-	return !v.LessThan(fixed)
 }

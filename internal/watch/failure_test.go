@@ -8,8 +8,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func TestAStaleTokenHoldsUpOnlyTheNewWatches(t *testing.T) {
@@ -54,72 +52,4 @@ func TestALoginThatDoesNotHelpEndsOnlyTheNewWatch(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestOnlyAnOldServersPermissionDeniedCallsForALogin(t *testing.T) {
-	for _, old := range []bool{true, false} {
-		play(t, func(s *script) {
-			s.opener.OldServer, s.usual = old, refusing("secret", rpctypes.ErrGRPCPermissionDenied)
-			running, want := s.watch("key"), 0
-			for range 3 {
-				if err := s.expectEnd(s.watch("secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
-					s.t.Errorf("got %v", err)
-				}
-				s.wait(time.Minute)
-			}
-			if old {
-				want = 4
-				s.change(func() { s.streams[3].member = refusing("*", rpctypes.ErrGRPCPermissionDenied) })
-				allowed := s.watch("allowed")
-				s.expect(allowed, s.put("allowed"))
-			}
-			s.expect(running, s.put("key"))
-			if s.opener.Logins() != want || s.dialed() != want+1 {
-				s.t.Errorf("old=%t: %d logins and %d streams", old, s.opener.Logins(), s.dialed())
-			}
-		})
-	}
-}
-
-type versionlessAttempt struct{ stream.Attempt }
-
-func (versionlessAttempt) OrdersProgress(context.Context, uint64) (orders, known bool) {
-	return false, false
-}
-
-type slowVersionAttempt struct{ stream.Attempt }
-
-func (slowVersionAttempt) OrdersProgress(ctx context.Context, _ uint64) (orders, known bool) {
-	<-ctx.Done()
-	return false, false
-}
-
-func TestADeniedWatchThatWaitsForTheVersionHoldsUpNoOther(t *testing.T) {
-	play(t, func(s *script) {
-		s.wrapAttempts(func(a stream.Attempt) stream.Attempt { return slowVersionAttempt{a} })
-		s.usual = refusing("secret", rpctypes.ErrGRPCPermissionDenied)
-		go s.Watch(s.t.Context(), "secret")
-		s.wait(time.Second)
-		began := time.Now()
-		s.watch("key")
-		if took := time.Since(began); took > s.roundTrip {
-			s.t.Errorf("opening took %v", took)
-		}
-	})
-}
-
-func TestAServerOfUnknownVersionSeldomCallsForALogin(t *testing.T) {
-	play(t, func(s *script) {
-		s.wrapAttempts(func(a stream.Attempt) stream.Attempt { return versionlessAttempt{a} })
-		s.usual = refusing("secret", rpctypes.ErrGRPCPermissionDenied)
-		for range 90 {
-			if err := s.expectEnd(s.watch("secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
-				s.t.Fatalf("got %v", err)
-			}
-			s.wait(time.Second)
-		}
-		if n := s.opener.Logins(); n != 2 {
-			s.t.Errorf("90 s of forbidden watches took %d logins, want 2", n)
-		}
-	})
 }

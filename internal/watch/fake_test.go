@@ -27,6 +27,7 @@ type member struct {
 	stuckAt         int64 // it applies nothing after this revision, if that is set
 	proxy           bool  // it assigns IDs, and ignores progress requests
 	kine            bool  // it assigns IDs, ignores a create that has one, and names no member
+	old             bool  // its progress replies cannot be trusted
 	ignoresProgress bool
 	maxEvents       int              // a response with more breaks the stream, if that is set
 	refuse          map[string]error // by key, or "*" for all
@@ -87,6 +88,19 @@ func (c *fakeCluster) dial(ctx context.Context, a *streamtest.Attempt) (grpc.Cli
 		}
 	})
 	return s, err
+}
+
+// call answers a unary call on a's connection.
+func (c *fakeCluster) call(_ context.Context, a *streamtest.Attempt, _, reply any) error {
+	c.do(func() {
+		s := c.streams[slices.IndexFunc(c.streams, func(s *fakeStream) bool { return s.attempt == a })]
+		resp := reply.(*pb.StatusResponse)
+		resp.Header, resp.Version = &pb.ResponseHeader{ClusterId: 1, MemberId: 1, Revision: s.applied()}, "3.7.4"
+		if s.old {
+			resp.Version = "3.5.7"
+		}
+	})
+	return nil
 }
 
 func (s *fakeStream) SendMsg(m any) error {

@@ -2,298 +2,165 @@ package watch
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/event"
-	"github.com/etcdx/etcdx/internal/later"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const (
+	// maxBackoff is the longest wait between two attempts.
+	maxBackoff = 1500 * time.Millisecond
 	// A replacement that does not answer gets another beside it after firstHedge.
 	// The wait doubles, so that one gets through on a link that is merely slow.
 	firstHedge = time.Second
 	maxHedge   = 30 * time.Second
-	// maxCandidates is how many replacements may be under way at once.
+	// maxCandidates is low because each of them carries a copy of every event.
 	maxCandidates = 3
 )
 
 // A group serves the watches whose contexts have the same metadata, and ends with
-// the last of them.
+// the last of them. It is a stream.Engine, and its supervisor's lock guards it.
 //
-// Each of its streams starts as a candidate, which is given every watch. The first
-// to confirm one becomes the primary, and retires the others. A retired stream
-// loses each watch once that has caught up on the primary, and is closed when it
-// has none. So no stream is cut while a watch depends on it.
+// Each candidate is given every watch, and the first to confirm one is promoted. A
+// retired stream loses each watch once that has caught up on the primary, and is
+// dropped when it has none. So no stream is cut while a watch depends on it.
 type group struct {
+	*stream.Supervisor
 	owner       *watcher
 	key         string
-	ctx         context.Context // has the first watch's values, but not its end
-	stop        context.CancelFunc
+	ended       chan struct{}
 	unhook      func() bool // stops listening for the client's end
 	needsLeader bool
-	began       time.Time
 
-	mu       later.Mutex
-	set      set
-	attempts []*attempt // oldest first
-	primary  *attempt   // nil while there is none
-	// progressSent is closed once a reader's progress request has been sent.
+	set   set
+	feeds []*feed // oldest first
+	// progressSent is closed once a reader's progress request is being sent.
 	progressSent chan struct{}
+	// hurried is set if the next stream follows another with no wait.
+	hurried bool
+	// oversized counts the streams in a row that failed for the size of a response.
+	oversized int
+	schedule  schedule
 
-	// wanted is set from when a new stream is needed until one is the primary.
-	wanted    bool
-	prev      stream.Attempt // what the next attempt follows
-	notBefore time.Time      // the end of the backoff
-	hedgeAt   time.Time
-	hedgeWait time.Duration
-
-	lastErr     error // why the watches are waiting for a stream, or nil
-	interrupted bool  // event.StreamInterrupted has been reported
-	moveReason  error // why the stream in use is being left, or nil
-	leader      stream.LeaderWait
-	// staleStreams and oversized count the streams in a row that failed for their
-	// token, and for the size of a response.
-	staleStreams, oversized int
-
-	timer    *time.Timer
-	timerAt  time.Time
-	schedule schedule
-
+	began       time.Time
 	lastReading time.Time // of the latest quorum read that checkHistory has used
 }
 
 func newGroup(ctx context.Context, owner *watcher, key string) *group {
 	now := time.Now()
 	g := &group{
-		owner: owner, key: key, needsLeader: stream.RequiresLeader(ctx), began: now,
-		set: newSet(), hedgeWait: firstHedge, schedule: newSchedule(now),
+		owner: owner, key: key, ended: make(chan struct{}), needsLeader: stream.RequiresLeader(ctx),
+		set: newSet(), schedule: newSchedule(now), began: now,
 	}
-	g.ctx, g.stop = context.WithCancel(context.WithoutCancel(ctx))
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.timer = time.AfterFunc(tickInterval, func() { g.update(g.onTimer) })
-	g.unhook = context.AfterFunc(owner.cfg.Closed, func() { g.update(func() { g.endAll(errclass.ErrConnClosing) }) })
+	g.Supervisor = stream.NewSupervisor(context.WithoutCancel(ctx), stream.Config{
+		Opener:        owner.cfg.Opener,
+		Method:        compat.MethodWatch,
+		MaxBackoff:    maxBackoff,
+		HedgeGap:      func(elapsed time.Duration) time.Duration { return min(firstHedge+elapsed, maxHedge) },
+		MaxCandidates: maxCandidates,
+		Go:            owner.running.Go,
+	}, g)
 	return g
 }
 
-func (g *group) opener() stream.Opener { return g.owner.cfg.Opener }
-
-// update runs f under the lock and acts on what it has changed. It reports false
-// if the group has ended. The other methods need the lock, unless they take it.
-func (g *group) update(f func()) bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.ctx.Err() != nil {
-		return false
+// add starts w, which ends at once if the client has been closed.
+func (g *group) add(w *watch) {
+	g.set.add(w)
+	closed := g.owner.cfg.Closed
+	if g.unhook == nil {
+		g.unhook = context.AfterFunc(closed, func() { g.Update(func() { g.endAll(errclass.ErrConnClosing) }) })
 	}
-	f()
-	g.reconcile()
-	return true
+	if closed.Err() != nil {
+		g.endAll(errclass.ErrConnClosing)
+	}
 }
 
-// endAll ends every watch, and tells the readers of err if that is not nil.
+// endAll ends g and its watches, and tells the readers of err if that is not nil.
 func (g *group) endAll(err error) {
-	for len(g.attempts) > 0 {
-		g.drop(g.attempts[0]) // first, to spare a cancel request for each watch
-	}
+	g.Stop() // first, to spare a cancel request for each watch
 	g.set.endIf(func(*watch) bool { return true }, err)
-}
-
-func (g *group) report(a *attempt, kind event.Kind, err error) {
-	var about stream.Attempt
-	if a != nil {
-		about = a.Attempt
-	}
-	g.mu.Defer(func() { g.opener().Report(about, event.Event{Kind: kind, Err: err}) })
-}
-
-// reconcile opens, promotes and closes streams as the watches need.
-func (g *group) reconcile() {
-	if len(g.set.watches) == 0 {
-		g.stop()
-		g.timer.Stop()
+	if g.unhook != nil {
 		g.unhook()
-		g.mu.Defer(func() { g.owner.forget(g) })
-		return
 	}
-	if i := slices.IndexFunc(g.attempts, g.canPromote); i >= 0 {
-		g.promote(g.attempts[i])
+	close(g.ended)
+	g.Defer(func() { g.owner.forget(g) })
+}
+
+// NewSession implements stream.Engine.
+func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.WatchResponse] {
+	f := &feed{stream: s, group: g, session: g.set.open(), hurried: g.hurried}
+	if g.Moving() {
+		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
 	}
-	for i := len(g.attempts) - 1; i >= 0; i-- {
-		switch a := g.attempts[i]; {
-		case a.session == nil || len(a.denied) > 0: // too early to tell
-		case a.session.retired && len(a.session.live) == 0:
-			g.drop(a)
-		case g.isCandidate(a) && a.session.idle(): // it has refused every watch
-			g.drop(a)
-			g.giveUp()
-		}
+	g.feeds, g.hurried = append(g.feeds, f), false
+	return f
+}
+
+// Step implements stream.Engine.
+func (g *group) Step(now time.Time) time.Time {
+	if g.needsLeader && g.Leaderless(now) {
+		g.endAll(rpctypes.ErrNoLeader)
+		return time.Time{}
 	}
-	for _, a := range g.attempts {
-		if a.session != nil && len(a.session.outbox) > 0 {
-			stream.Signal(a.wake)
+	g.runSchedule(now)
+	if len(g.set.watches) == 0 {
+		g.endAll(nil)
+		return time.Time{}
+	}
+	if i := slices.IndexFunc(g.feeds, (*feed).works); i >= 0 {
+		g.feeds[i].stream.Promote()
+	}
+	for _, f := range slices.Clone(g.feeds) {
+		f.dropIfUseless()
+	}
+	for _, f := range g.feeds {
+		if len(f.session.outbox) > 0 {
+			f.stream.Flush()
 		}
 	}
 	if g.set.unplaced {
-		g.set.unplaced, g.wanted = false, true
+		g.set.unplaced = false
+		g.Want()
 	}
-	now := time.Now()
-	g.setTimer(now, g.openIfDue(now), g.leader.Deadline(), g.schedule.remindAt, g.schedule.tickAt)
+	return g.schedule.next()
 }
 
-// setTimer has onTimer run at the earliest of the times that are not zero.
-func (g *group) setTimer(now time.Time, times ...time.Time) {
-	at := slices.MinFunc(slices.DeleteFunc(times, time.Time.IsZero), time.Time.Compare)
-	if !at.Equal(g.timerAt) {
-		g.timerAt = at
-		g.timer.Reset(at.Sub(now))
+// Failed implements stream.Engine.
+func (g *group) Failed(err error) {
+	switch {
+	case errors.Is(err, errclass.ErrClusterChanged):
+		// The watches that no server has confirmed start over in the new cluster.
+		g.set.endIf(func(w *watch) bool { return w.confirmed }, err)
+		g.set.clusterID = 0
+		g.Want()
+	case errclass.Of(err) == errclass.Closed:
+		g.endAll(err)
+	default:
+		g.set.endIf(func(w *watch) bool { return len(w.subs) == 0 }, err)
+		g.set.unplaced = false
 	}
 }
 
-func (g *group) onTimer() {
-	now := time.Now()
-	g.timerAt = time.Time{}
-	if g.leader.Over(now) {
-		g.endAll(rpctypes.ErrNoLeader)
-		return
-	}
-	g.runSchedule(now)
-}
-
-func (g *group) isCandidate(a *attempt) bool {
-	return a != g.primary && (a.session == nil || !a.session.retired)
-}
-
-// isHopeful reports whether a is a candidate with nothing against it.
-func (g *group) isHopeful(a *attempt) bool { return g.isCandidate(a) && !a.suspect }
-
-func (g *group) canPromote(a *attempt) bool {
-	s := a.session
-	return g.isHopeful(a) && s != nil && len(s.live) > 0 && (s.revision >= a.minRevision || s.kind == kindProxy)
-}
-
-func (g *group) promote(a *attempt) {
-	g.primary, g.prev = a, a.Attempt
-	for _, other := range slices.Clone(g.attempts) {
-		switch {
-		case other == a:
-		case other.session == nil:
-			g.drop(other)
-		default:
-			other.session.retire()
+// primary returns the feed of the stream in use, or nil.
+func (g *group) primary() *feed {
+	for _, f := range g.feeds {
+		if f.stream.Primary() {
+			return f
 		}
 	}
-	if g.interrupted {
-		g.report(a, event.StreamResumed, nil)
-	} else if g.moveReason != nil {
-		g.report(a, event.StreamMoved, g.moveReason)
-	}
-	g.wanted, g.hedgeWait = false, firstHedge
-	g.lastErr, g.interrupted, g.moveReason = nil, false, nil
+	return nil
 }
 
-// giveUp calls off a move that cannot work, unless another candidate is trying.
-// The streams that are open stay, until there is a new reason to leave them.
-func (g *group) giveUp() {
-	if slices.ContainsFunc(g.attempts, g.isHopeful) {
-		return
-	}
-	for _, a := range g.attempts {
-		a.suspect, a.unmovable = false, true
-	}
-	g.wanted, g.hedgeWait, g.staleStreams = false, firstHedge, 0
-	g.lastErr, g.moveReason = nil, nil
-}
-
-// suspect asks for a stream beside a, which may have stopped working.
-func (g *group) suspect(a *attempt, reason error) {
-	if a.suspect || g.primary != nil && a.session != nil && a.session.retired {
-		return
-	}
-	a.suspect = true
-	if !g.wanted {
-		g.wanted, g.prev = true, a.Attempt
-	}
-	if g.moveReason == nil {
-		g.moveReason = reason
-	}
-}
-
-func (g *group) moving() bool {
-	return g.wanted && slices.ContainsFunc(g.attempts, func(a *attempt) bool { return a.suspect })
-}
-
-// openIfDue starts an attempt if one is due. It returns when the next may be, or
-// zero.
-func (g *group) openIfDue(now time.Time) time.Time {
-	switch {
-	case !g.wanted:
-		return time.Time{}
-	case now.Before(g.notBefore):
-		return g.notBefore
-	}
-	moving := g.moving()
-	switch {
-	case !slices.ContainsFunc(g.attempts, g.isHopeful):
-		g.open(now, moving)
-	case moving && g.landedBadly() && g.opener().AllowHedge():
-		// A gateway that takes turns sends the very next stream elsewhere. After a
-		// wait, the probes in between could bring it round to the same member.
-		g.open(now, moving)
-		g.attempts[len(g.attempts)-1].immediate = true
-	case !moving || now.Before(g.hedgeAt):
-	case g.attempts[len(g.attempts)-1].Waiting() || !g.opener().AllowHedge():
-		g.hedgeAt = now.Add(firstHedge)
-	default:
-		g.hedgeWait = min(2*g.hedgeWait, maxHedge)
-		g.open(now, moving)
-	}
-	if moving {
-		return g.hedgeAt
-	}
-	return time.Time{}
-}
-
-// landedBadly reports whether the newest replacement has answered from the very
-// member that is to be left, and is not itself a second try.
-func (g *group) landedBadly() bool {
-	a := g.attempts[len(g.attempts)-1]
-	same := func(other *attempt) bool { return other.suspect && other.memberID == a.memberID }
-	return g.isHopeful(a) && !a.immediate && a.memberID != 0 && a.session.revision < a.minRevision && slices.ContainsFunc(g.attempts, same)
-}
-
-func (g *group) open(now time.Time, moving bool) {
-	// The newest makes room, since on a slow link the oldest will answer first.
-	candidates := slices.DeleteFunc(slices.Clone(g.attempts), func(a *attempt) bool { return !g.isCandidate(a) })
-	if len(candidates) >= maxCandidates {
-		g.drop(candidates[len(candidates)-1])
-	}
-	a := g.newAttempt()
-	if moving {
-		a.minRevision = g.opener().Cluster().Revision
-	}
-	g.attempts = append(g.attempts, a)
-	g.prev, g.hedgeAt = a.Attempt, now.Add(g.hedgeWait)
-	g.owner.running.Go(a.run)
-}
-
-// drop closes a's stream. Watches that had no other go to the remaining streams.
-func (g *group) drop(a *attempt) {
-	a.dropped = true
-	a.cancel()
-	g.attempts = slices.DeleteFunc(g.attempts, func(other *attempt) bool { return other == a })
-	if a == g.primary {
-		g.primary = nil
-	}
-	if a.session != nil {
-		g.set.close(a.session)
-	}
-	for _, r := range a.denied {
-		g.set.place(r.watch)
+// handOver moves the watches that have caught up to the primary.
+func (g *group) handOver() {
+	if f := g.primary(); f != nil && !f.stream.Doubted() {
+		g.set.handOver(f.session)
 	}
 }

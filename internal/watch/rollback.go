@@ -52,17 +52,6 @@ func (g *group) checkHistory(c stream.Cluster, now time.Time) {
 func (g *group) rolledBack(revision int64) error {
 	err := fmt.Errorf("%w: its history was rolled back, and revision %d is below what the watch had reached; list again and start a new watch",
 		errclass.ErrClusterChanged, revision)
-	g.report(nil, event.ClusterChanged, err)
+	g.Report(nil, event.Event{Kind: event.ClusterChanged, Err: err})
 	return err
-}
-
-// clusterLeft ends the watches that belong to the cluster that the client has
-// left, with err, which names both. The others start over in the new one.
-func (g *group) clusterLeft(err error) {
-	g.set.endIf(func(w *watch) bool { return w.confirmed }, err)
-	for len(g.attempts) > 0 {
-		g.drop(g.attempts[0])
-	}
-	g.prev, g.set.clusterID, g.wanted = nil, 0, true
-	g.notBefore = time.Now().Add(stream.FirstBackoff)
 }

@@ -46,6 +46,14 @@ func newSchedule(now time.Time) schedule {
 	return schedule{tickAt: now.Add(tickInterval), lagLimit: lagTicks}
 }
 
+// next returns when the next work is due.
+func (c *schedule) next() time.Time {
+	if !c.remindAt.IsZero() && c.remindAt.Before(c.tickAt) {
+		return c.remindAt
+	}
+	return c.tickAt
+}
+
 // lag follows a stream that is behind the cluster.
 type lag struct {
 	revision int64 // what the stream has to reach, or zero if it is not behind
@@ -81,12 +89,6 @@ func (g *group) remind() {
 	}
 }
 
-func (g *group) handOver() {
-	if g.primary != nil && !g.primary.suspect {
-		g.set.handOver(g.primary.session)
-	}
-}
-
 func (g *group) tick(now time.Time) {
 	c := &g.schedule
 	c.ticks++
@@ -94,38 +96,34 @@ func (g *group) tick(now time.Time) {
 	if round {
 		c.reminders = 0
 	}
-	cluster := g.opener().Cluster()
+	cluster := g.owner.cfg.Opener.Cluster()
 	g.checkHistory(cluster, now)
 
-	for _, a := range slices.Clone(g.attempts) {
-		s := a.session
-		if s == nil {
-			continue
-		}
+	for _, f := range slices.Clone(g.feeds) {
+		s := f.session
 		if round {
 			s.writeOff()
 		}
-		if len(g.attempts) > 1 {
+		if len(g.feeds) > 1 {
 			s.age()
 		}
-		g.checkLag(a, cluster)
-		switch lagging := a.lag.revision > 0 && a.lag.ticks < lagTicks; {
+		g.checkLag(f, cluster)
+		switch lagging := f.lag.revision > 0 && f.lag.ticks < lagTicks; {
 		case s.kind == kindUnknown:
 			s.ping()
 		case round, lagging, s.retired: // progress lets a quiet watch leave a retired stream
 			s.askProgress()
 		}
 	}
-	if c.calm++; g.primary == nil || g.primary.lag.ticks >= lagTicks {
+	primary := g.primary()
+	c.calm++
+	if primary == nil || primary.lag.ticks >= lagTicks {
 		c.calm = 0
 	} else if c.calm == calmTicks {
 		c.lagLimit = lagTicks
 	}
-	if g.primary != nil && !g.wanted {
-		g.staleStreams = 0
-		if g.primary.session.progress.allCaughtUp {
-			g.oversized = 0
-		}
+	if primary != nil && primary.session.progress.allCaughtUp {
+		g.oversized = 0
 	}
 	g.handOver()
 }
@@ -133,10 +131,10 @@ func (g *group) tick(now time.Time) {
 // checkLag suspects a stream that does not reach the cluster's revision. Behind a
 // gateway nothing else would, since the client's probes may go to other members.
 // While the store stands still no event is being missed, so nothing moves.
-func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
-	s, l := a.session, &a.lag
+func (g *group) checkLag(f *feed, cluster stream.Cluster) {
+	s, l := f.session, &f.lag
 	// Only a member is sure to show its revision, and a busy stream is only slow.
-	excused := s.idle() || s.kind == kindProxy || s.gotEvents || a.Receiving()
+	excused := s.idle() || s.kind == kindProxy || s.gotEvents || f.stream.Receiving()
 	replied := s.progress.answered > l.answered
 	s.gotEvents, l.answered = false, s.progress.answered
 	if cluster.Linearizable {
@@ -155,11 +153,12 @@ func (g *group) checkLag(a *attempt, cluster stream.Cluster) {
 		s.ping() // a healthy member may ignore progress requests for good
 	}
 	switch limit := g.schedule.lagLimit; {
-	case l.ticks >= stuckTicks && (s.retired || a.unmovable):
-		g.drop(a)
-	case g.isCandidate(a) && g.moving(): // the next hedge deals with it
-	case l.ticks%limit == 0 && !a.suspect:
-		if g.suspect(a, errLagging); a.suspect {
+	case l.ticks >= stuckTicks && (s.retired || f.stream.Stranded()):
+		f.stream.Drop()
+	case f.stream.Candidate() && g.Moving(): // the next hedge deals with it
+	case l.ticks%limit == 0 && !f.stream.Doubted():
+		f.stream.Doubt(errLagging)
+		if f.stream.Doubted() {
 			g.schedule.lagLimit = min(2*limit, maxLagTicks)
 		}
 	}

@@ -30,7 +30,7 @@ func play(t *testing.T, f func(*script)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		s := &script{t: t, fakeCluster: &fakeCluster{revision: 1, roundTrip: 20 * time.Millisecond}}
-		s.opener = &streamtest.Opener{Dial: s.dial}
+		s.opener = &streamtest.Opener{Dial: s.dial, Call: s.call}
 		var closed context.Context
 		closed, s.closeClient = context.WithCancel(context.Background())
 		s.Watcher = New(Config{Opener: s.opener, Closed: closed, Logger: zap.NewNop})

@@ -277,7 +277,7 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 func (sub *subscription) confirm(header *pb.ResponseHeader) {
 	w := sub.watch
 	sub.caughtUp = sub.start == 0 || sub.createdAt > 0 && sub.start > sub.createdAt
-	w.turn, w.deniedBefore = sub.session.set.nextTurn(), false
+	w.turn = sub.session.set.nextTurn()
 	if w.next == 0 {
 		w.advance(sub.createdAt)
 		w.floor = w.next

@@ -48,7 +48,6 @@ type watch struct {
 	createdNotify bool
 	confirmed     bool // at least once
 	begun         bool // the store was seen at next-1, so that is no future revision
-	deniedBefore  bool // permission was denied, and a new login is being tried
 	ended         bool
 }
 

@@ -2,8 +2,8 @@
 // repeating an event. It speaks to the server itself, because clientv3's watcher
 // moves its resume point and drops its last error where no wrapper can see it.
 //
-// A watcher has a group for each kind of context metadata. The group decides when
-// streams open and close, and has an attempt for each. Its set of watches and the
+// A watcher has a group for each kind of context metadata. The group runs on a
+// stream.Supervisor, and has a feed for each stream. Its set of watches and the
 // session of each stream hold the protocol, and a mailbox feeds each reader.
 package watch
 
@@ -11,8 +11,6 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"sync/atomic"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -40,8 +38,6 @@ type watcher struct {
 	cfg     Config
 	closed  chan struct{}
 	running sync.WaitGroup
-
-	blindLoginAt atomic.Pointer[time.Time]
 
 	mu     sync.Mutex
 	groups map[string]*group // by context metadata; nil once closed
@@ -80,10 +76,8 @@ func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 	case <-ctx.Done():
 	}
 	if ctx.Err() != nil {
-		g.mu.Lock()
-		stream.ClaimCauseSlot(ctx).Set(g.lastErr)
-		g.mu.Unlock()
-		g.update(func() { g.set.end(wt, nil) })
+		stream.ClaimCauseSlot(ctx).Set(g.LastErr())
+		g.Update(func() { g.set.end(wt, nil) })
 	}
 	return box.ch
 }
@@ -92,11 +86,9 @@ func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 func (w *watcher) add(ctx context.Context, wt *watch, box *mailbox) *group {
 	for ctx.Err() == nil {
 		g := w.groupFor(ctx)
-		if g == nil || g.update(func() {
-			box.unhook = context.AfterFunc(ctx, func() { g.update(func() { g.set.end(wt, nil) }) })
-			if g.set.add(wt); w.cfg.Closed.Err() != nil {
-				g.endAll(errclass.ErrConnClosing)
-			}
+		if g == nil || g.Update(func() {
+			box.unhook = context.AfterFunc(ctx, func() { g.Update(func() { g.set.end(wt, nil) }) })
+			g.add(wt)
 		}) {
 			return g
 		}
@@ -134,7 +126,7 @@ func (w *watcher) RequestProgress(ctx context.Context) error {
 	w.mu.Unlock()
 
 	var sent chan struct{}
-	if g != nil && g.update(func() {
+	if g != nil && g.Update(func() {
 		if g.progressSent == nil {
 			g.progressSent = make(chan struct{})
 		}
@@ -147,7 +139,7 @@ func (w *watcher) RequestProgress(ctx context.Context) error {
 			return nil
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-g.ctx.Done():
+		case <-g.ended:
 		}
 	}
 	select {
@@ -167,7 +159,7 @@ func (w *watcher) Close() error {
 	}
 	w.mu.Unlock()
 	for _, g := range groups {
-		g.update(func() { g.endAll(nil) })
+		g.Update(func() { g.endAll(nil) })
 	}
 	w.running.Wait()
 	return nil

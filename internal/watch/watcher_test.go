@@ -74,7 +74,7 @@ func TestAnUnreadWatchEndsWithItsContextItsWatcherOrItsClient(t *testing.T) {
 func TestAQuietWatchResumesOnlyFromProgressThatIsTrusted(t *testing.T) {
 	for _, old := range []bool{false, true} {
 		play(t, func(s *script) {
-			s.opener.OldServer = old
+			s.usual.old = old
 			ch := s.watch("key")
 			s.compactPast()
 			s.wait(5 * time.Second)
@@ -204,8 +204,8 @@ func TestWatchesThatTimeOutOnASilentStreamAreNotKept(t *testing.T) {
 			cancel()
 		}
 		g := s.Watcher.(*watcher).groupFor(s.t.Context())
-		g.update(func() {
-			if session := g.primary.session; len(session.queue) > 10 || len(session.creating) > maxCreates {
+		g.Update(func() {
+			if session := g.primary().session; len(session.queue) > 10 || len(session.creating) > maxCreates {
 				s.t.Errorf("%d are queued and %d sent", len(session.queue), len(session.creating))
 			}
 		})

@@ -1,12 +1,11 @@
 // Package streamtest has a stream.Opener for testing the engines. It applies the
-// real reconnect policy and hedge budget to streams that the test supplies.
+// real hedge budget to streams that the test supplies.
 package streamtest
 
 import (
 	"context"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -20,8 +19,8 @@ import (
 type Opener struct {
 	// Dial opens the stream of an attempt.
 	Dial func(context.Context, *Attempt) (grpc.ClientStream, error)
-	// OldServer makes OrdersProgress report false.
-	OldServer bool
+	// Call answers the unary calls of an attempt.
+	Call func(ctx context.Context, a *Attempt, req, reply any) error
 
 	budget stream.Budget
 
@@ -34,20 +33,12 @@ type Opener struct {
 // An Attempt is a stream.Attempt.
 type Attempt struct {
 	stream.Request
-	opener  *Opener
-	worked  atomic.Pointer[time.Time]
-	backoff stream.Backoff // guarded by opener.mu
+	opener *Opener
 }
 
 // NewAttempt implements stream.Opener.
-func (o *Opener) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	a := &Attempt{Request: req, opener: o}
-	if prev, ok := prev.(*Attempt); ok {
-		a.backoff = prev.backoff
-	}
-	return a
+func (o *Opener) NewAttempt(_ stream.Attempt, req stream.Request) stream.Attempt {
+	return &Attempt{Request: req, opener: o}
 }
 
 // AllowHedge implements stream.Opener.
@@ -81,7 +72,7 @@ func (o *Opener) Events() []event.Event {
 	return slices.Clone(o.events)
 }
 
-// Logins returns how often Decide has called for a login.
+// Logins returns how often a failure has called for a login.
 func (o *Opener) Logins() int {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -90,11 +81,7 @@ func (o *Opener) Logins() int {
 
 // Open implements stream.Attempt.
 func (a *Attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
-	s, err := a.opener.Dial(ctx, a)
-	if err != nil {
-		return nil, err
-	}
-	return &observed{s, a}, nil
+	return a.opener.Dial(ctx, a)
 }
 
 // Waiting implements stream.Attempt.
@@ -103,35 +90,19 @@ func (a *Attempt) Waiting() bool { return false }
 // Receiving implements stream.Attempt.
 func (a *Attempt) Receiving() bool { return false }
 
-// OrdersProgress implements stream.Attempt.
-func (a *Attempt) OrdersProgress(context.Context, uint64) (orders, known bool) {
-	return !a.opener.OldServer, true
+// Call implements stream.Attempt.
+func (a *Attempt) Call(ctx context.Context, _ string, req, reply any) error {
+	return a.opener.Call(ctx, a, req, reply)
 }
 
-// Decide implements stream.Attempt.
-func (a *Attempt) Decide(err error) (stream.Action, time.Duration) {
+// NeedsLogin implements stream.Attempt.
+func (a *Attempt) NeedsLogin(err error) bool { return errclass.Of(err) == errclass.StaleToken }
+
+// Failed implements stream.Attempt.
+func (a *Attempt) Failed(action stream.Action) {
 	a.opener.mu.Lock()
 	defer a.opener.mu.Unlock()
-	action := stream.ActionFor(err, errclass.Of(err) == errclass.StaleToken)
 	if action == stream.Login {
 		a.opener.logins++
 	}
-	var workedFor time.Duration
-	if since := a.worked.Load(); since != nil {
-		workedFor = time.Since(*since)
-	}
-	return action, a.backoff.Next(err, workedFor, a.MaxBackoff)
-}
-
-type observed struct {
-	grpc.ClientStream
-	a *Attempt
-}
-
-func (s *observed) RecvMsg(m any) error {
-	err := s.ClientStream.RecvMsg(m)
-	if err == nil {
-		s.a.worked.CompareAndSwap(nil, new(time.Now()))
-	}
-	return err
 }

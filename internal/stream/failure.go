@@ -1,0 +1,118 @@
+package stream
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+)
+
+const (
+	// maxLogins is how many streams in a row may be refused for their token. If no
+	// login has helped by then, the token is not what the server objects to.
+	maxLogins = 8
+	// steadyAfter is how long a stream must work for its failure to count as a
+	// new one, and not as a refusal that keeps coming back.
+	steadyAfter = 2 * time.Second
+	// electionBackoff is the longest backoff during the wait for a leader. It adds to
+	// the time that it takes to notice a new one, which a short lease has little of.
+	electionBackoff = 300 * time.Millisecond
+)
+
+// failed takes the error that ended s, or kept it from opening.
+func (s *Stream) failed(err error) {
+	v := s.v
+	wasPrimary, wasRetired := s.Primary(), s.Retired()
+	mended := s.end(err)
+	switch {
+	case errors.Is(err, errclass.ErrClusterChanged) && !s.draining:
+		for len(v.streams) > 0 {
+			v.streams[0].Drop()
+		}
+		v.prev, v.wanted, v.moveReason = nil, false, nil
+		v.retryAt = time.Now().Add(v.backoff.Next())
+		v.failed(err)
+	case wasRetired: // if the cause lasts, the next stream will meet it
+	case mended:
+		v.Want()
+		v.HedgeNow()
+	case s.retry(err):
+		v.wanted = true
+		if wasPrimary && !v.interrupted {
+			v.interrupted = true
+			v.Report(s, event.Event{Kind: event.StreamInterrupted, Err: err})
+		}
+	default:
+		v.GiveUp()
+		v.failed(err)
+	}
+}
+
+// Refused takes the reason for which the server refused one request on s, and reports
+// whether another stream may do better. If so s is retired, and another is opened.
+func (s *Stream) Refused(err error) bool {
+	if s.Retired() {
+		return true
+	}
+	if v := errclass.Inspect(err); v.Expired || !ActionFor(err, s.attempt.NeedsLogin(err)).Retries() {
+		return false
+	}
+	if !s.retry(err) {
+		return false
+	}
+	s.retire()
+	s.v.wanted = true
+	return true
+}
+
+// retry notes a failure of s, sets the time of the next attempt, and reports whether
+// that may work.
+func (s *Stream) retry(err error) bool {
+	v, now := s.v, time.Now()
+	if !s.answered.IsZero() && now.Sub(s.answered) > steadyAfter {
+		v.backoff.Reset()
+		v.logins = 0
+	}
+	action := ActionFor(err, s.attempt.NeedsLogin(err))
+	s.attempt.Failed(action)
+	s.note(err)
+	wait := v.backoff.Next()
+	if now.Before(v.leader.Deadline()) {
+		wait = min(wait, electionBackoff)
+	}
+	v.prev, v.retryAt = s.attempt, now.Add(wait)
+	if action == Login {
+		v.logins++
+		v.HedgeNow()
+		return v.logins < maxLogins
+	}
+	return action.Retries()
+}
+
+// note records a failure, and starts the wait for a leader if that is the cause.
+func (s *Stream) note(err error) {
+	v := s.v
+	v.lastErr = err
+	// A stream that has answered may be on a member with a leader. If not, its server
+	// ends it, after a time that only the server knows.
+	serves := func(other *Stream) bool { return other != s && !other.answered.IsZero() && !other.draining }
+	if errclass.Is(err, rpctypes.ErrNoLeader) && !slices.ContainsFunc(v.streams, serves) {
+		v.leader.Refused(s.answered, time.Now())
+	}
+}
+
+// notified is s's Request.Notify.
+func (s *Stream) notified(err error) {
+	switch {
+	case err == nil:
+		s.v.leader.Reset() // it takes a leader to log in
+	case errors.Is(err, ErrMove):
+		s.Doubt(err)
+	default:
+		s.note(err)
+	}
+}

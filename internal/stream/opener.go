@@ -1,0 +1,118 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/event"
+)
+
+// An Opener opens streams to etcd. It chooses the member and handles the login.
+// No method blocks, but Report calls the program's logger, and so must not be
+// called under a lock.
+type Opener interface {
+	// NewAttempt prepares to open one stream. prev is the attempt that this one
+	// replaces or runs beside, or nil. The new attempt stays in prev's cluster,
+	// and goes to another member if that could help.
+	NewAttempt(prev Attempt, req Request) Attempt
+	// AllowHedge takes one stream from the client's budget for streams that are
+	// opened beside one that is only late. It reports false if none is left.
+	AllowHedge() bool
+	// Cluster returns what is known of the cluster that the client uses.
+	Cluster() Cluster
+	// Report publishes e. If a is not nil, its endpoint and method are filled in.
+	Report(a Attempt, e event.Event)
+}
+
+// A Request describes a stream to open.
+type Request struct {
+	// Method is the full gRPC name.
+	Method string
+	// MaxBackoff is the longest wait between two logins.
+	MaxBackoff time.Duration
+	// Notify is told of trouble that does not end the attempt. It is called
+	// under no lock, from any goroutine, and must not block. It gets:
+	//
+	//   - ErrMove, at growing intervals, for as long as that holds;
+	//   - rpctypes.ErrGRPCNoLeader, if the context requires a leader and for
+	//     some seconds no reachable member has had one;
+	//   - the error of each login that failed inside Open and will be retried,
+	//     and nil when a login has succeeded, which takes a leader.
+	Notify func(error)
+}
+
+// ErrMove means that a stream's member looks bad and another is healthy. The
+// stream is left open, since it may still work.
+var ErrMove = errors.New("etcdx: moving to a healthy member")
+
+// An Attempt is one gRPC stream, from before it opens until it has ended. Its
+// methods are safe for concurrent use.
+type Attempt interface {
+	// Open waits for a connection, logs in if the client has no usable token, and
+	// opens the stream. Call it once. The stream has ctx's metadata, and ends with
+	// ctx, which the caller must cancel in the end.
+	//
+	// Open and RecvMsg fail with an error that matches errclass.ErrClusterChanged
+	// once the client has left the cluster in which this attempt or an earlier
+	// one got a response. To go on in the new cluster, start over with no prev.
+	Open(ctx context.Context) (grpc.ClientStream, error)
+	// Waiting reports whether Open is still waiting for a connection.
+	Waiting() bool
+	// Receiving reports whether a large message is arriving on the stream's
+	// connection, so that silence says nothing against the stream.
+	Receiving() bool
+	// NeedsLogin reports whether a new login could mend err, which is from Open, from
+	// the stream, or the reason for which the server refused one request on it.
+	NeedsLogin(err error) bool
+	// Failed says what is being done about a failure. After Login the next attempt
+	// logs in again, and after NoLeader it waits for a member that has one.
+	Failed(Action)
+	// Call makes a unary call on the open stream's connection, with the client's
+	// token. Behind a gateway, another member than the stream's may answer.
+	Call(ctx context.Context, method string, req, reply any) error
+}
+
+// Cluster is what the latest quorum read showed. While a stream is open there is
+// one about every two seconds, and one on each new connection. With member
+// health off, and on a plain clientv3 client, all fields stay zero.
+type Cluster struct {
+	// ID is the cluster's ID. Unlike the rest, it may be known before any read.
+	ID uint64
+	// Term is the raft term in the read's header. If Linearizable is set, nothing
+	// had been committed in a later term at ReadAt.
+	Term uint64
+	// Revision is one that the store had reached when the read returned.
+	Revision int64
+	// ReadAt is when the read was sent.
+	ReadAt time.Time
+	// Linearizable is set if Revision covers all that was committed before
+	// ReadAt. Only then can it prove that history was rolled back.
+	Linearizable bool
+}
+
+// ErrReadRefused means that a quorum read cannot be had at all, as when a gateway
+// forbids it.
+var ErrReadRefused = errors.New("etcdx: the quorum read was refused")
+
+// Signal wakes the goroutine that waits on wake, unless a signal is pending.
+func Signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
+
+// Sleep waits for d, and reports whether ctx is still alive.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	if d <= 0 {
+		return ctx.Err() == nil
+	}
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
