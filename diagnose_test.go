@@ -46,6 +46,12 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 		m.alarms = []*pb.AlarmMember{{MemberID: 1, Alarm: pb.AlarmType_NOSPACE}, {MemberID: 2, Alarm: pb.AlarmType_NOSPACE}}
 		return m
 	}
+	// kine has no members, no leader and no Auth service.
+	kine := func() *fakeMember {
+		m := refusingMember(status.Error(codes.Unimplemented, "unknown service etcdserverpb.Auth"), "Authenticate")
+		m.status = &pb.StatusResponse{Header: &pb.ResponseHeader{}, Version: "3.5.13"}
+		return m
+	}
 	tests := []struct {
 		name   string
 		member *fakeMember
@@ -66,7 +72,9 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 		{"read unanswered", stall("Range"), nil, "++-+!-", "did not hear from a leader"},
 		{"login unanswered", stall("Authenticate"), password, "++-++!", "no answer in time"},
 		{"no leader", refusingMember(rpctypes.ErrGRPCNoLeader, "Range"), password, "++-+!-", "has no leader"},
-		{"no leader behind a proxy", &fakeMember{status: &pb.StatusResponse{}}, nil, "++-+!-", "has no leader"},
+		{"no leader behind a proxy", &fakeMember{status: &pb.StatusResponse{Header: &pb.ResponseHeader{MemberId: 1}}}, nil, "++-+!-", "has no leader"},
+		{"kine", kine(), nil, "++-++-", ""},
+		{"kine and a password", kine(), password, "++-++!", "has no logins"},
 		{"learner", refusingMember(compat.ErrGRPCNotSupportedForLearner, "Range", "Authenticate"), password, "++-++-", ""},
 		{"wrong password", refusingMember(rpctypes.ErrGRPCAuthFailed, "Authenticate"), password, "++-++!", "refused the user name or password"},
 		{"login refused by a gateway", refusingMember(status.Error(codes.Unauthenticated, "no"), "Authenticate"), password, "++-++!", "login was refused: no"},

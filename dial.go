@@ -19,12 +19,18 @@ import (
 // It unwraps to each endpoint's cause, and to the context's error if a context
 // ended the wait. So errors.Is finds context.DeadlineExceeded and
 // syscall.ECONNREFUSED, and errors.As finds x509.HostnameError.
+//
+// One that a test builds is like that of a call which was never sent: a timeout,
+// unless every endpoint failed on a certificate.
 type DialError struct {
 	// Endpoints is in the order in which the endpoints were given.
 	Endpoints []EndpointError
 
-	heading errclass.Heading
+	headed
 }
+
+// headed lets the predicates answer for an error without reading its text.
+type headed = errclass.Headed
 
 // An EndpointError is why one endpoint is not connected.
 type EndpointError struct {
@@ -47,33 +53,50 @@ func WaitReady(ctx context.Context, c *clientv3.Client) error {
 }
 
 func newDialError(h errclass.Heading, causes []cause.Endpoint) error {
-	e := &DialError{heading: h}
-	e.heading.TLS = len(causes) > 0
+	e := new(DialError)
+	h.Subject, h.TLS = errclass.NoConnection, len(causes) > 0
 	for _, ep := range causes {
 		e.Endpoints = append(e.Endpoints, EndpointError{Endpoint: ep.Endpoint, Err: ep.Err, Hint: ep.Hint})
-		e.heading.TLS = e.heading.TLS && ep.FailedTLS
+		h.TLS = h.TLS && ep.FailedTLS
 	}
+	e.headed = errclass.Head(h)
 	return e
+}
+
+func (e *DialError) heading() errclass.Heading {
+	if h, ok := errclass.HeadingOf(e.headed); ok {
+		return h
+	}
+	h := errclass.Heading{Subject: errclass.NoConnection, TLS: e.allFailed(cause.Kind.TLS)}
+	if !e.allFailed(cause.Kind.Certificate) {
+		h.Stopped = context.DeadlineExceeded
+	}
+	return h
+}
+
+func (e *DialError) allFailed(inThisWay func(cause.Kind) bool) bool {
+	for _, ep := range e.Endpoints {
+		if !inThisWay(cause.KindOf(ep.Err)) {
+			return false
+		}
+	}
+	return len(e.Endpoints) > 0
 }
 
 // Error returns a heading, and then a line for each endpoint.
 func (e *DialError) Error() string {
-	var lines string
-	allTLS := len(e.Endpoints) > 0
+	text := e.heading().String()
 	for _, ep := range e.Endpoints {
-		lines += "\n" + errclass.Indent + cause.Endpoint{Endpoint: ep.Endpoint, Err: ep.Err, Hint: ep.Hint}.Line()
-		allTLS = allTLS && cause.KindOf(ep.Err).TLS()
+		text += "\n" + errclass.Indent + cause.Endpoint{Endpoint: ep.Endpoint, Err: ep.Err, Hint: ep.Hint}.Line()
 	}
-	h := e.heading
-	h.Subject, h.TLS = errclass.NoConnection, h.TLS || allTLS
-	return h.String() + lines
+	return text
 }
 
 // Unwrap returns the context's error, if any, and each endpoint's cause.
 func (e *DialError) Unwrap() []error {
 	var errs []error
-	if e.heading.Stopped != nil {
-		errs = append(errs, e.heading.Stopped)
+	if stopped := e.heading().Stopped; stopped != nil {
+		errs = append(errs, stopped)
 	}
 	for _, ep := range e.Endpoints {
 		if ep.Err != nil {
@@ -91,5 +114,5 @@ func (e *DialError) GRPCStatus() *status.Status {
 // Timeout reports whether a deadline ended the wait. It keeps os.IsTimeout true
 // where clientv3 would have returned context.DeadlineExceeded.
 func (e *DialError) Timeout() bool {
-	return errors.Is(e.heading.Stopped, context.DeadlineExceeded)
+	return errors.Is(e.heading().Stopped, context.DeadlineExceeded)
 }

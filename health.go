@@ -72,6 +72,7 @@ func publicMembers(members []transport.Member) []Member {
 // CheckQuorum is a readiness check. It returns nil as soon as one member has
 // completed a quorum read that began after the call, which takes no permission
 // on any key. If ctx ends first, or c is closed, it returns a [*QuorumError].
+// It says nothing about a CORRUPT or NOSPACE alarm, which [Diagnose] reports.
 //
 // It also takes a plain clientv3 client, for which it knows only the latest
 // failure, and not which endpoint that was about. A client that is embedded in a
@@ -84,24 +85,31 @@ func CheckQuorum(ctx context.Context, c *clientv3.Client) error {
 // [CheckQuorum] returns it, and so do calls under [WithDeadlineCauses].
 //
 // It unwraps to the context's error. It is transient unless the client was closed.
-// For a write that was held back in the client, [MaybeApplied] is false.
+// For a write that was held back in the client, [MaybeApplied] is false. One that
+// a test builds is like that: a timeout, with nothing sent.
 type QuorumError struct {
 	// Members is in the order in which the endpoints were given.
 	Members []Member
 
-	heading errclass.Heading
-	at      time.Time
+	headed
+	at time.Time
 }
 
 func newQuorumError(h errclass.Heading, members []transport.Member) error {
-	return &QuorumError{Members: publicMembers(members), heading: h, at: time.Now()}
+	h.Subject = errclass.NoQuorum
+	return &QuorumError{Members: publicMembers(members), headed: errclass.Head(h), at: time.Now()}
+}
+
+func (e *QuorumError) heading() errclass.Heading {
+	if h, ok := errclass.HeadingOf(e.headed); ok {
+		return h
+	}
+	return errclass.Heading{Subject: errclass.NoQuorum, Stopped: context.DeadlineExceeded}
 }
 
 // Error returns a heading, and then a line for each endpoint.
 func (e *QuorumError) Error() string {
-	h := e.heading
-	h.Subject = errclass.NoQuorum
-	text := h.String()
+	text := e.heading().String()
 	for _, m := range e.Members {
 		s := health.Status{State: health.State(m.State), Since: m.Since, Err: m.Err}
 		text += "\n" + errclass.Indent + cause.Escape(m.Endpoint+": "+s.Describe(e.at))
@@ -110,14 +118,14 @@ func (e *QuorumError) Error() string {
 }
 
 // Unwrap returns the error of the context that ended the wait.
-func (e *QuorumError) Unwrap() error { return e.heading.Stopped }
+func (e *QuorumError) Unwrap() error { return e.heading().Stopped }
 
 // GRPCStatus returns Unavailable, with the error's text.
 func (e *QuorumError) GRPCStatus() *status.Status { return status.New(codes.Unavailable, e.Error()) }
 
 // Timeout reports whether a deadline ended the wait. It keeps os.IsTimeout true
 // where clientv3 would have returned context.DeadlineExceeded.
-func (e *QuorumError) Timeout() bool { return errors.Is(e.heading.Stopped, context.DeadlineExceeded) }
+func (e *QuorumError) Timeout() bool { return errors.Is(e.heading().Stopped, context.DeadlineExceeded) }
 
 // An Event is something that has happened in a client; see [WithObserver]. Each
 // kind says which fields it sets.

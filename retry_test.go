@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
 	"path"
 	"slices"
 	"testing"
@@ -23,7 +24,7 @@ import (
 
 func TestSafeToRetryRepeatsAWriteOnlyIfItWasNotApplied(t *testing.T) {
 	for _, row := range classTable {
-		wantRead := row.transient && row.class != "stale_token"
+		wantRead := row.transient && row.class != "stale_token" && !os.IsTimeout(row.err)
 		for name, err := range spellingsOf(row.err) {
 			if got := etcdx.SafeToRetry(compat.MethodRange, &pb.RangeRequest{}, err); got != wantRead {
 				t.Errorf("a read after %q (%s): got %t", err, name, got)

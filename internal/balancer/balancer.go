@@ -124,6 +124,10 @@ func (g *group) setEndpoints(endpoints []resolver.Endpoint) error {
 	old := g.all
 	g.listed, g.all, g.deferred = nil, nil, nil
 	for _, resolved := range endpoints {
+		if len(resolved.Addresses) == 0 {
+			// The HTTP proxy's name did not resolve. Dialing fails at once, and has gRPC look it up again.
+			resolved.Addresses = []resolver.Address{{}}
+		}
 		e := find(slices.Concat(g.all, old), resolved.Addresses)
 		if e == nil {
 			var err error

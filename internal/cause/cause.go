@@ -11,6 +11,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"time"
 )
@@ -35,6 +36,7 @@ const (
 	ServerCert       // this side refused the server's certificate
 	ClientCert       // the server refused this side's certificate
 	Handshake        // TLS failed for another reason
+	NoTunnel         // an HTTP proxy was reached, and opened no tunnel
 )
 
 // Texts that crypto/tls and gRPC have no error values for.
@@ -58,13 +60,15 @@ func KindOf(err error) Kind {
 		return NoAnswer
 	}
 	text := err.Error()
-	has := func(s string) bool { return strings.Contains(text, s) }
+	has := func(parts ...string) bool { return ContainsAny(text, parts...) }
 	switch {
+	case has(tunnelTexts...): // first, since the proxy's answer may hold any of the words below
+		return NoTunnel
 	case is[*tls.CertificateVerificationError](err), has("x509: "):
 		return ServerCert
 	case is[tls.RecordHeaderError](err), has(NotTLSText):
 		return NotTLS
-	case has("HTTP/1.1"), has("frame too large"), has("not a settings frame"), has("ALPN"), has("no application protocol"):
+	case has("HTTP/1.1", "frame too large", "not a settings frame", "ALPN", "no application protocol"):
 		return NotGRPC
 	case has(AlertText) && has("certificate"):
 		return ClientCert
@@ -74,18 +78,23 @@ func KindOf(err error) Kind {
 		return BadAddress
 	case is[*net.DNSError](err), has("no such host"):
 		return UnknownHost
-	case has("connection refused"), has("actively refused"), errors.Is(err, os.ErrNotExist):
+	case has("connection refused", "actively refused"), errors.Is(err, os.ErrNotExist):
 		return Refused
 	case errors.Is(err, ErrNoAnswer), errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded),
 		// gRPC gives up on a silent server by closing the socket that it reads.
 		errors.Is(err, net.ErrClosed):
 		return NoAnswer
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), strings.HasSuffix(text, "EOF"), strings.HasSuffix(text, `EOF"`),
-		has("connection reset"), has("broken pipe"), has("forcibly closed"):
+		has("connection reset", "broken pipe", "forcibly closed"):
 		return HungUp
 	default:
 		return Other
 	}
+}
+
+// ContainsAny reports whether one of parts is in text.
+func ContainsAny(text string, parts ...string) bool {
+	return slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(text, part) })
 }
 
 func is[E error](err error) bool {
@@ -118,6 +127,8 @@ func Describe(err error) string {
 	case ClientCert:
 		_, alert, _ := strings.Cut(err.Error(), AlertText)
 		return fmt.Sprintf("the server rejected the client certificate (%s)", strings.TrimRight(alert, `"`))
+	case NoTunnel:
+		return describeTunnel(err)
 	case NotTLS:
 		return "the server did not answer in TLS"
 	case NotGRPC:

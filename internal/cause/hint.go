@@ -1,6 +1,7 @@
 package cause
 
 import (
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -36,36 +37,40 @@ func (a Attempt) FailedTLS() bool {
 // droppedTLS is set if clientv3 ignored a wish for TLS because the first
 // endpoint is an http:// URL.
 func (a Attempt) Hint(endpoint string, droppedTLS bool) string {
+	return cmp.Or(a.slipHint(endpoint), a.proxyHint(endpoint), a.kindHint(droppedTLS))
+}
+
+// slipHint blames the way the endpoint is written, unless a server was reached there.
+func (a Attempt) slipHint(endpoint string) string {
 	k := KindOf(a.Err)
+	reachedServer := k.TLS() || a.HasWorked
 	// A custom dialer may give any text a meaning, unless it says that it cannot.
-	if !k.TLS() && !a.HasWorked && (!a.CustomDialer || k == BadAddress) {
-		if hint := addressHint(endpoint); hint != "" {
-			return hint
-		}
+	mayHaveMeaning := a.CustomDialer && k != BadAddress
+	if reachedServer || mayHaveMeaning {
+		return ""
 	}
-	switch k {
-	case BadAddress:
-		return "write the endpoint as host:port, with an IPv6 address in brackets"
-	case UnknownHost:
-		return "check the host name and DNS"
-	case Refused:
-		return "check that etcd is running and listens for clients there"
-	case NoAnswer:
-		return "check the address, firewalls on the way, and that the member is not hung or still starting"
-	case NotGRPC:
-		return "check that this is etcd's client port, not its metrics or peer port"
-	case NotTLS:
-		return "the port likely serves plain text: use http://, or turn TLS on in etcd"
+	return addressHint(endpoint)
+}
+
+var plainHints = map[Kind]string{
+	BadAddress:  "write the endpoint as host:port, with an IPv6 address in brackets",
+	UnknownHost: "check the host name and DNS",
+	Refused:     "check that etcd is running and listens for clients there",
+	NoAnswer:    "check the address, firewalls on the way, and that the member is not hung or still starting",
+	NotGRPC:     "check that this is etcd's client port, not its metrics or peer port",
+	NotTLS:      "the port likely serves plain text: use http://, or turn TLS on in etcd",
+	ClientCert:  "check that a client certificate is configured, has not expired, and is signed by a CA that etcd trusts",
+	Handshake:   "check that both sides allow the same TLS versions and ciphers",
+}
+
+func (a Attempt) kindHint(droppedTLS bool) string {
+	switch k := KindOf(a.Err); k {
 	case ServerCert:
 		return certificateHint(a.Err)
-	case ClientCert:
-		return "check that a client certificate is configured, has not expired, and is signed by a CA that etcd trusts"
-	case Handshake:
-		return "check that both sides allow the same TLS versions and ciphers"
 	case HungUp:
 		return a.hungUpHint(droppedTLS)
 	default:
-		return ""
+		return plainHints[k]
 	}
 }
 
@@ -117,7 +122,9 @@ func addressHint(endpoint string) string {
 		host, _, _ = strings.Cut(rest, "/")
 	}
 	_, port, err := net.SplitHostPort(host)
-	if err == nil && port == "" || err != nil && strings.Contains(err.Error(), "missing port") {
+	endsInColon := err == nil && port == ""
+	hasNoColon := err != nil && strings.Contains(err.Error(), "missing port")
+	if endsInColon || hasNoColon {
 		return "the endpoint has no port: etcd's client port is usually 2379"
 	}
 	return ""

@@ -118,6 +118,8 @@ func (e *endpointCheck) connect(ctx context.Context, cli *clientv3.Client) bool 
 func (e *endpointCheck) failDial(ep cause.Endpoint) {
 	var failed stageID
 	switch kind := cause.KindOf(ep.Err); {
+	case cause.ByProxy(ep.Err, e.endpoint):
+		failed = stageConnection
 	case kind == cause.BadAddress, kind == cause.UnknownHost:
 		failed = stageAddress
 	case ep.FailedTLS:

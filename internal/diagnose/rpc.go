@@ -181,7 +181,9 @@ func (r *rpcChecks) recordHeader(h *pb.ResponseHeader) {
 // linearizable, because a member that is cut off believes in its leader for a
 // while.
 func (r *rpcChecks) read(ctx context.Context) error {
-	if r.status != nil && r.status.Leader == 0 {
+	// kine has no members, and so names neither itself nor a leader.
+	isMember := r.status.GetHeader().GetMemberId() != 0
+	if isMember && r.status.Leader == 0 {
 		return rpctypes.ErrNoLeader // grpc-proxy would let the request wait
 	}
 	ctx = clientv3.WithRequireLeader(ctx)
@@ -233,6 +235,8 @@ func (r *rpcChecks) checkPassword(ctx context.Context) {
 	case errclass.Inspect(err).ServerText() == errclass.NoPasswordText:
 		r.fail(stageLogin, "the user has no password in etcd, so it cannot log in with one",
 			"drop the user and password, and give a client certificate whose common name is the user")
+	case status.Code(err) == codes.Unimplemented:
+		r.fail(stageLogin, "the server has no logins", "drop the user and password; kine, for one, takes only client certificates")
 	case errclass.Of(err) == errclass.Denied:
 		r.fail(stageLogin, "the login was refused: "+r.quoteError(err, ""), "check the member's --auth-token, and any gateway on the way")
 	default:

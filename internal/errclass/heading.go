@@ -2,6 +2,7 @@ package errclass
 
 import (
 	"context"
+	"errors"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -22,8 +23,8 @@ const (
 )
 
 // A Heading is the first line of an error that has a line for each endpoint. It
-// holds all that Inspect needs, so the error is classified by its text alone,
-// and gets the same answers after it has been flattened.
+// holds all that Inspect needs, so the error gets the same answers after it has
+// been flattened to text.
 type Heading struct {
 	Subject string
 	// TLS is set if TLS failed at every endpoint.
@@ -49,24 +50,45 @@ func (h Heading) String() string {
 	return line
 }
 
-func inspectHeading(line string) (Classification, bool) {
-	_, rest, found := strings.Cut(line, NoConnection)
-	if !found {
-		if _, rest, found = strings.Cut(line, NoQuorum); !found {
-			return Classification{}, false
-		}
-	}
-	v := Classification{
-		Class:   Unavailable,
-		Code:    codes.Unavailable,
-		Expired: containsAny(rest, context.DeadlineExceeded.Error(), context.Canceled.Error()),
-		outcome: outcome(strings.Contains(rest, headingSent)),
-	}
+func (h Heading) classification() Classification {
+	v := Classification{Class: Unavailable, Code: codes.Unavailable, outcome: outcome(h.Sent)}
+	v.Expired = errors.Is(h.Stopped, context.DeadlineExceeded) || errors.Is(h.Stopped, context.Canceled)
 	switch {
-	case strings.Contains(rest, ErrClientClosed.Error()):
+	case errors.Is(h.Stopped, ErrClientClosed):
 		v.Class = Closed
-	case strings.Contains(rest, headingTLS):
+	case h.TLS:
 		v.Class = TLS
 	}
-	return v, true
+	return v
 }
+
+// parseHeading finds a Heading in a line of an error that was flattened to text.
+func parseHeading(line string) (Heading, bool) {
+	for _, subject := range []string{NoConnection, NoQuorum} {
+		_, rest, found := strings.Cut(line, subject)
+		if !found {
+			continue
+		}
+		h := Heading{Subject: subject, TLS: strings.Contains(rest, headingTLS), Sent: strings.Contains(rest, headingSent)}
+		for _, stopped := range []error{context.DeadlineExceeded, context.Canceled, ErrClientClosed} {
+			if strings.Contains(rest, stopped.Error()) {
+				h.Stopped = stopped
+			}
+		}
+		return h, true
+	}
+	return Heading{}, false
+}
+
+// Headed is embedded in an error that has a Heading, so that Inspect need not read
+// its text. It exports nothing, and so adds nothing to that error's API.
+type Headed struct{ heading Heading }
+
+// Head returns h in the form to embed.
+func Head(h Heading) Headed { return Headed{h} }
+
+// HeadingOf returns what was given to Head. It reports false for the zero value,
+// as in an error that a program built itself.
+func HeadingOf(e Headed) (Heading, bool) { return e.heading, e.heading.Subject != "" }
+
+func (e Headed) headed() Headed { return e }

@@ -40,8 +40,13 @@ func (k *knownError) classification() Classification {
 	return Classification{Class: k.class, outcome: k.outcome, Code: k.status.Code(), known: k, Expired: expired}
 }
 
+func (v Classification) isPreface() bool { return v.known != nil && v.known.preface }
+
 // join returns the classification of an error that has v and then w as its parts.
 func (v Classification) join(w Classification) Classification {
+	if v.isPreface() && w.Class.weight() > Unknown.weight() {
+		return w
+	}
 	out := v
 	if w.Class.weight() > v.Class.weight() {
 		out = w
@@ -51,7 +56,10 @@ func (v Classification) join(w Classification) Classification {
 	return out
 }
 
-type grpcError interface{ GRPCStatus() *status.Status }
+type (
+	grpcError   interface{ GRPCStatus() *status.Status }
+	headedError interface{ headed() Headed }
+)
 
 // Inspect classifies err. It walks the error's tree by hand, since errors.As
 // allocates and would stop at the first of several parts.
@@ -61,6 +69,11 @@ func Inspect(err error) Classification {
 		return noError
 	case *statusError:
 		return e.class
+	case headedError:
+		if h, ok := HeadingOf(e.headed()); ok {
+			return h.classification()
+		}
+		return inspectMessage(codes.Unavailable, err.Error())
 	case grpcError:
 		if st := e.GRPCStatus(); st.Code() != codes.OK {
 			return inspectMessage(st.Code(), st.Message())
@@ -93,11 +106,13 @@ func inspectMessage(code codes.Code, msg string) Classification {
 		if inList && strings.HasPrefix(line, Indent) {
 			continue
 		}
-		var w Classification
-		if w, inList = inspectHeading(line); !inList {
-			w = inspectLine(code, line)
+		var h Heading
+		h, inList = parseHeading(line)
+		if inList {
+			v = v.join(h.classification())
+		} else {
+			v = v.join(inspectLine(code, line))
 		}
-		v = v.join(w)
 	}
 	if v.Class == OK {
 		return inspectCode(code)

@@ -34,6 +34,9 @@ type knownError struct {
 	// sentinel is what clientv3 returns for this error: an EtcdError, or the
 	// ErrGRPC value where rpctypes has no other. It is nil for the rest.
 	sentinel error
+	// preface marks an error that is usually followed by its cause, which then
+	// counts in its place.
+	preface bool
 }
 
 var (
@@ -45,6 +48,8 @@ var (
 	ErrNotAcknowledged = errors.New("no renewal was acknowledged in time")
 	// ErrClientClosed ends a wait for a connection.
 	ErrClientClosed = errors.New("the client is closed")
+	// ErrLeaseUncertain is the root package's value of that name.
+	ErrLeaseUncertain = errors.New("etcdx: lease can no longer be relied on")
 	// ErrClusterChanged is the root package's value of that name.
 	ErrClusterChanged = errors.New("etcdx: the cluster has changed")
 )
@@ -159,6 +164,7 @@ var knownErrors = []knownError{
 	local(ErrWatcherClosed.Error(), codes.Canceled, Closed, maybeApplied),
 	local(cause.ErrNoAnswer.Error(), codes.Unavailable, Unavailable, maybeApplied),
 	local(ErrNotAcknowledged.Error(), codes.Unavailable, Unavailable, maybeApplied),
+	local(ErrLeaseUncertain.Error(), codes.Unavailable, Unavailable, maybeApplied).asPreface(),
 	local(ErrClusterChanged.Error(), codes.FailedPrecondition, ClusterChanged, notApplied),
 	local(clientv3.ErrNoAvailableEndpoints.Error(), codes.InvalidArgument, Invalid, notApplied),
 	local(compat.TokenAndUserText, codes.InvalidArgument, Invalid, notApplied),
@@ -194,6 +200,11 @@ func server(err error, class Class, o outcome) knownError {
 // withText makes a row for another wording of the same error.
 func (k knownError) withText(text string) knownError {
 	k.text = text
+	return k
+}
+
+func (k knownError) asPreface() knownError {
+	k.preface = true
 	return k
 }
 

@@ -73,26 +73,17 @@ func statusCodeIn(line string) (codes.Code, bool) {
 // gRPC word them.
 func inspectNetworkText(line string) (Classification, bool) {
 	// gRPC uses these words only for a connection that carried no request.
-	neverSent := containsAny(line, "transport: Error while dialing", "transport: authentication handshake failed",
+	neverSent := cause.ContainsAny(line, "transport: Error while dialing", "transport: authentication handshake failed",
 		"error reading server preface", "transport: failed to write client preface")
 
 	v := Classification{Class: Unavailable, outcome: outcome(!neverSent), Code: codes.Unavailable}
 	switch {
-	case containsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"),
+	case cause.ContainsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"),
 		strings.Contains(line, cause.AlertText) && (neverSent || strings.Contains(line, "certificate")):
 		v.Class = TLS
-	case neverSent, containsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"):
+	case neverSent, cause.ContainsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"):
 	default:
 		return Classification{}, false
 	}
 	return v, true
-}
-
-func containsAny(s string, parts ...string) bool {
-	for _, part := range parts {
-		if strings.Contains(s, part) {
-			return true
-		}
-	}
-	return false
 }
