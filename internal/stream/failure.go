@@ -112,7 +112,7 @@ func (s *Stream) notified(err error) {
 		s.v.leader.Reset() // it takes a leader to log in
 	case errors.Is(err, ErrMove):
 		s.Doubt(err)
-	default:
+	case s.session == nil: // a login has failed
 		s.note(err)
 	}
 }

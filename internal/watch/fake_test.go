@@ -9,6 +9,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -91,8 +92,14 @@ func (c *fakeCluster) dial(ctx context.Context, a *streamtest.Attempt) (grpc.Cli
 }
 
 // call answers a unary call on a's connection.
-func (c *fakeCluster) call(_ context.Context, a *streamtest.Attempt, _, reply any) error {
+func (c *fakeCluster) call(_ context.Context, a *streamtest.Attempt, req, reply any) (err error) {
 	c.do(func() {
+		if read, ok := req.(*pb.RangeRequest); ok {
+			if read.Revision < c.compacted {
+				err = rpctypes.ErrGRPCCompacted
+			}
+			return
+		}
 		s := c.streams[slices.IndexFunc(c.streams, func(s *fakeStream) bool { return s.attempt == a })]
 		resp := reply.(*pb.StatusResponse)
 		resp.Header, resp.Version = &pb.ResponseHeader{ClusterId: 1, MemberId: 1, Revision: s.applied()}, "3.7.4"
@@ -100,7 +107,7 @@ func (c *fakeCluster) call(_ context.Context, a *streamtest.Attempt, _, reply an
 			resp.Version = "3.5.7"
 		}
 	})
-	return nil
+	return err
 }
 
 func (s *fakeStream) SendMsg(m any) error {

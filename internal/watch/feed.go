@@ -23,11 +23,15 @@ type feed struct {
 	stream  *stream.Stream
 	session *session
 
-	memberID uint64 // from the responses, and zero until one has it
+	answered    chan struct{} // closed on the first response
+	hasAnswered bool
+	memberID    uint64 // from the responses, and zero until one has it
 	// minRevision is what a replacement must show to be better than what it replaces.
 	minRevision int64
 	// hurried is set if the stream followed another with no wait, or has had one follow it.
 	hurried bool
+	// reading is set while a read for the session is under way.
+	reading bool
 	lag     lag
 }
 
@@ -45,9 +49,12 @@ func (f *feed) Requests() []*pb.WatchRequest {
 // Receive implements stream.Session.
 func (f *feed) Receive(resp *pb.WatchResponse) (changed bool) {
 	g := f.group
-	if f.memberID == 0 && resp.GetHeader().GetMemberId() != 0 {
-		f.memberID = resp.Header.MemberId
-		g.owner.running.Go(f.learnVersion)
+	if !f.hasAnswered {
+		f.hasAnswered = true
+		close(f.answered)
+	}
+	if f.memberID == 0 {
+		f.memberID = resp.GetHeader().GetMemberId()
 	}
 	switch r := f.session.receive(resp); {
 	case r != nil:
@@ -85,7 +92,8 @@ func (f *feed) Ended(err error) (mended bool) {
 // refused takes the server's refusal of one watch. If another stream could serve the
 // watch, this one is retired, and its other watches follow at no risk to them.
 func (f *feed) refused(r *refusal) {
-	if f.stream.Refused(r.err) {
+	retried := !f.session.loginIsFutile(r.err) && f.stream.Refused(r.err)
+	if retried {
 		f.group.set.place(r.watch)
 	} else {
 		f.group.set.fail(r.watch, failure(r.err), math.MaxInt64)

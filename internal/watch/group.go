@@ -49,6 +49,7 @@ type group struct {
 	oversized int
 	schedule  schedule
 
+	mark        *mark // nil until a member's status has given one
 	began       time.Time
 	lastReading time.Time // of the latest quorum read that checkHistory has used
 }
@@ -95,11 +96,12 @@ func (g *group) endAll(err error) {
 
 // NewSession implements stream.Engine.
 func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.WatchResponse] {
-	f := &feed{stream: s, group: g, session: g.set.open(), hurried: g.hurried}
+	f := &feed{stream: s, group: g, session: g.set.open(g.mark != nil), answered: make(chan struct{}), hurried: g.hurried}
 	if g.Moving() {
 		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
 	}
 	g.feeds, g.hurried = append(g.feeds, f), false
+	g.owner.running.Go(f.inquire)
 	return f
 }
 
@@ -121,6 +123,7 @@ func (g *group) Step(now time.Time) time.Time {
 		f.dropIfUseless()
 	}
 	for _, f := range g.feeds {
+		f.readIfNeeded()
 		if len(f.session.outbox) > 0 {
 			f.stream.Flush()
 		}
@@ -138,7 +141,7 @@ func (g *group) Failed(err error) {
 	case errors.Is(err, errclass.ErrClusterChanged):
 		// The watches that no server has confirmed start over in the new cluster.
 		g.set.endIf(func(w *watch) bool { return w.confirmed }, err)
-		g.set.clusterID = 0
+		g.set.clusterID, g.mark = 0, nil
 		g.Want()
 	case errclass.Of(err) == errclass.Closed:
 		g.endAll(err)

@@ -75,7 +75,8 @@ func (m *mailbox) drain() {
 		batch := m.backlog
 		m.backlog = nil
 		if len(batch) == 0 {
-			if m.draining = false; m.ended {
+			m.draining = false
+			if m.ended {
 				close(m.ch)
 			}
 			m.mu.Unlock()

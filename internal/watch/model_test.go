@@ -100,7 +100,7 @@ func newModelRun(t *testing.T, seed uint64) *modelRun {
 
 // open opens a stream beside the others, to a member that is so far behind.
 func (r *modelRun) open(old bool, behind int64) *modelStream {
-	s := &modelStream{session: r.set.open(), modelServer: &modelServer{
+	s := &modelStream{session: r.set.open(false), modelServer: &modelServer{
 		modelStore: r.store, rng: r.rng, old: old, revision: max(r.store.committed-behind, 1),
 		held: make(map[int64][]*pb.WatchResponse), announced: make(map[int64]bool),
 	}}

@@ -89,7 +89,7 @@ func TestAMoveGetsThroughOnASlowLink(t *testing.T) {
 		s.change(func() { s.streams[0].frozen = true })
 		s.notify(0, stream.ErrMove)
 		missed := s.put("key")
-		s.wait(s.roundTrip)
+		s.wait(2 * s.roundTrip) // one for the server's kind
 		s.expect(ch, missed)
 	})
 }

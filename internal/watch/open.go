@@ -63,11 +63,7 @@ func Open(ctx context.Context, c *clientv3.Client, cfg OpenConfig, key string, o
 // checkNotCompacted reads at the watch's revision. The server confirms a watch
 // at a compacted revision, and cancels it only later; a read fails at once.
 func checkNotCompacted(ctx context.Context, kv clientv3.KV, req *pb.WatchCreateRequest) error {
-	key := string(req.Key)
-	if key == "" {
-		key = "\x00" // as the server reads a watch's empty key
-	}
-	_, err := kv.Get(ctx, key, clientv3.WithRev(req.StartRevision), clientv3.WithCountOnly())
+	_, err := kv.Get(ctx, string(readableKey(req.Key)), clientv3.WithRev(req.StartRevision), clientv3.WithCountOnly())
 	if errors.Is(err, rpctypes.ErrFutureRev) {
 		return nil
 	}

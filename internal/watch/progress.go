@@ -126,8 +126,10 @@ func (s *session) progressed(header *pb.ResponseHeader) {
 		// watch's history. That is harmless if it claims nothing new.
 		covered := p.answered > sub.earlierAsks && len(sub.fragments) == 0
 		safe := covered || revision < w.next
-		if coversAll = coversAll && covered; covered {
-			if sub.progressRev = revision; p.trusted {
+		coversAll = coversAll && covered
+		if covered {
+			sub.progressRev = revision
+			if p.trusted {
 				sub.applyProgress()
 			}
 		}

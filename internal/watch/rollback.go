@@ -45,13 +45,15 @@ func (g *group) checkHistory(c stream.Cluster, now time.Time) {
 		}
 	}
 	if found {
-		g.set.endIf(func(w *watch) bool { return w.history.below == rollbackReadings }, g.rolledBack(c.Revision))
+		why := fmt.Sprintf("revision %d is below what the watch had reached", c.Revision)
+		g.rolledBack(func(w *watch) bool { return w.history.below == rollbackReadings }, why)
 	}
 }
 
-func (g *group) rolledBack(revision int64) error {
-	err := fmt.Errorf("%w: its history was rolled back, and revision %d is below what the watch had reached; list again and start a new watch",
-		errclass.ErrClusterChanged, revision)
+// rolledBack ends the watches that match. The others go on in the new history.
+func (g *group) rolledBack(match func(*watch) bool, why string) {
+	err := fmt.Errorf("%w: its history was rolled back: %s; list again and start a new watch", errclass.ErrClusterChanged, why)
 	g.Report(nil, event.Event{Kind: event.ClusterChanged, Err: err})
-	return err
+	g.set.endIf(match, err)
+	g.mark = nil
 }

@@ -103,6 +103,7 @@ func (g *group) tick(now time.Time) {
 		s := f.session
 		if round {
 			s.writeOff()
+			s.readable = 0
 		}
 		if len(g.feeds) > 1 {
 			s.age()
@@ -149,7 +150,8 @@ func (g *group) checkLag(f *feed, cluster stream.Cluster) {
 		return
 	}
 
-	if l.ticks++; !replied {
+	l.ticks++
+	if !replied {
 		s.ping() // a healthy member may ignore progress requests for good
 	}
 	switch limit := g.schedule.lagLimit; {

@@ -57,6 +57,10 @@ type session struct {
 	// retired is set once the session takes no more watches. It serves those that
 	// it has until another has taken them over.
 	retired bool
+	// held keeps the queue back until resume is called.
+	held bool
+	// readable is a revision that a recent read did not find compacted, or zero.
+	readable int64
 
 	queue    []*subscription // not yet sent; may hold some that have left
 	creating []*subscription // sent and unanswered, in order; likewise
@@ -100,7 +104,8 @@ func (s *session) retire() {
 // was its last.
 func (s *session) release(sub *subscription) {
 	if w := sub.watch; w != nil {
-		if sub.leave(); len(w.subs) == 0 {
+		sub.leave()
+		if len(w.subs) == 0 {
 			s.set.place(w)
 		}
 	}
@@ -119,7 +124,8 @@ func (sub *subscription) leave() {
 // cancel is leave, and tells the server. An unanswered create is canceled when
 // its answer comes.
 func (sub *subscription) cancel() {
-	if sub.leave(); sub.live {
+	sub.leave()
+	if sub.live {
 		sub.session.sendCancel(sub.id)
 	}
 }
@@ -147,28 +153,53 @@ func (s *session) sendCreates() {
 		limit = maxCreates
 	}
 	for len(s.creating) < limit && len(s.queue) > 0 {
-		if sub := shift(&s.queue); sub.watch != nil {
-			s.sendCreate(sub, sub.watch.request, s.startFor(sub.watch))
+		w := s.queue[0].watch
+		if w == nil {
+			shift(&s.queue)
+			continue
 		}
+		// A member needs no read. kine, whose headers name no cluster, is sent no ping.
+		if s.needsRead(w) && s.kind == kindUnknown && s.set.clusterID != 0 {
+			s.sendPing()
+			return
+		}
+		if s.held || s.needsRead(w) {
+			return
+		}
+		s.sendCreate(shift(&s.queue), w.request, s.startFor(w))
 	}
+	if len(s.queue) == 0 {
+		s.readable = 0
+	}
+}
+
+func (s *session) resume() {
+	s.held = false
+	s.sendCreates()
 }
 
 func shift(queue *[]*subscription) *subscription {
 	q := *queue
 	first := q[0]
-	if q[0], *queue = nil, q[1:]; len(q) == 1 {
+	q[0], *queue = nil, q[1:]
+	if len(q) == 1 {
 		*queue = nil
 	}
 	return first
 }
 
-// ping asks for a watch on an empty range. The refusal shows the server's kind and
-// revision, and unlike a progress reply it always comes.
+// ping is sendPing, unless an answer is on its way or no watch needs one.
 func (s *session) ping() {
 	if len(s.creating) == 0 && len(s.live) > 0 {
-		key := []byte("etcdx")
-		s.sendCreate(&subscription{session: s}, &pb.WatchCreateRequest{Key: key, RangeEnd: key}, 0)
+		s.sendPing()
 	}
+}
+
+// sendPing asks for a watch on an empty range. The refusal shows the server's kind and
+// revision, and unlike a progress reply it always comes.
+func (s *session) sendPing() {
+	key := []byte("etcdx")
+	s.sendCreate(&subscription{session: s}, &pb.WatchCreateRequest{Key: key, RangeEnd: key}, 0)
 }
 
 func (s *session) sendCreate(sub *subscription, r *pb.WatchCreateRequest, start int64) {
@@ -241,11 +272,10 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 	s.set.clusterID = cmp.Or(header.ClusterId, s.set.clusterID)
 	// grpc-proxy passes on a member's header when it confirms a watch, but not when
 	// it refuses one. So the confirmation of a create with no ID may be from either.
-	wasUnknown := s.kind == kindUnknown
 	switch {
 	case header.MemberId == 0, !refused && resp.WatchId != sub.id:
 		s.kind = kindProxy
-	case wasUnknown && (refused || sub.id != 0):
+	case s.kind == kindUnknown && (refused || sub.id != 0):
 		s.kind = kindMember
 	}
 	revision := header.Revision
@@ -264,10 +294,8 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 		sub.id, sub.createdAt, sub.live = resp.WatchId, revision, true
 		s.live[sub.id] = sub
 		sub.confirm(header)
-		// A watch from now has a gap if another stream gave it an earlier now. And
-		// a watch that was sent before the kind was known could not resume one early.
-		gap := sub.start == 0 && w.next > 0 && (revision == 0 || revision >= w.next)
-		if gap || wasUnknown && s.startFor(w) < sub.start {
+		// A watch from now has a gap if another stream gave it an earlier now.
+		if sub.start == 0 && w.next > 0 && (revision == 0 || revision >= w.next) {
 			sub.restart()
 		}
 	}
@@ -321,7 +349,8 @@ func (sub *subscription) receiveEvents(resp *pb.WatchResponse, header *pb.Respon
 	events := resp.Events
 	if resp.Fragment || len(sub.fragments) > 0 {
 		// A fragment may end within a revision, where no watch can resume.
-		if sub.fragments = append(sub.fragments, events...); resp.Fragment {
+		sub.fragments = append(sub.fragments, events...)
+		if resp.Fragment {
 			return
 		}
 		events, sub.fragments = sub.fragments, nil

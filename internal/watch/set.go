@@ -184,8 +184,8 @@ func (t *set) fail(w *watch, last *clientv3.WatchResponse, retryFrom int64) {
 }
 
 // open starts the session of a new stream, and subscribes every watch to it.
-func (t *set) open() *session {
-	s := &session{set: t, live: make(map[int64]*subscription)}
+func (t *set) open(held bool) *session {
+	s := &session{set: t, held: held, live: make(map[int64]*subscription)}
 	t.sessions = append(t.sessions, s)
 	// Where creates go one at a time, a stream may break before the last is sent.
 	// Taking turns keeps that from always being the same watch.

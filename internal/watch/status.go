@@ -1,40 +1,125 @@
 package watch
 
 import (
+	"context"
+	"time"
+
 	"github.com/coreos/go-semver/semver"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/retry"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// versionTries bounds the attempts to learn a server's version, which behind a
-// gateway reach any member.
-const versionTries = 6
+const (
+	// statusDelay spares a stream that is soon over, as a lock's often is, any question.
+	statusDelay = 100 * time.Millisecond
+	// statusInterval is the longest wait before a question is repeated.
+	statusInterval = 10 * time.Second
+	// gatewayTries is how often a question is repeated at once if another member has
+	// answered. Among five members that leaves one stream in a thousand to wait.
+	gatewayTries = 32
+	// callTimeout bounds each call that is made beside a stream.
+	callTimeout = 5 * time.Second
+)
 
-// learnVersion finds out whether f's progress replies can be trusted.
-func (f *feed) learnVersion() {
-	ctx := f.stream.Context()
-	for range versionTries {
-		if !retry.Sleep(ctx, reminderInterval) {
-			return
-		}
-		var resp pb.StatusResponse
-		err := f.stream.Call(ctx, compat.MethodStatus, new(pb.StatusRequest), &resp)
-		// Only servers newer than the fix keep their status from a user.
-		restricted := errclass.Of(err) == errclass.Denied || errclass.Of(err) == errclass.StaleToken
-		if !restricted && resp.GetHeader().GetMemberId() != f.memberID {
-			continue
-		}
-		if restricted || ordersProgress(resp.Version) {
-			f.stream.Update(func() {
-				f.session.trustProgress()
-				f.group.handOver()
-			})
-		}
+// inquire finds out what f's stream does not show: whether the cluster has been
+// restored, and whether progress replies can be trusted. It runs without the lock.
+func (f *feed) inquire() {
+	ctx, cluster := f.stream.Context(), f.group.owner.cfg.Opener.Cluster
+	f.checkRestore()
+	select {
+	case <-f.answered:
+	case <-ctx.Done():
+	}
+	if !retry.Sleep(ctx, statusDelay) || !f.learnMember() {
 		return
 	}
+
+	// A restore ends a member's streams, but not grpc-proxy's.
+	for checked := cluster().Revision; retry.Sleep(ctx, statusInterval); {
+		var kind serverKind
+		f.stream.Update(func() { kind = f.session.kind })
+		if kind == kindMember {
+			return
+		}
+		if revision := cluster().Revision; revision != checked {
+			checked = revision
+			if !f.checkRestore() {
+				f.learnMember()
+			}
+		}
+	}
+}
+
+// learnMember asks for the member's version, and gives the group a mark if it lacks
+// one. It reports whether the server has a raft index to show.
+func (f *feed) learnMember() bool {
+	g := f.group
+	var member uint64
+	var marked bool
+	f.stream.Update(func() { member, marked = f.memberID, g.mark != nil })
+
+	first, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return member == 0 || memberOf(s) == member })
+	// Only servers newer than the fix keep their status from a user.
+	restricted := errclass.Of(err) == errclass.Denied || errclass.Of(err) == errclass.StaleToken
+	if restricted || err == nil && memberOf(first) == member && ordersProgress(first.Version) {
+		f.stream.Update(func() {
+			f.session.trustProgress()
+			g.handOver()
+		})
+	}
+	if err != nil || memberOf(first) == 0 || first.RaftAppliedIndex == 0 {
+		return false
+	}
+	if marked {
+		return true
+	}
+
+	// A member reads its revision before its index, so the mark takes a second answer.
+	second, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return memberOf(s) == memberOf(first) })
+	if err == nil {
+		f.stream.Update(func() {
+			g.mark = &mark{cluster: first.Header.ClusterId, index: first.RaftAppliedIndex, revision: second.Header.Revision}
+		})
+	}
+	return true
+}
+
+func memberOf(s *pb.StatusResponse) uint64 { return s.GetHeader().GetMemberId() }
+
+// askStatus asks until an answer is wanted, or asking again is of no use. After each
+// of the first eager answers it does not wait.
+func (f *feed) askStatus(eager int, wanted func(*pb.StatusResponse) bool) (*pb.StatusResponse, error) {
+	ctx := f.stream.Context()
+	backoff := retry.Backoff{Min: reminderInterval, Max: statusInterval}
+	for {
+		resp := new(pb.StatusResponse)
+		err := f.call(compat.MethodStatus, new(pb.StatusRequest), resp)
+		switch {
+		case err == nil && wanted(resp):
+			return resp, nil
+		case err == nil && eager > 0:
+			eager--
+			continue
+		case err != nil && !stream.ActionFor(err, false).Retries():
+			return nil, err
+		}
+		if !retry.Sleep(ctx, backoff.Next()) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// call makes a call on f's connection. It cancels one that hangs, since a deadline
+// would reach the server, which counts it as a failure.
+func (f *feed) call(method string, req, reply any) error {
+	ctx, cancel := context.WithCancel(f.stream.Context())
+	defer cancel()
+	defer time.AfterFunc(callTimeout, cancel).Stop()
+	return f.stream.Call(ctx, method, req, reply)
 }
 
 // ordersProgress reports whether a server of this version sends a progress

@@ -14,6 +14,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func TestAWatchResumesAfterFailuresThatAreReportedOnce(t *testing.T) {
@@ -137,7 +138,7 @@ func TestAProxyIsAskedForNoRevisionThatTheWatchDoesNotNeed(t *testing.T) {
 		s.reset()
 		s.wait(time.Minute)
 		s.change(func() {
-			requests := s.streams[1].requests
+			requests := s.streams[1].requests[1:] // after the ping
 			if len(requests) != 2 {
 				s.t.Errorf("got %v, want two creates", requests)
 			}
@@ -260,11 +261,15 @@ func TestAWatchThatRequiresALeaderEndsOnlyIfNoneComes(t *testing.T) {
 	}
 }
 
-func TestAWatchThatRequiresALeaderEndsWhenTheClientFindsNone(t *testing.T) {
+func TestAWatchThatRequiresALeaderIsLeftToItsServer(t *testing.T) {
 	play(t, func(s *script) {
 		ch := s.Watch(clientv3.WithRequireLeader(s.t.Context()), "key")
+		s.change(func() { s.usual.dialErr = rpctypes.ErrGRPCNoLeader })
+		s.notify(0, stream.ErrMove)
 		s.wait(time.Minute)
-		s.notify(0, rpctypes.ErrGRPCNoLeader)
+		s.expect(ch)
+
+		s.stream(0).stop(rpctypes.ErrGRPCNoLeader)
 		s.wait(time.Second)
 		if err := s.expectEnd(ch); !errors.Is(err, rpctypes.ErrNoLeader) {
 			s.t.Errorf("got %v, want ErrNoLeader", err)

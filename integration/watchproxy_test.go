@@ -1,0 +1,153 @@
+package integration
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+	"github.com/etcdx/etcdx/internal/compat"
+)
+
+// fleetSize is enough clients to meet the races within a proxy.
+const fleetSize = 30
+
+func through(c *cluster.Fixture, endpoints ...string) clientv3.Config {
+	cfg := c.ClientConfig()
+	cfg.Endpoints = endpoints
+	return cfg
+}
+
+// watchQuietly starts a fleet of clients, each with a watch on the key "quiet".
+func watchQuietly(t *testing.T, cfg clientv3.Config) (clients []*clientv3.Client, watches []clientv3.WatchChan) {
+	t.Helper()
+	for range fleetSize {
+		cli := subject.Start(t, cfg)
+		clients, watches = append(clients, cli), append(watches, kit.Watch(t, cli, "quiet"))
+	}
+	return clients, watches
+}
+
+// compactPast compacts what a quiet watch would resume from, and returns the oldest
+// revision that is left.
+func compactPast(t *testing.T, c *cluster.Fixture) (revision int64) {
+	t.Helper()
+	for range 11 {
+		revision = put(t, c, "other", "")
+	}
+	_, err := c.Admin().Compact(bounded(t), revision)
+	check(t, err)
+	return revision
+}
+
+// A watch at a compacted revision leaves a dead broadcast in grpc-proxy, which later
+// watches of any client join.
+func TestAMoveBetweenGRPCProxiesSilencesNoWatch(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	first, second := c.StartGRPCProxy(), c.StartGRPCProxy()
+	cfg := through(c, first.Endpoint())
+	streams := countCalls(&cfg)
+	clients, watches := watchQuietly(t, cfg)
+	put(t, c, "quiet", "before")
+	expectAllWithin(t, patience, watches, "before")
+	for _, cli := range clients {
+		cli.SetEndpoints(first.Endpoint(), second.Endpoint())
+	}
+	compactPast(t, c)
+
+	first.Proxy.Pause()
+	kit.Eventually(t, func() error {
+		if n := streams.of(compat.MethodWatch) - fleetSize; n < fleetSize {
+			return fmt.Errorf("only %d clients have tried to move", n)
+		}
+		return nil
+	})
+	time.Sleep(time.Second) // in which the second proxy would confirm them
+	first.Proxy.Resume()
+	bystander := kit.Watch(t, kit.Clientv3.Start(t, through(c, second.Endpoint())), "quiet")
+
+	// A watch that has had an event can move, and must hear the next one too.
+	for _, value := range []string{"after", "later"} {
+		put(t, c, "quiet", value)
+		expectAllWithin(t, patience, append(watches, bystander), value)
+		time.Sleep(2 * time.Second)
+	}
+}
+
+func TestAResumeThroughGRPCProxyAtACompactedRevisionEndsAsCompacted(t *testing.T) {
+	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		front := c.StartGRPCProxy()
+		_, watches := watchQuietly(t, through(c, front.Endpoint()))
+		put(t, c, "quiet", "before")
+		expectAllWithin(t, patience, watches, "before")
+		oldest := compactPast(t, c)
+		put(t, c, "other", "")
+
+		front.Proxy.Reset()
+		for _, watch := range watches {
+			resp := kit.Receive(t, watch)
+			if !errors.Is(resp.Err(), rpctypes.ErrCompacted) || resp.CompactRevision != oldest {
+				t.Fatalf("got %+v with %v, want a compaction at %d", resp, resp.Err(), oldest)
+			}
+		}
+		bystander := kit.Watch(t, kit.Clientv3.Start(t, through(c, front.Endpoint())), "quiet")
+		put(t, c, "quiet", "after")
+		expectEvent(t, bystander, "after")
+	})
+}
+
+// grpc-proxy serves all watches from one stream to etcd, which keeps the token that it
+// opened with, and it drops etcd's refusals. So a login would only lead to silence.
+func TestANewWatchThroughGRPCProxyIsAnsweredOnceAuthIsOn(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	cfg := c.AddUser("user", "password", "key", cluster.Read)
+	cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
+	cli := subject.Start(t, cfg)
+	running := kit.Watch(t, cli, "key/running")
+	c.EnableAuth()
+
+	if err := expectEnd(t, cli.Watch(bounded(t), "key/new")); !errors.Is(err, rpctypes.ErrUserEmpty) {
+		t.Errorf("got %v, want the refusal", err)
+	}
+	put(t, c, "key/running", "value")
+	expectEvent(t, running, "value")
+}
+
+// A progress reply moves a quiet watch on only once its member's version is known, and
+// nginx gives the question for that to any member.
+func TestQuietWatchesBehindNginxOutliveACompaction(t *testing.T) {
+	cluster.Long(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	if !c.AtLeast(3, 5, 8) {
+		t.Skip("this server's progress replies can overtake events")
+	}
+	front := c.StartNginx()
+	_, watches := watchQuietly(t, through(c, front.Endpoint()))
+	compactPast(t, c)
+	time.Sleep(12 * time.Second) // a little over the lag that is promised
+
+	front.Proxy.Reset()
+	put(t, c, "quiet", "value")
+	expectAllWithin(t, patience, watches, "value")
+}
+
+// This proxy answers a read of one key from its cache, with an old revision.
+func TestALeasingProxyIsNoRollback(t *testing.T) {
+	cluster.Long(t)
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{})
+	front := c.StartGRPCProxy("--experimental-leasing-prefix=leasing/")
+	watch := watchPast(t, c, subject.Start(t, through(c, front.Endpoint())))
+	time.Sleep(rollbackNoticed)
+	put(t, c, "key", "after")
+	expectEvent(t, watch, "after")
+}
