@@ -1,10 +1,3 @@
-// Package watch is a clientv3.Watcher that resumes its watches without losing or
-// repeating an event. It speaks to the server itself, because clientv3's watcher
-// moves its resume point and drops its last error where no wrapper can see it.
-//
-// A watcher has a group for each kind of context metadata. The group runs on a
-// stream.Supervisor, and has a feed for each stream. Its set of watches and the
-// session of each stream hold the protocol, and a mailbox feeds each reader.
 package watch
 
 import (
