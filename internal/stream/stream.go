@@ -142,7 +142,7 @@ func (s *Stream) retire() {
 }
 
 func (s *Stream) become(r role) {
-	if s.Primary() {
+	if s.v.primary == s {
 		s.v.primary = nil
 	}
 	s.role = r
@@ -188,7 +188,9 @@ func run[Req, Resp any](s *Stream, e Engine[Req, Resp]) {
 		session = e.NewSession(s)
 		s.session = session
 	})
-	if session == nil {
+	if session == nil { // s was dropped or drained while it opened
+		_ = call.CloseSend()
+		_ = call.RecvMsg(new(Resp))
 		return
 	}
 	s.v.cfg.Go(func() { send(s, session, call) })

@@ -192,6 +192,17 @@ func (v *Supervisor) Stop() {
 	}
 }
 
+// Drain is Stop, but ends all streams cleanly, also one that is just opening.
+func (v *Supervisor) Drain() {
+	for _, s := range slices.Clone(v.streams) {
+		if s.session == nil && !s.attempt.Waiting() {
+			s.become(retired) // so that it is not dropped
+		}
+		s.Drain()
+	}
+	v.Stop()
+}
+
 func (v *Supervisor) reconcile() {
 	if v.stopped {
 		return
