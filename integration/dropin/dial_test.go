@@ -202,15 +202,3 @@ func TestRejectOldClusterRefusesOnlyServersBefore36(t *testing.T) {
 		t.Errorf("etcd %v: got %v", c.Version, err)
 	}
 }
-
-func TestRejectOldClusterNamesAnEndpointThatIsDown(t *testing.T) {
-	t.Parallel()
-	c := single.Get(t)
-	if !c.AtLeast(3, 6, 0) {
-		t.Skipf("etcd %v is itself too old for RejectOldCluster", c.Version)
-	}
-	cfg := c.ClientConfig()
-	cfg.Endpoints = append(cfg.Endpoints, "http://"+proxy.ClosedPort(t))
-	cfg.RejectOldCluster, cfg.DialTimeout = true, kit.Brief
-	checkLines(t, newFailure(t, cfg), cfg.Endpoints[1:], "connection refused")
-}

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 const (
@@ -38,23 +39,16 @@ func Main(m goleak.TestingM, parallel int) {
 	goleak.VerifyTestMain(thenCloseShared{m})
 }
 
-// Check ends the test if there is an error.
-func Check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+// These are shared with the root module's tests.
+var (
+	// Check ends the test if there is an error.
+	Check = etcdtest.Check
+	// Within returns a context that ends after a duration, or with the test.
+	Within = etcdtest.Context
+)
 
 // ErrOf drops a call's result.
 func ErrOf[T any](_ T, err error) error { return err }
-
-// Within returns a context that ends after d, or with the test.
-func Within(t testing.TB, d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), d)
-	t.Cleanup(cancel)
-	return ctx
-}
 
 // Bounded returns a context for a call that should not time out.
 func Bounded(t testing.TB) context.Context { return Within(t, Patience) }
