@@ -1,0 +1,128 @@
+package calls
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// crowd starts n clients at once.
+func crowd(t *testing.T, n int, cfg clientv3.Config) []*clientv3.Client {
+	t.Helper()
+	cfg.DialTimeout = kit.Patience
+	clients := make([]*clientv3.Client, n)
+	kit.Check(t, together(n, func(i int) (err error) {
+		if clients[i], err = subject.New(cfg); err == nil {
+			t.Cleanup(func() { _ = clients[i].Close() })
+		}
+		return err
+	}))
+	return clients
+}
+
+// A login that is canceled still costs the server its bcrypt.
+func TestClientsThatStartTogetherLogInOnceEach(t *testing.T) {
+	const clients = 20
+	kit.NeedsMembers(t)
+	// Not parallel, since it keeps the machine busy.
+	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, JWT: true, Flags: []string{"--bcrypt-cost=10"}})
+	logins := kit.CountRequests(t, "Authenticate", c.Members...)
+	crowd(t, clients, c.ClientConfig())
+	if n := logins.Total(); n > clients*11/10 {
+		t.Errorf("%d clients logged in %d times", clients, n)
+	}
+}
+
+func TestCostlyRangesOnABusyClusterAreSentOnce(t *testing.T) {
+	const clients, callsEach, keys = 40, 10, 128 * 100
+	cluster.Long(t)
+	kit.NeedsMembers(t)
+	// Not parallel, since it keeps the machine busy.
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	for first := 0; first < keys; first += 128 {
+		var puts []clientv3.Op
+		for i := range 128 {
+			puts = append(puts, clientv3.OpPut(fmt.Sprint("key", first+i), fmt.Sprint(i)))
+		}
+		kit.Check(t, kit.ErrOf(c.Admin().Txn(kit.Bounded(t)).Then(puts...).Commit()))
+	}
+	all := crowd(t, clients, c.ClientConfig())
+	for _, cli := range all {
+		kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy, etcdx.MemberHealthy)
+	}
+
+	requests, dialed := kit.CountRequests(t, kit.AnyMethod, c.Members...), connections(c)
+	costly := get(clientv3.WithPrefix(), clientv3.WithSort(clientv3.SortByValue, clientv3.SortDescend), clientv3.WithLimit(1))
+	kit.Check(t, together(clients, func(i int) error {
+		for range callsEach {
+			if _, err := costly(kit.Bounded(t), all[i]); err != nil {
+				return err
+			}
+		}
+		return nil
+	}))
+	if n := requests.Total(); n > clients*callsEach*11/10 {
+		t.Errorf("%d calls took %d requests", clients*callsEach, n)
+	}
+	if n := connections(c) - dialed; n > 0 {
+		t.Errorf("the clients made %d more connections", n)
+	}
+}
+
+func TestAPauseOfAllMembersStirsUpNoIdleClient(t *testing.T) {
+	const (
+		clients = 40
+		window  = 4 * time.Second
+	)
+	c := start(t, cluster.Config{Size: 3})
+	streams := kit.CountRequests(t, "Watch", c.Members...)
+	var watches []clientv3.WatchChan
+	for _, cli := range crowd(t, clients, c.ClientConfig()) {
+		watches = append(watches, kit.Watch(t, cli, "key"))
+	}
+	requestsIn := func(f func()) int {
+		requests, end := kit.CountRequests(t, kit.AnyMethod, c.Members...), time.Now().Add(window)
+		f()
+		time.Sleep(time.Until(end))
+		return requests.Total()
+	}
+	time.Sleep(time.Second) // for the checks of each new connection
+	atRest, dialed := requestsIn(func() {}), connections(c)
+
+	// The pause is long enough to hold up a probe of every client.
+	paused := requestsIn(func() {
+		for _, m := range c.Members {
+			m.Proxy.Pause()
+		}
+		time.Sleep(2 * time.Second)
+		for _, m := range c.Members {
+			m.Proxy.Resume()
+		}
+	})
+	afterwards := requestsIn(func() {})
+
+	t.Logf("requests in %v: %d at rest, %d with the pause, %d afterwards", window, atRest, paused, afterwards)
+	if more := paused + afterwards - 2*atRest; more > 5*clients {
+		t.Errorf("the pause cost %d more requests from %d clients", more, clients)
+	}
+	if afterwards > atRest+clients {
+		t.Error("the clients did not calm down")
+	}
+	if n := streams.Total() - clients; n > 0 {
+		t.Errorf("%d watches moved", n)
+	}
+	if n := connections(c) - dialed; n > 0 {
+		t.Errorf("the clients made %d more connections", n)
+	}
+	kit.Check(t, kit.ErrOf(c.Admin().Put(kit.Bounded(t), "key", "v")))
+	for _, watch := range watches {
+		kit.ExpectEvent(t, watch, "v")
+	}
+}

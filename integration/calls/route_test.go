@@ -1,0 +1,145 @@
+package calls
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+const (
+	// batch is how many calls show where calls go. Two, three and five divide it.
+	batch = 30
+	// far is a delay each way that makes a member not near, and not slow either.
+	far = 25 * time.Millisecond
+)
+
+// A call returns the header of its reply, which names the member that it reached.
+type call func(context.Context, *clientv3.Client) (*pb.ResponseHeader, error)
+
+func put(ctx context.Context, cli *clientv3.Client) (*pb.ResponseHeader, error) {
+	resp, err := cli.Put(ctx, "key", "v")
+	return (*pb.PutResponse)(resp).GetHeader(), err
+}
+
+func writingTxn(ctx context.Context, cli *clientv3.Client) (*pb.ResponseHeader, error) {
+	resp, err := cli.Txn(ctx).Then(clientv3.OpPut("key", "v")).Commit()
+	return (*pb.TxnResponse)(resp).GetHeader(), err
+}
+
+func get(opts ...clientv3.OpOption) call {
+	return func(ctx context.Context, cli *clientv3.Client) (*pb.ResponseHeader, error) {
+		resp, err := cli.Get(ctx, "key", opts...)
+		return (*pb.RangeResponse)(resp).GetHeader(), err
+	}
+}
+
+// expectRoute requires a batch of calls to be shared among these members, about evenly.
+// A busy machine can make any member seem far for a while, so it tries again.
+func expectRoute(t *testing.T, c *cluster.Fixture, cli *clientv3.Client, send call, want ...*cluster.Member) {
+	t.Helper()
+	kit.Eventually(t, func() error {
+		reached := make(map[*cluster.Member]int)
+		for range batch {
+			header, err := send(kit.Bounded(t), cli)
+			kit.Check(t, err)
+			reached[c.Member(header.MemberId)]++
+		}
+		tooFew := func(m *cluster.Member) bool { return reached[m] < batch/len(want)*2/3 }
+		if len(reached) > len(want) || slices.ContainsFunc(want, tooFew) {
+			return fmt.Errorf("the calls reached %v, want them shared among %v", reached, want)
+		}
+		return nil
+	})
+}
+
+func TestWritesGoToALeaderThatIsNear(t *testing.T) {
+	t.Parallel()
+	for name, cfg := range map[string]cluster.Config{"three members": {Size: 3}, "five": {Size: 5}, "with auth": {Size: 3, Auth: true}} {
+		t.Run(name, func(t *testing.T) {
+			c := start(t, cfg)
+			login := c.ClientConfig()
+			if cfg.Auth {
+				login = c.AddUser("app", "password", "key", cluster.ReadWrite)
+			}
+			cli := subject.Start(t, login)
+			expectRoute(t, c, cli, put, c.Leader())
+			expectRoute(t, c, cli, writingTxn, c.Leader())
+		})
+	}
+}
+
+func TestWritesTakeTurnsAmongNearFollowersWhenTheLeaderIsFar(t *testing.T) {
+	c := start(t, cluster.Config{Size: 3})
+	c.Leader().Proxy.Delay(far)
+	expectRoute(t, c, subject.Start(t, c.ClientConfig()), put, c.Followers()...)
+}
+
+func TestWritesFollowALeaderThatHasJustChanged(t *testing.T) {
+	c := start(t, cluster.Config{Size: 3})
+	cli := subject.Start(t, c.ClientConfig())
+	expectRoute(t, c, cli, put, c.Leader())
+	for _, next := range c.Followers() {
+		c.MoveLeader(next)
+		expectRoute(t, c, cli, put, next)
+	}
+
+	c.Leader().Kill()
+	expectRoute(t, c, cli, put, c.Leader())
+}
+
+func TestReadsOfOneKeyTakeTurnsAmongTheNearMembers(t *testing.T) {
+	c := start(t, cluster.Config{Size: 3})
+	expectRoute(t, c, subject.Start(t, c.ClientConfig()), get(), c.Members...)
+
+	followers := c.Followers()
+	followers[0].Proxy.Delay(far)
+	cli := subject.Start(t, c.ClientConfig())
+	expectRoute(t, c, cli, get(), followers[1], c.Leader())
+	expectRoute(t, c, cli, get(clientv3.WithSerializable()), followers[1], c.Leader())
+}
+
+func TestRangesStaySpreadOverNearAndFarMembers(t *testing.T) {
+	c := start(t, cluster.Config{Size: 3})
+	for _, m := range c.Followers() {
+		m.Proxy.Delay(far)
+	}
+	cli := settled(t, c, c.ClientConfig())
+	expectRoute(t, c, cli, get(clientv3.WithPrefix()), c.Members...)
+}
+
+// If all calls took turns together, each range here would meet the same member.
+func TestRangesStaySpreadBetweenOtherCalls(t *testing.T) {
+	c := start(t, cluster.Config{Size: 3})
+	cli := settled(t, c, c.ClientConfig())
+	afterAReadAndAWrite := func(ctx context.Context, cli *clientv3.Client) (*pb.ResponseHeader, error) {
+		if err := errors.Join(kit.ErrOf(get()(ctx, cli)), kit.ErrOf(put(ctx, cli))); err != nil {
+			return nil, err
+		}
+		return get(clientv3.WithPrefix())(ctx, cli)
+	}
+	expectRoute(t, c, cli, afterAReadAndAWrite, c.Members...)
+}
+
+func TestMoveLeaderGoesToTheLeaderAtAnyDistance(t *testing.T) {
+	c := start(t, cluster.Config{Size: 3})
+	c.Members[0].Proxy.Delay(far)
+	cli := settled(t, c, c.ClientConfig())
+	for range 2 * len(c.Members) {
+		next := c.Members[(slices.Index(c.Members, c.Leader())+2)%len(c.Members)]
+		kit.Check(t, kit.ErrOf(cli.MoveLeader(kit.Bounded(t), next.ID)))
+	}
+
+	// The client has seen nothing of this move.
+	c.MoveLeader(c.Followers()[0])
+	kit.Check(t, kit.ErrOf(cli.MoveLeader(kit.Bounded(t), c.Followers()[0].ID)))
+}
