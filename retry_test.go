@@ -19,6 +19,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
@@ -112,7 +113,7 @@ func TestSafeToRetryRefusesSuccessEndedContextsAndProbes(t *testing.T) {
 		}
 	}
 	if etcdx.SafeToRetry(healthpb.Health_Check_FullMethodName, &healthpb.HealthCheckRequest{}, rpctypes.ErrGRPCNoLeader) ||
-		etcdx.SafeToRetry(compat.MethodRange, &pb.RangeRequest{Key: []byte{0}, CountOnly: true}, rpctypes.ErrGRPCNoLeader) {
+		etcdx.SafeToRetry(compat.MethodRange, errclass.ProbeRequest(), rpctypes.ErrGRPCNoLeader) {
 		t.Error("a health probe may be repeated")
 	}
 }

@@ -3,21 +3,16 @@ package balancer
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
-	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/serviceconfig"
-
-	"github.com/etcdx/etcdx/internal/health"
-	"github.com/etcdx/etcdx/internal/later"
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const policyName = "etcdx"
@@ -51,11 +46,10 @@ func (builder) Build(cc gbalancer.ClientConn, opts gbalancer.BuildOptions) gbala
 		cc:           cc,
 		creds:        opts.DialCreds,
 		customDialer: opts.Dialer != nil,
-		policy:       health.New(0),
+		firstTurn:    rand.Uint64N(1 << 32),
 		wake:         make(chan struct{}, 1),
 		changed:      make(chan struct{}),
 	}
-	g.turn.Store(rand.Uint32())
 	g.ctx, g.stop = context.WithCancel(context.Background())
 	return g
 }
@@ -67,45 +61,48 @@ type group struct {
 	customDialer bool
 	ctx          context.Context
 	stop         context.CancelFunc
+	wake         chan struct{} // has the reviewer look again
 
 	// These are set before the first picker exists. They stay zero on a
 	// connection that is not the Pool's.
 	pool     *Pool
 	interval time.Duration
 
-	wake      chan struct{} // has the monitor look again
-	turn      atomic.Uint32
-	wantProof atomic.Bool
-	noQuorum  atomic.Bool
+	// The picker takes no lock, so it leaves what it has to say in these.
+	firstTurn uint64
+	turns     [kinds]atomic.Uint64
+	called    stamp       // about when the latest call was made
+	repickAt  stamp       // when a call that is held wants to try again
+	wantProof atomic.Bool // a write has found the near members' proofs old
+	hurried   atomic.Bool // a call cannot wait for more votes on the cluster
 
-	mu     later.Mutex
-	policy *health.Policy
+	noQuorum atomic.Bool
+
+	mu sync.Mutex
 	// deferred has the resolver's endpoints while the Pool is held.
-	deferred []resolver.Endpoint
-	listed   []*endpoint // in the resolver's order, so a repeated one is here twice
-	// all has each of those once, and then the removed ones that are still in use.
-	all       []*endpoint
-	draining  []*Conn
-	picker    *picker
-	published time.Time
-	outdated  bool // a probe has ended since then
-	changed   chan struct{}
+	deferred  []resolver.Endpoint
+	listed    []*endpoint // in the resolver's order, so a repeated one is here twice
+	endpoints []*endpoint // each of those once
+	named     bool        // all have their names
+	// conns has every connection that is monitored: each endpoint's own, the spares,
+	// and those that take no new calls but are still open.
+	conns    []*Conn
+	choosing time.Time // since when the cluster has been open to choice, or zero
+	picker   *picker
+	changed  chan struct{}
+	news     []func() // for the reviewer to deliver, in order, under no lock
 }
-
-var errNoEndpoints = errors.New("etcdx: the client has no endpoints")
 
 func (g *group) UpdateClientConnState(s gbalancer.ClientConnState) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if cfg, _ := s.BalancerConfig.(policyConfig); g.pool == nil && cfg.pool != nil {
-		g.pool, g.interval = cfg.pool, cfg.pool.cfg.Interval
-		g.policy = health.New(g.interval)
-		g.policy.Cluster = g.pool.Cluster()
-		go g.monitor()
+		g.pool, g.interval = cfg.pool, max(cfg.pool.cfg.Interval, 0)
+		g.pool.current.Store(g)
+		go g.reviewer()
 	}
 	if g.pool != nil && g.pool.held.Load() {
 		g.deferred = s.ResolverState.Endpoints
-		g.pool.current.Store(g)
 		g.publish()
 		return nil
 	}
@@ -120,40 +117,32 @@ func (g *group) proceed() {
 	}
 }
 
-func (g *group) setEndpoints(endpoints []resolver.Endpoint) error {
-	old := g.all
-	g.listed, g.all, g.deferred = nil, nil, nil
-	for _, resolved := range endpoints {
-		if len(resolved.Addresses) == 0 {
+func (g *group) setEndpoints(resolved []resolver.Endpoint) error {
+	old := g.endpoints
+	g.listed, g.endpoints, g.deferred, g.named = nil, nil, nil, false
+	for _, r := range resolved {
+		if len(r.Addresses) == 0 {
 			// The HTTP proxy's name did not resolve. Dialing fails at once, and has gRPC look it up again.
-			resolved.Addresses = []resolver.Address{{}}
+			r.Addresses = []resolver.Address{{}}
 		}
-		e := find(slices.Concat(g.all, old), resolved.Addresses)
+		e := find(slices.Concat(g.endpoints, old), r.Addresses)
 		if e == nil {
 			var err error
-			if e, err = g.newEndpoint(resolved.Addresses); err != nil {
+			if e, err = g.newEndpoint(r.Addresses); err != nil {
 				return err
 			}
 		}
-		e.health.Removed = false
-		if g.listed = append(g.listed, e); !slices.Contains(g.all, e) {
-			g.all = append(g.all, e)
+		g.listed = append(g.listed, e)
+		if !slices.Contains(g.endpoints, e) {
+			g.endpoints = append(g.endpoints, e)
 		}
 	}
 	for _, e := range old {
-		switch {
-		case slices.Contains(g.listed, e):
-		case e.link.conn != nil && g.interval > 0:
-			e.health.Removed = true
-			g.all = append(g.all, e)
-		default:
+		if !slices.Contains(g.endpoints, e) {
 			g.remove(e)
 		}
 	}
 	g.publish()
-	if g.pool != nil {
-		g.pool.current.Store(g)
-	}
 	g.notify()
 	return nil
 }
@@ -167,50 +156,11 @@ func find(list []*endpoint, addrs []resolver.Address) *endpoint {
 	return nil
 }
 
-// newPicker returns a picker for the connections as they are now rated.
-func (g *group) newPicker() (*picker, connectivity.State) {
-	p := &picker{g: g, cluster: g.policy.Cluster, spreading: g.policy.Spreading}
-	connecting, failure := false, errNoEndpoints
-	for _, e := range g.all {
-		if e.health.Removed {
-			continue
-		}
-		p.endpoints++
-		switch c := e.link.conn; {
-		case c == nil && e.dial.Err == nil:
-			connecting = true
-		case c == nil:
-			failure = connectError{e.dial.Err}
-		case g.interval <= 0, c.health.Standing == health.Own:
-			p.own = append(p.own, choice{c, c.health.Rating})
-		case c.health.Standing != health.Stray:
-			p.pending = append(p.pending, choice{c, c.health.Rating})
-		case e.health.Status.State == health.OtherCluster:
-			failure = connectError{e.health.Status.Err}
-		default:
-			connecting = true // the client may be about to follow it
-		}
-	}
-	switch {
-	case g.deferred != nil:
-		p.err = gbalancer.ErrNoSubConnAvailable
-		return p, connectivity.Ready
-	case len(p.own)+len(p.pending) > 0:
-		return p, connectivity.Ready
-	case connecting:
-		p.err = gbalancer.ErrNoSubConnAvailable
-		return p, connectivity.Connecting
-	default:
-		p.err = failure
-		return p, connectivity.TransientFailure
-	}
-}
-
 // publish gives gRPC a new picker, which has the waiting calls try again.
 func (g *group) publish() {
-	p, state := g.newPicker()
-	g.picker, g.published, g.outdated = p, time.Now(), false
-	g.cc.UpdateState(gbalancer.State{ConnectivityState: state, Picker: p})
+	g.repickAt.clear()
+	g.picker = g.newPicker()
+	g.cc.UpdateState(gbalancer.State{ConnectivityState: g.picker.state, Picker: g.picker})
 	g.broadcast()
 }
 
@@ -219,9 +169,22 @@ func (g *group) broadcast() {
 	g.changed = make(chan struct{})
 }
 
-func (g *group) notify() { stream.Signal(g.wake) }
+func (g *group) notify() {
+	select {
+	case g.wake <- struct{}{}:
+	default:
+	}
+}
 
-func (g *group) endpoints() ([]Endpoint, <-chan struct{}) {
+// change runs f under the lock, and has the result reviewed.
+func (g *group) change(f func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	f()
+	g.notify()
+}
+
+func (g *group) describe() ([]Endpoint, <-chan struct{}) {
 	if g == nil {
 		return nil, nil
 	}
@@ -229,19 +192,12 @@ func (g *group) endpoints() ([]Endpoint, <-chan struct{}) {
 	defer g.mu.Unlock()
 	eps := make([]Endpoint, len(g.listed))
 	for i, e := range g.listed {
-		eps[i] = g.describe(e)
+		eps[i] = e.Endpoint
 	}
 	if g.ctx.Err() != nil {
 		return eps, nil // Close has made the last broadcast
 	}
 	return eps, g.changed
-}
-
-func (g *group) describe(e *endpoint) Endpoint {
-	ep := e.dial
-	ep.Index, ep.Listed = slices.Index(g.listed, e), len(g.listed)
-	ep.Connected, ep.Status = e.link.conn != nil, e.health.Status
-	return ep
 }
 
 // Close leaves the connections to gRPC, which closes them at once and not, as
@@ -252,8 +208,9 @@ func (g *group) Close() {
 	g.stop()
 	if g.pool != nil {
 		clusters := make(map[string]uint64)
-		for _, e := range g.all {
-			clusters[e.dial.Addr] = e.health.Cluster
+		for _, e := range g.endpoints {
+			clusters[e.Addr] = e.cluster
+			g.reportRemoved(e)
 		}
 		g.pool.clusters.Store(&clusters)
 		g.pool.current.CompareAndSwap(g, nil)

@@ -5,34 +5,43 @@ import (
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
+
+	"github.com/etcdx/etcdx/internal/health"
 )
 
 // A waiter can find the balancer in its Pool just before gRPC closes it.
 func TestAClosedBalancerLeavesNobodyWaiting(t *testing.T) {
 	b := builder{}.Build(nil, gbalancer.BuildOptions{}).(*group)
-	_, before := b.endpoints()
+	_, before := b.describe()
 	b.Close()
 	select {
 	case <-before:
 	default:
 		t.Error("one who was waiting was not woken")
 	}
-	if _, after := b.endpoints(); after != nil {
+	if _, after := b.describe(); after != nil {
 		t.Error("one who came late got a channel that nothing will close")
 	}
 }
 
 func TestPickingAllocatesNothing(t *testing.T) {
-	p := &picker{g: &group{interval: time.Hour}, endpoints: 3}
-	for range p.endpoints {
-		c := new(Conn)
+	g := &group{interval: time.Hour, pool: new(Pool)}
+	p := &picker{g: g, endpoints: 3}
+	for i := range p.endpoints {
+		c := &Conn{group: g, link: new(link)}
 		c.proved.store(time.Now())
-		p.own = append(p.own, choice{Conn: c})
+		p.all = append(p.all, choice{c, health.Rating{Near: true, Leads: i == 0}})
 	}
-	for _, kind := range []Kind{Read, Write, NewStream} {
-		call := NewCall(t.Context())
-		call.Steer(Route{Kind: kind})
-		if n := testing.AllocsPerRun(100, func() { _, _ = p.Pick(gbalancer.PickInfo{Ctx: call}) }); n != 0 || call.Conn() == nil {
+	p.sort()
+	for kind := range kinds {
+		call, flight := NewCall(t.Context()), new(Flight)
+		call.Steer(Route{Kind: kind}, time.Now())
+		n := testing.AllocsPerRun(100, func() {
+			flight.Begin(call, nil)
+			_, _ = p.Pick(gbalancer.PickInfo{Ctx: call})
+			flight.End()
+		})
+		if n != 0 || call.Conn() == nil {
 			t.Errorf("a pick for the kind %d takes %v allocations, and gives %v", kind, n, call.Conn())
 		}
 	}
@@ -40,7 +49,7 @@ func TestPickingAllocatesNothing(t *testing.T) {
 
 func TestACallMadeWithAnothersContextInheritsNoRoute(t *testing.T) {
 	ctx, probe := Claim(NewInternalCall(t.Context()))
-	probe.Steer(Route{Only: new(Conn), Anonymous: true, RequireLeader: true})
+	probe.Steer(Route{Only: new(Conn), Anonymous: true, RequireLeader: true}, time.Now())
 	if _, nested := Claim(ctx); nested.route != (Route{}) || nested.Internal {
 		t.Errorf("the nested call has %+v, and is internal: %t", nested.route, nested.Internal)
 	}

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	gbalancer "google.golang.org/grpc/balancer"
+	"github.com/etcdx/etcdx/internal/health"
 )
 
 // A Call is a context that records what became of one call, across its attempts.
@@ -16,38 +16,21 @@ type Call struct {
 	Endpoint string
 	// Internal is set for a call that etcdx makes for itself.
 	Internal bool
-	// AwaitsLogin is set if the latest request under this record was refused for
-	// its token. A login clears it, since that shares the record.
-	AwaitsLogin bool
+	// MaybeApplied is set once an attempt has failed that may have taken effect.
+	MaybeApplied bool
+	// RefusedToken numbers the token for which the latest attempt was refused, or is zero.
+	RefusedToken uint32
 
 	claimed     atomic.Bool
 	addedLeader atomic.Bool
 	picks       atomic.Int32
 	route       Route // of the current attempt
-	done        func(gbalancer.DoneInfo)
 	began       stamp
 	pickedAt    stamp
-	releaseAt   stamp // when the picker will stop holding it, or zero
+	flight      atomic.Pointer[Flight]
 	conn        atomic.Pointer[Conn]
 	blocked     atomic.Pointer[group]
 }
-
-// Kind says what an attempt needs from its member.
-type Kind uint8
-
-// The kinds.
-const (
-	// Plain goes to the best member there is, and stays there.
-	Plain Kind = iota
-	// Read may be sent to a second member as well. LightRead is one whose cost
-	// to the server is known to be small.
-	Read
-	LightRead
-	// Write is held while no member is known to have a quorum.
-	Write
-	// NewStream goes to a member at random, since it will stay there for long.
-	NewStream
-)
 
 // A Route steers one attempt.
 type Route struct {
@@ -62,9 +45,9 @@ type Route struct {
 	// AwaitLeader holds it for as long as the members say that they have no
 	// leader. A probe brings news of one at once, so there is no need to poll.
 	AwaitLeader bool
-	// Identified has it wait until its member's cluster is known, because a
-	// refusal from another cluster would be taken for final.
-	Identified bool
+	// HasToken has it wait for the first probe of a new connection, which also checks
+	// that the token does not hang there.
+	HasToken bool
 	// Anonymous leaves out the client's token.
 	Anonymous bool
 }
@@ -112,14 +95,13 @@ func (c *Call) Value(key any) any {
 	return c.Context.Value(key)
 }
 
-// Steer starts a new attempt on a claimed record.
-func (c *Call) Steer(route Route) {
-	c.route, c.done = route, nil
-	c.began.store(time.Now())
-	if c.Blocked() || c.Picks() > 0 || c.Conn() != nil {
+// Steer starts a new attempt on a claimed record. The limits on holding it count from began.
+func (c *Call) Steer(route Route, began time.Time) {
+	c.route = route
+	c.began.store(began)
+	if c.Blocked() || c.Conn() != nil {
 		c.blocked.Store(nil)
 		c.conn.Store(nil)
-		c.releaseAt.clear()
 		c.addedLeader.Store(false)
 	}
 }
@@ -153,7 +135,7 @@ func (c *Call) Blocked() bool { return c.blocked.Load() != nil }
 
 // BlockedBy returns the endpoints that the latest attempt waited for, or nil.
 func (c *Call) BlockedBy() []Endpoint {
-	eps, _ := c.blocked.Load().endpoints()
+	eps, _ := c.blocked.Load().describe()
 	return eps
 }
 
@@ -164,4 +146,34 @@ func (c *Call) picked(conn *Conn, now time.Time) {
 	c.picks.Add(1)
 	c.pickedAt.store(now)
 	c.conn.Store(conn)
+}
+
+// Answered notes the reply to the latest attempt. One that took a quorum to give shows
+// that the member is healthy, and spares it a probe.
+func (c *Call) Answered(h health.Header, tookQuorum bool) {
+	conn := c.Conn()
+	if conn == nil || conn.group.interval == 0 {
+		return
+	}
+	conn.meter.delivered.Store(conn.meter.received.Load())
+	if c.route.Only != nil {
+		return // the monitor keeps the record of its probes
+	}
+	if !conn.heard.Load().covers(h) {
+		conn.group.change(func() { conn.hear(h) })
+	}
+	sent := c.PickedAt()
+	if tookQuorum {
+		conn.proved.advance(sent)
+	}
+	if kind := c.route.Kind; traitsOf[kind].maxUsual > 0 {
+		conn.group.pool.usual[kind].add(time.Since(sent))
+	}
+}
+
+// Doubt has the member that got the latest attempt probed.
+func (c *Call) Doubt() {
+	if conn := c.Conn(); conn != nil && conn.group.interval > 0 {
+		conn.group.change(func() { conn.health.Doubt(time.Now()) })
+	}
 }

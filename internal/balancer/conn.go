@@ -8,99 +8,136 @@ import (
 	gbalancer "google.golang.org/grpc/balancer"
 
 	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/retry"
 )
-
-// writeMemory is how long the latency of writes counts.
-const writeMemory = 5 * time.Second
 
 // A Conn is one open connection. A reconnect gives a new one.
 type Conn struct {
-	// Server caches what the member has said about itself.
-	Server atomic.Pointer[Server]
-
-	sc        gbalancer.SubConn
+	group     *group
 	endpoint  *endpoint
+	link      *link
 	meter     *meter
 	handshake time.Duration
-	ready     atomic.Bool
-	gateway   atomic.Bool
-	cluster   atomic.Uint64
-	proved    stamp // when its latest success that took a quorum began
-	doubted   stamp
-	// writes has the time that its last two writes took, and wrote when they ended.
-	writes [2]atomic.Int64
-	wrote  stamp
+	ctx       context.Context // ends when it takes no more requests
+	stop      context.CancelFunc
+	questions chan Question // for the monitor
 
-	// streams is guarded by Pool.mu.
-	streams map[Stream]struct{}
+	// Calls take no lock, so they find and leave these here.
+	proved  stamp // when its latest success that took a quorum was sent
+	heard   atomic.Pointer[heard]
+	version atomic.Pointer[string]
+	// probePicked is the meter's count of writes when the probe was picked, plus one.
+	probePicked atomic.Int64
 
-	// These are guarded by group.mu.
-	health *health.Conn
-	probes map[*health.Probe]context.CancelFunc
+	// The rest is guarded by group.mu.
+	health   health.Member
+	standing health.Standing
+	verdict  health.Verdict
+	retired  time.Time // when its endpoint gave it up, or zero
+
+	probing, awaitingLeader bool
+	callsAtProbe            uint64
+	receivedAtProbe         int64
+
+	streams   map[Stream]struct{}
+	lateCalls map[*Flight]struct{}
+	bad       time.Time // since when it has been behind or lagging, or zero
+	moveAt    time.Time // when its streams are next told to move
+	moves     retry.Backoff
 }
 
-// Server is who serves a connection.
-type Server struct {
-	Member  uint64
-	Version string
-	// Restricted is set if the member keeps its version from this user.
-	Restricted bool
+// heard is what the record says of the responses. One that says no more needs no lock.
+type heard struct {
+	health.Header
+	gateway, disputed bool
 }
 
-// Endpoint returns the state of c's endpoint.
-func (c *Conn) Endpoint() Endpoint {
-	g := c.endpoint.group
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.describe(c.endpoint)
+func (h *heard) covers(got health.Header) bool {
+	if got.Cluster == 0 {
+		return true
+	}
+	sameMember := h.gateway || got.Member == h.Member
+	return got.Cluster == h.Cluster && got.Term <= h.Term && sameMember && !h.disputed
 }
 
-// Cluster returns the ID of the cluster that c leads to, or zero.
-func (c *Conn) Cluster() uint64 { return c.cluster.Load() }
+func (g *group) newConn(e *endpoint, l *link, now time.Time) *Conn {
+	c := &Conn{group: g, endpoint: e, link: l, meter: l.creds.latest.Load(), handshake: now.Sub(l.dialing)}
+	c.ctx, c.stop = context.WithCancel(g.ctx)
+	c.heard.Store(new(heard))
+	c.SetVersion("")
+	if g.interval == 0 {
+		c.standing = health.Admitted
+		return c
+	}
+	c.health, c.moves = health.NewMember(now, c.handshake), moveBackoff
+	c.streams, c.lateCalls = make(map[Stream]struct{}), make(map[*Flight]struct{})
+	c.questions = make(chan Question, 1)
+	g.conns = append(g.conns, c)
+	go c.monitor()
+	return c
+}
+
+func (c *Conn) drain(now time.Time) {
+	c.stop()
+	c.health.Close(now)
+}
+
+// Name returns c's endpoint, as the program wrote it.
+func (c *Conn) Name() string {
+	c.group.mu.Lock()
+	defer c.group.mu.Unlock()
+	return c.endpoint.Name
+}
 
 // Gateway reports whether different members have answered on c.
-func (c *Conn) Gateway() bool { return c.gateway.Load() }
+func (c *Conn) Gateway() bool { return c.heard.Load().gateway }
+
+// Version returns the release of etcd that c's member runs, or "".
+func (c *Conn) Version() string { return *c.version.Load() }
+
+// SetVersion notes what the member's status has said.
+func (c *Conn) SetVersion(v string) { c.version.Store(&v) }
 
 // Handshake returns how long c took to open.
 func (c *Conn) Handshake() time.Duration { return c.handshake }
 
-// writeLatency is the lower of two samples, so one slow write does not raise it.
-func (c *Conn) writeLatency(now time.Time) time.Duration {
-	if now.Sub(c.wrote.load()) > writeMemory {
-		return 0
-	}
-	return time.Duration(min(c.writes[0].Load(), c.writes[1].Load()))
-}
-
 // Receiving reports whether a large message is arriving. c may be nil.
-func (c *Conn) Receiving() bool { return c != nil && c.meter.traffic().Receiving(time.Now()) }
-
-// A Stream is a watch or keep-alive stream, which can be opened again elsewhere.
-// Its methods are called under no lock, and must not block.
-type Stream interface {
-	// Move says that its connection has been bad for so long, and another is good.
-	Move(badFor time.Duration)
-	// NoLeader says that for some seconds no member has had a leader.
-	NoLeader()
-	// ClusterChosen says that Pool.Cluster has changed.
-	ClusterChosen()
+func (c *Conn) Receiving() bool {
+	return c != nil && c.meter.partial() && time.Now().Before(c.meter.stallsAt())
 }
 
-// Attach has c probed, and s advised, until ctx ends.
-func (p *Pool) Attach(ctx context.Context, c *Conn, s Stream) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if c.streams[s] = struct{}{}; len(c.streams) == 1 {
-		c.endpoint.group.notify()
+func (c *Conn) subConn() gbalancer.SubConn { return c.link.sc }
+
+// hear takes the header of a response. The caller holds group.mu.
+func (c *Conn) hear(h health.Header) {
+	c.health.Hear(h, time.Now())
+	c.shareHeader()
+}
+
+func (c *Conn) shareHeader() {
+	if now := (heard{c.health.Header, c.health.Gateway, c.health.Disputed()}); now != *c.heard.Load() {
+		c.heard.Store(new(now))
 	}
-	context.AfterFunc(ctx, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if delete(c.streams, s); len(c.streams) == 0 {
-			c.endpoint.group.notify()
-		}
-	})
 }
+
+// observe brings the record up to date with what calls and the meter have seen.
+func (c *Conn) observe(now time.Time) {
+	m := &c.health
+	m.Prove(c.proved.load(), now)
+	m.LastByte, m.BulkUntil = c.meter.lastByte.load(), time.Time{}
+	asked := !m.Asked.IsZero()
+	if c.meter.partial() || asked && c.meter.received.Load()-c.receivedAtProbe > bulkBytes {
+		m.BulkUntil = c.meter.stallsAt()
+	}
+	// A probe that waits in an interceptor, or for a free stream, is no fault of the member.
+	picked := c.probePicked.Load()
+	m.Withheld = asked && (picked == 0 || !c.meter.wroteSince(picked-1))
+	if m.Withheld {
+		m.Asked = now
+	}
+}
+
+func (c *Conn) occupied() bool { return len(c.streams)+len(c.lateCalls) > 0 }
 
 // A stamp is a monotonic time that needs no lock.
 type stamp struct{ sinceEpoch atomic.Int64 }
@@ -112,10 +149,23 @@ func (s *stamp) clear()            { s.sinceEpoch.Store(0) }
 
 // advance stores t, unless s is later.
 func (s *stamp) advance(t time.Time) {
-	d := int64(t.Sub(epoch))
+	s.storeIf(t, func(old, next int64) bool { return next > old })
+}
+
+// lower stores t, unless s is earlier. It reports whether it did.
+func (s *stamp) lower(t time.Time) bool {
+	return s.storeIf(t, func(old, next int64) bool { return next < old })
+}
+
+func (s *stamp) storeIf(t time.Time, better func(old, next int64) bool) bool {
+	next := int64(t.Sub(epoch))
 	for {
-		if old := s.sinceEpoch.Load(); old != 0 && old >= d || s.sinceEpoch.CompareAndSwap(old, d) {
-			return
+		old := s.sinceEpoch.Load()
+		if old != 0 && !better(old, next) {
+			return false
+		}
+		if s.sinceEpoch.CompareAndSwap(old, next) {
+			return true
 		}
 	}
 }

@@ -1,11 +1,9 @@
 package balancer
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"math/bits"
-	"slices"
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
@@ -16,21 +14,27 @@ import (
 
 	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/retry"
 )
+
+// Each try of a second connection has about twice as long as the one before.
+var spareBackoff = retry.Backoff{Min: 4 * time.Second, Max: 30 * time.Second}
 
 // An endpoint is one address. It is guarded by group.mu.
 type endpoint struct {
-	group  *group
-	addrs  []resolver.Address
-	dial   Endpoint
-	health health.Endpoint
+	Endpoint
+	addrs   []resolver.Address
+	cluster uint64    // the ID that it last showed, or zero
+	down    time.Time // since when it has had no connection
+
 	// link is its connection, and spare a second one that is being tried.
 	link, spare *link
+	spareTries  retry.Backoff
+	spareUntil  time.Time // when the current try ends, and the next may begin
+
 	// schemeCheck is the other kind of handshake, while that is being tried.
 	schemeCheck gbalancer.SubConn
 	hangUps     int
-	reported    health.State
-	removed     bool
 }
 
 // A link is a SubConn, which reconnects whenever its connection has closed.
@@ -42,13 +46,12 @@ type link struct {
 }
 
 func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
-	now := time.Now()
-	e := &endpoint{group: g, addrs: addrs, health: health.Endpoint{Down: now}}
-	e.dial = Endpoint{Addr: addrs[0].Addr, Since: now}
-	e.dial.TLS, e.dial.CustomDialer = g.creds.Info().SecurityProtocol == "tls", g.customDialer
+	now, addr := time.Now(), addrs[0].Addr
+	e := &endpoint{Endpoint: Endpoint{Name: addr, Addr: addr, Since: now}, addrs: addrs, down: now, spareTries: spareBackoff}
+	e.TLS, e.CustomDialer = g.creds.Info().SecurityProtocol == "tls", g.customDialer
 	if g.pool != nil {
 		if clusters := g.pool.clusters.Load(); clusters != nil {
-			e.health.Cluster = (*clusters)[e.dial.Addr]
+			e.cluster = (*clusters)[addr]
 		}
 	}
 	var err error
@@ -68,11 +71,7 @@ func (g *group) newLink(e *endpoint) (*link, error) {
 func (g *group) connect(e *endpoint, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
 	//nolint:staticcheck // There are several addresses only behind an HTTP proxy, and CredsBundle has no successor.
 	sc, err := g.cc.NewSubConn(e.addrs, gbalancer.NewSubConnOptions{CredsBundle: bundle{creds}, StateListener: func(s gbalancer.SubConnState) {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		if !e.removed {
-			listener(s)
-		}
+		g.change(func() { listener(s) })
 	}})
 	if err == nil {
 		sc.Connect()
@@ -83,87 +82,119 @@ func (g *group) connect(e *endpoint, creds credentials.TransportCredentials, lis
 func (g *group) update(e *endpoint, l *link, s gbalancer.SubConnState) {
 	now := time.Now()
 	switch state := s.ConnectivityState; {
-	case l != e.link && l != e.spare:
-		return
 	case state == connectivity.Connecting:
 		l.dialing = now
 		return
+	case l != e.link && l != e.spare: // it has been retired
+		l.shutDown(now)
 	case state == connectivity.Ready && l == e.spare:
-		e.health.Spare = e.open(l, now)
+		l.conn = g.newConn(e, l, now)
 	case state == connectivity.Ready:
-		e.health.Conn = e.open(l, now)
-		e.dial.HasWorked, e.dial.WrongScheme, e.dial.Err, e.health.DialErr = true, false, nil, nil
+		l.conn = g.newConn(e, l, now)
+		e.Connected, e.HasWorked, e.WrongScheme, e.Err = true, true, false, nil
 	case l == e.spare:
-		g.closeSpare(e) // the policy asks for another in its own time
+		e.closeSpare(now) // the reviewer opens another in its own time
 	case state == connectivity.TransientFailure:
-		e.dial.Err, e.dial.FailedAt = cause.MoreTelling(e.dial.Err, cause.Original(s.ConnectionError)), now
-		if g.checkScheme(e); e.schemeCheck == nil { // else the report waits for the right hint
-			e.health.DialErr = e.dial.Err
-		}
-	case state == connectivity.Idle && e.health.Removed:
-		g.remove(e)
+		e.Err, e.FailedAt = cause.MoreTelling(e.Err, cause.Original(s.ConnectionError)), now
+		g.checkScheme(e)
 	case state == connectivity.Idle:
-		if l.conn != nil {
-			g.policy.Lost(&e.health, now)
-			g.drain(l)
-		}
-		e.dial.Since = now
+		g.lose(e, now)
+		e.Since = now
 		l.sc.Connect()
 	}
 	g.publish()
-	g.notify()
 }
 
-func (e *endpoint) open(l *link, now time.Time) *health.Conn {
-	handshake := now.Sub(l.dialing)
-	l.conn = &Conn{
-		sc: l.sc, endpoint: e, meter: l.creds.latest.Load(), handshake: handshake, health: health.NewConn(now, handshake),
-		streams: make(map[Stream]struct{}), probes: make(map[*health.Probe]context.CancelFunc),
-	}
-	l.conn.meter.delivered.Store(l.conn.meter.received.Load()) // the handshake is no part of a message
-	l.conn.ready.Store(true)
-	return l.conn.health
-}
-
-// drain takes l's connection out of use. The calls on it go on.
-func (g *group) drain(l *link) {
-	if l.conn == nil {
+// lose takes note that e's connection has closed, or that the server is closing it.
+func (g *group) lose(e *endpoint, now time.Time) {
+	if !e.Connected {
 		return
 	}
-	l.conn.ready.Store(false)
-	for _, cancel := range l.conn.probes {
-		cancel()
+	e.link.drain(now)
+	e.Connected, e.down = false, now
+	if g.calling(now) {
+		g.doubtAll(now) // it may have been the leader's
 	}
-	if g.interval > 0 && l != l.conn.endpoint.spare {
-		g.draining = append(g.draining, l.conn)
+}
+
+// drain ends the probes on l's connection. The calls on it go on.
+func (l *link) drain(now time.Time) {
+	if l.conn != nil {
+		l.conn.drain(now)
+		l.conn = nil
 	}
-	l.conn = nil
 }
 
 // shutDown closes l's connection once the calls on it have ended.
-func (g *group) shutDown(l *link) {
-	g.drain(l)
-	// Closing a connection to a member that has stopped reading takes seconds.
-	g.mu.Defer(func() { go l.sc.Shutdown() })
+func (l *link) shutDown(now time.Time) {
+	l.drain(now)
+	go l.sc.Shutdown() // with a member that has stopped reading, it takes seconds
 }
 
-func (g *group) closeSpare(e *endpoint) {
+// retire gives l no more calls. Its connection is monitored for as long as it is in use.
+func (g *group) retire(l *link, now time.Time) {
+	if l.conn == nil || g.interval == 0 {
+		l.shutDown(now)
+		return
+	}
+	l.conn.retired = now
+}
+
+func (e *endpoint) closeSpare(now time.Time) {
 	if e.spare != nil {
-		g.shutDown(e.spare)
-		e.spare, e.health.Spare = nil, nil
+		e.spare.shutDown(now)
+		e.spare = nil
 	}
 }
 
 func (g *group) remove(e *endpoint) {
-	e.removed = true
-	g.all = slices.DeleteFunc(g.all, func(other *endpoint) bool { return other == e })
-	if e.health.Conn != nil {
-		e.health.Drain(time.Now())
-	}
-	g.shutDown(e.link)
-	g.closeSpare(e)
+	now := time.Now()
+	g.retire(e.link, now)
+	e.link = nil
+	e.closeSpare(now)
 	if e.schemeCheck != nil {
-		g.mu.Defer(e.schemeCheck.Shutdown)
+		go e.schemeCheck.Shutdown()
+	}
+	g.reportRemoved(e)
+}
+
+func (g *group) reportRemoved(e *endpoint) {
+	e.Removed = true
+	g.setStatus(e, e.Status.Become(health.Unknown, nil, time.Now()))
+}
+
+// setStatus has the client told if s is a new state.
+func (g *group) setStatus(e *endpoint, s health.Status) {
+	was := e.Status.State
+	e.Status = s
+	if s.State != was {
+		ep := e.Endpoint
+		g.news = append(g.news, func() { g.pool.cfg.MemberChanged(ep, was) })
+		g.broadcast()
+	}
+}
+
+// trySpare opens a second connection beside a troubled one, and switches if that does
+// better. A member that is only paused or slow answers on the old one first.
+func (g *group) trySpare(e *endpoint, needed bool, now time.Time) {
+	old := e.link.conn
+	wanted := needed && old != nil && old.standing != health.Stray && old.health.NeedsSpare(g.peers(), now)
+	switch {
+	case !wanted:
+		e.closeSpare(now)
+	case e.spare != nil && e.spare.conn != nil && e.spare.conn.health.Replaces(&old.health, now):
+		g.retire(e.link, now)
+		e.link, e.spare = e.spare, nil
+		g.notify()
+	case now.After(e.spareUntil):
+		if now.Sub(e.spareUntil) > spareBackoff.Max {
+			e.spareTries.Reset()
+		}
+		e.closeSpare(now)
+		e.spareUntil = now.Add(e.spareTries.Next() + 2*old.health.Timeout())
+		if l, err := g.newLink(e); err == nil { // it fails only on a connection that is closing
+			e.spare = l
+		}
 	}
 }
 
@@ -171,14 +202,15 @@ func (g *group) remove(e *endpoint) {
 // at once. It tries TLS in place of plain text or the reverse, through the
 // caller's dialer, with no client certificate and no request.
 func (g *group) checkScheme(e *endpoint) {
-	if e.dial.HasWorked || e.dial.WrongScheme || e.schemeCheck != nil || cause.KindOf(e.dial.Err) != cause.HungUp {
+	if e.HasWorked || e.WrongScheme || e.schemeCheck != nil || cause.KindOf(e.Err) != cause.HungUp {
 		return
 	}
-	if e.hangUps++; bits.OnesCount(uint(e.hangUps)) != 1 {
+	e.hangUps++
+	if bits.OnesCount(uint(e.hangUps)) != 1 {
 		return // less and less often, while a proxy's backend stays down
 	}
 	other := insecure.NewCredentials()
-	if !e.dial.TLS {
+	if !e.TLS {
 		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // any certificate is answer enough
 	}
 	var sc gbalancer.SubConn
@@ -186,14 +218,21 @@ func (g *group) checkScheme(e *endpoint) {
 		if sc != e.schemeCheck || s.ConnectivityState == connectivity.Connecting {
 			return
 		}
-		kind := cause.KindOf(cause.Original(s.ConnectionError))
-		// A proxy that speaks TLS may answer plain text in HTTP/1.1, which proves nothing.
-		answered := s.ConnectivityState == connectivity.Ready || !e.dial.TLS && (kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS)
-		e.dial.WrongScheme, e.schemeCheck = answered && !e.dial.HasWorked, nil
-		e.health.DialErr = e.dial.Err
-		g.mu.Defer(sc.Shutdown)
-		g.notify()
+		e.WrongScheme, e.schemeCheck = !e.HasWorked && e.speaksOtherScheme(s), nil
+		go sc.Shutdown()
 		g.broadcast()
 	})
 	e.schemeCheck = sc
+}
+
+func (e *endpoint) speaksOtherScheme(s gbalancer.SubConnState) bool {
+	kind := cause.KindOf(cause.Original(s.ConnectionError))
+	switch {
+	case s.ConnectivityState == connectivity.Ready:
+		return true
+	case e.TLS:
+		return false // a proxy that speaks TLS may answer plain text in HTTP/1.1, which proves nothing
+	default:
+		return kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS
+	}
 }

@@ -2,79 +2,139 @@ package balancer
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/health"
 )
 
-// A Flight is an attempt that the monitor watches. It may be used again after End.
+// A Flight is the timer of one attempt. If that runs out, the attempt puts its member
+// in doubt, and is advised until it ends. A Flight may be used again after End.
 type Flight struct {
-	call       *Call
-	handler    Handler
-	since      time.Time // zero if that is when it was picked
-	moved      bool
-	prev, next *Flight
-
 	done          func(gbalancer.DoneInfo)
 	serverTimeout atomic.Bool
+
+	mu    sync.Mutex
+	timer *time.Timer
+	call  *Call // nil between attempts
+	conn  *Conn // that got the attempt, or nil
+	due   time.Time
+	late  bool // it is among conn.lateCalls
+
+	// While it is late, the reviewer uses these under group.mu.
+	owner       Owner
+	kind        Kind
+	began, sent time.Time
+	copied      bool
 }
 
-// A Handler acts on the monitor's advice for a Flight. Its methods are called
-// under a lock that End takes, and must not block.
-type Handler interface {
-	// Move asks that a read be sent to another member too. It is called once.
-	Move(from *Conn)
-	// Abandon says that the member has sent nothing for about 20 s.
+// An Owner acts on the advice for a Flight. Its methods are called under a lock that
+// End takes, and must not block.
+type Owner interface {
+	// Copy asks that the call be sent to another member too. It is called once.
+	Copy(from *Conn)
+	// Abandon says that the member has sent nothing for health.DeadAfter.
 	Abandon()
 }
 
-// Begin watches the attempt that call has been steered for.
-func (p *Pool) Begin(f *Flight, call *Call, h Handler) {
+// Begin watches the attempt that call has been steered for, from when it is picked.
+func (f *Flight) Begin(call *Call, owner Owner) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
 	if f.done == nil {
 		f.done = f.finished
 	}
 	f.serverTimeout.Store(false)
-	call.done = f.done
-	p.add(f, call, h, time.Time{})
+	f.call, f.owner, f.kind, f.began, f.copied = call, owner, call.route.Kind, call.began.load(), false
+	call.flight.Store(f)
 }
 
 // Await watches a wait for the next message of a stream that is open.
-func (p *Pool) Await(f *Flight, call *Call, h Handler) { p.add(f, call, h, time.Now()) }
-
-func (p *Pool) add(f *Flight, call *Call, h Handler, since time.Time) {
-	p.mu.Lock()
-	f.call, f.handler, f.since, f.moved, f.prev = call, h, since, false, p.last
-	if p.last == nil {
-		p.first = f
-	} else {
-		p.last.next = f
+func (f *Flight) Await(call *Call, owner Owner) {
+	now := time.Now()
+	call.began.store(now)
+	f.Begin(call, owner)
+	if conn := call.Conn(); conn != nil {
+		f.arm(call, conn, now)
 	}
-	wake := !p.armed
-	p.last, p.begun, p.armed = f, true, true
-	p.mu.Unlock()
-	if g := p.current.Load(); wake && g != nil {
+}
+
+// arm starts the timer for an attempt that conn has just been given.
+func (f *Flight) arm(call *Call, conn *Conn, now time.Time) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.call != call || conn.group.interval == 0 {
+		return
+	}
+	f.leave() // an interceptor may make several attempts
+	usual := min(conn.group.pool.usual[f.kind].get(), traitsOf[f.kind].maxUsual)
+	timeout := health.Timeout(usual)
+	f.conn, f.sent, f.due = conn, now, now.Add(timeout)
+	if f.timer == nil {
+		f.timer = time.AfterFunc(timeout, f.expire)
+	} else {
+		f.timer.Reset(timeout)
+	}
+}
+
+func (f *Flight) expire() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	now, c := time.Now(), f.conn
+	if c == nil || f.late || now.Before(f.due) {
+		return // the timer was an earlier attempt's
+	}
+	g := c.group
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if due := f.sent.Add(c.health.Timeout()); now.Before(due) {
+		f.due = due // the member is far away
+		f.timer.Reset(due.Sub(now))
+		return
+	}
+
+	f.late = true
+	first := len(c.lateCalls) == 0
+	c.lateCalls[f] = struct{}{}
+	g.called.advance(now)
+	unproved := !c.proved.load().After(f.sent)
+	switch {
+	case unproved && traitsOf[f.kind].prefers == nearLeader:
+		g.doubtAll(now) // the leader may have failed, and then no member can take a write
+		c.health.Doubt(now)
+	case unproved:
+		c.health.Doubt(now)
+	}
+	if first || unproved && !c.probing || c.health.Gateway || c.verdict.Behind {
 		g.notify()
 	}
 }
 
-// End stops watching f. Its Handler is not called afterwards.
-func (p *Pool) End(f *Flight) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if f.prev == nil {
-		p.first = f.next
-	} else {
-		f.prev.next = f.next
+// End stops watching f. Its Owner is not called afterwards.
+func (f *Flight) End() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.leave()
+	f.call, f.owner = nil, nil
+}
+
+func (f *Flight) leave() {
+	c := f.conn
+	if c == nil {
+		return
 	}
-	if f.next == nil {
-		p.last = f.prev
-	} else {
-		f.next.prev = f.prev
+	f.timer.Stop()
+	if f.late {
+		c.group.mu.Lock()
+		delete(c.lateCalls, f)
+		c.group.mu.Unlock()
 	}
-	f.call, f.handler, f.prev, f.next = nil, nil, nil, nil
+	f.conn, f.late = nil, false
 }
 
 func (f *Flight) finished(info gbalancer.DoneInfo) {
@@ -87,41 +147,3 @@ func (f *Flight) finished(info gbalancer.DoneInfo) {
 // ServerTimeout reports whether the attempt ended with a bare "deadline exceeded"
 // that came from the server, and not from a context or an interceptor.
 func (f *Flight) ServerTimeout() bool { return f.serverTimeout.Load() }
-
-// sent returns when the wait for the member began.
-func (f *Flight) sent() time.Time {
-	if f.since.IsZero() {
-		return f.call.PickedAt()
-	}
-	return f.since
-}
-
-// Answered notes the reply to the latest attempt, with the cluster ID in it or zero.
-// One that took a quorum to give shows that the member is healthy, and spares it
-// a probe.
-func (c *Call) Answered(cluster uint64, tookQuorum bool) {
-	conn := c.Conn()
-	if conn == nil {
-		return
-	}
-	conn.meter.delivered.Store(conn.meter.received.Load())
-	switch known := conn.Cluster(); {
-	case cluster != known && cluster != 0 && known != 0:
-		c.Doubt() // behind a gateway, a cluster can be replaced with no reconnect
-	case tookQuorum:
-		sent := c.PickedAt()
-		if conn.proved.advance(sent); c.route.Kind == Write {
-			now := time.Now()
-			conn.writes[1].Store(conn.writes[0].Swap(int64(now.Sub(sent))))
-			conn.wrote.store(now)
-		}
-	}
-}
-
-// Doubt has the member that got the latest attempt probed.
-func (c *Call) Doubt() {
-	if conn := c.Conn(); conn != nil {
-		conn.doubted.store(time.Now())
-		conn.endpoint.group.notify()
-	}
-}

@@ -7,22 +7,26 @@ import (
 	"time"
 
 	"google.golang.org/grpc/credentials"
-
-	"github.com/etcdx/etcdx/internal/health"
 )
 
-// largeRead is more than a reply to a probe, and less than a full TCP segment.
-const largeRead = 1 << 10
+const (
+	// largeRead is more than a reply to a probe, and less than a full TCP segment.
+	largeRead = 1 << 10
+	// bulkBytes is more than probes and gRPC's control frames account for.
+	bulkBytes = 4 << 10
+	// A transfer counts as stalled after three of its usual gaps, within these limits.
+	minStall, maxStall = time.Second, 10 * time.Second
+)
 
 // A meter is a connection that notes when bytes arrive. gRPC reports only whole
-// messages, and a large one on a thin link would look like silence. It sits
-// below TLS, which holds back up to 16 kB.
+// messages, and a large one on a thin link would look like silence.
 type meter struct {
 	net.Conn
 	received  atomic.Int64
 	delivered atomic.Int64 // received, when the latest whole message was seen
 	lastByte  stamp
 	gap       atomic.Int64 // the longest wait for a recent large read
+	writes    atomic.Int64 // rises when a write begins, and when it ends
 	closed    atomic.Bool
 }
 
@@ -39,32 +43,45 @@ func (m *meter) Read(p []byte) (int, error) {
 	return n, err
 }
 
+func (m *meter) Write(p []byte) (int, error) {
+	m.writes.Add(1)
+	defer m.writes.Add(1)
+	return m.Conn.Write(p)
+}
+
 func (m *meter) Close() error {
 	m.closed.Store(true)
 	return m.Conn.Close()
 }
 
-func (m *meter) traffic() health.Traffic {
-	received := m.received.Load()
-	return health.Traffic{
-		Received: received,
-		LastByte: m.lastByte.load(),
-		Partial:  received-m.delivered.Load() >= largeRead,
-		Gap:      time.Duration(m.gap.Load()),
-	}
+// wroteSince reports whether anything has been written since writes had this value,
+// or a write was under way then.
+func (m *meter) wroteSince(writes int64) bool { return writes%2 == 1 || m.writes.Load() != writes }
+
+// partial reports whether a large message has begun to arrive, and is not complete.
+func (m *meter) partial() bool { return m.received.Load()-m.delivered.Load() >= largeRead }
+
+// stallsAt returns when a transfer in progress will count as stalled.
+func (m *meter) stallsAt() time.Time {
+	return m.lastByte.load().Add(min(max(3*time.Duration(m.gap.Load()), minStall), maxStall))
 }
 
-// meteredCreds puts a meter under each connection of one SubConn. That works
-// with any dialer and any credentials of the caller's.
+// meteredCreds puts a meter on each connection of one SubConn. That works with any
+// dialer and any credentials of the caller's. The meter goes on the connection that
+// they return, because some need the *net.TCPConn itself.
 type meteredCreds struct {
 	credentials.TransportCredentials
 	latest atomic.Pointer[meter]
 }
 
 func (c *meteredCreds) ClientHandshake(ctx context.Context, authority string, raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	m := &meter{Conn: raw}
+	secured, info, err := c.TransportCredentials.ClientHandshake(ctx, authority, raw)
+	if err != nil {
+		return secured, info, err
+	}
+	m := &meter{Conn: secured}
 	c.latest.Store(m)
-	return c.TransportCredentials.ClientHandshake(ctx, authority, m)
+	return m, info, nil
 }
 
 // bundle is the only way to give one SubConn credentials of its own.

@@ -2,260 +2,157 @@ package balancer
 
 import (
 	"context"
-	"fmt"
-	"maps"
-	"slices"
+	"errors"
 	"time"
 
 	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
-// tick is how often the monitor looks at the calls in flight, while new ones keep
-// coming. None counts as late sooner, and it spares each call a timer.
-const tick = 100 * time.Millisecond
+const (
+	// idleEchoAfter is how long a probe is out before a client that makes no calls asks
+	// whether the member is there. It needs to know only for its log.
+	idleEchoAfter = 500 * time.Millisecond
+	// echoEvery keeps that answer current.
+	echoEvery = 2 * time.Second
+	// maxCopyIntervals limits the gap between the copies of a probe.
+	maxCopyIntervals = 4
+)
 
-// monitor runs the policy whenever something has happened or is due. In a client
-// with nothing open, it sleeps.
-func (g *group) monitor() {
-	timer := time.AfterFunc(tick, g.notify)
-	defer timer.Stop()
+// Question is what a probe asks.
+type Question int
+
+// The questions.
+const (
+	// Status asks which cluster the member is in, and whether it leads or is a learner.
+	Status Question = iota
+	// ReadQuorum is a linearizable read, refused at once if there is no leader.
+	ReadQuorum
+	// AwaitLeader is that read without the refusal. It returns as soon as a
+	// leader is elected, which spares polling for one.
+	AwaitLeader
+	// Echo needs neither quorum nor storage. If it overtakes a quorum read on the
+	// same connection, the link is not what holds that read up.
+	Echo
+)
+
+var errNewLeader = errors.New("an election interrupted the read")
+
+// monitor makes the probes that the reviewer asks for.
+func (c *Conn) monitor() {
 	for {
 		select {
-		case <-g.wake:
-		case <-g.ctx.Done():
+		case q := <-c.questions:
+			c.probe(q)
+		case <-c.ctx.Done():
 			return
 		}
-		if next := g.step(); next.IsZero() {
-			timer.Stop()
-		} else {
-			timer.Reset(time.Until(next))
-		}
 	}
 }
 
-// step runs the policy once, and returns when to do so again, or zero.
-func (g *group) step() time.Time {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.ctx.Err() != nil {
-		return time.Time{}
+// startProbe hands the monitor a question. The caller holds group.mu.
+func (c *Conn) startProbe(q Question, now time.Time) {
+	c.probing, c.health.Probed, c.callsAtProbe = true, now, c.group.calls()
+	if c.health.Asked.IsZero() {
+		c.health.Asked, c.receivedAtProbe = now, c.meter.received.Load()
+		c.probePicked.Store(0)
 	}
-	now := time.Now()
-	conns := g.collect()
-	seen := g.observe(conns, now)
-	seen.WantProof = g.wantProof.Swap(false) || seen.Held
-
-	plan := g.policy.Step(now, seen.Demand)
-	g.noQuorum.Store(plan.NoQuorum)
-	g.follow(conns, plan)
-	for _, c := range conns {
-		g.runProbes(c)
-	}
-	for _, e := range slices.Clone(g.all) {
-		g.maintain(e)
-	}
-
-	p, _ := g.newPicker()
-	same := slices.Equal(p.own, g.picker.own) && slices.Equal(p.pending, g.picker.pending) &&
-		p.cluster == g.picker.cluster && p.spreading == g.picker.spreading && fmt.Sprint(p.err) == fmt.Sprint(g.picker.err)
-	if !same || seen.released || seen.Held && (g.outdated || now.Sub(g.published) >= tick) {
-		g.publish()
-	}
-	return earliest(plan.Next, seen.next)
+	c.questions <- q
 }
 
-// collect tells the policy which endpoints and connections there are, and returns
-// the connections.
-func (g *group) collect() []*Conn {
-	g.draining = slices.DeleteFunc(g.draining, func(c *Conn) bool { return c.meter.closed.Load() })
-	g.policy.Endpoints, g.policy.Draining = nil, nil
-	conns := slices.Clone(g.draining)
-	for _, c := range g.draining {
-		g.policy.Draining = append(g.policy.Draining, c.health)
-	}
-	for _, e := range g.all {
-		g.policy.Endpoints = append(g.policy.Endpoints, &e.health)
-		for _, l := range []*link{e.link, e.spare} {
-			if l != nil && l.conn != nil {
-				conns = append(conns, l.conn)
-			}
-		}
-	}
-	return conns
-}
-
-// An observation is what the calls in flight say about the whole client.
-type observation struct {
-	health.Demand
-	released bool      // a held call has waited for as long as it will
-	next     time.Time // when to look at the calls again
-}
-
-// observe brings each connection's Usage up to date.
-func (g *group) observe(conns []*Conn, now time.Time) (seen observation) {
-	p := g.pool
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, c := range conns {
-		c.health.Usage = health.Usage{
-			Streams: len(c.streams) > 0, Proved: c.proved.load(), Doubted: c.doubted.load(),
-			WriteLatency: c.writeLatency(now), Traffic: c.meter.traffic(),
-		}
-	}
-	seen.Calls = p.begun || p.first != nil
-	p.armed, p.begun = p.begun, false
-	for f := p.first; f != nil; f = f.next {
-		if c := f.call.Conn(); c != nil && c.endpoint.group == g && !f.call.Blocked() {
-			u, sent := &c.health.Usage, f.sent()
-			if u.OldestCall = earliest(u.OldestCall, sent); sent.After(u.Proved) {
-				u.OldestUnproved = earliest(u.OldestUnproved, sent)
-			}
-			continue
-		}
-		p.armed = true // to see where it goes
-		seen.Held = seen.Held || f.call.Blocked() && g.picker.err == nil
-		if at := f.call.releaseAt.load(); at.After(now) {
-			seen.next = earliest(seen.next, at)
-		} else if !at.IsZero() {
-			f.call.releaseAt.clear()
-			seen.released = true
-		}
-	}
-	if p.armed {
-		seen.next = earliest(seen.next, now.Add(tick))
-	}
-	return seen
-}
-
-// follow passes the policy's advice on to the calls and streams.
-func (g *group) follow(conns []*Conn, plan health.Plan) {
-	p, cluster := g.pool, g.policy.Cluster
-	was := p.cluster.Swap(cluster)
-	if was != cluster && was != 0 {
-		g.mu.Defer(func() { p.cfg.ClusterChanged(was, cluster) })
-	}
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, c := range conns {
-		c.cluster.Store(c.health.Cluster())
-		c.gateway.Store(c.health.Gateway())
-		advice := &c.health.Advice
-		if was != cluster {
-			g.tellStreams(c, Stream.ClusterChosen)
-		}
-		if badFor := advice.MoveStreams; badFor > 0 {
-			g.tellStreams(c, func(s Stream) { s.Move(badFor) })
-		}
-		if plan.Leaderless {
-			g.tellStreams(c, Stream.NoLeader)
-		}
-		if advice.MoveReads.IsZero() && advice.MoveLightReads.IsZero() && advice.Abandon.IsZero() {
-			continue
-		}
-		for f := p.first; f != nil; f = f.next {
-			if f.call.Conn() == c {
-				f.follow(c, advice)
-			}
-		}
-	}
-}
-
-func (f *Flight) follow(c *Conn, advice *health.Advice) {
-	sent, kind := f.sent(), f.call.route.Kind
-	moves := (kind == Read || kind == LightRead) && !sent.After(advice.MoveReads) || kind == LightRead && sent.Before(advice.MoveLightReads)
-	if moves && !f.moved {
-		f.moved = true
-		f.handler.Move(c)
-	}
-	if f.since.IsZero() {
-		sent = f.call.began.load() // the time for which it was held counts
-	}
-	if !sent.After(advice.Abandon) {
-		f.handler.Abandon()
-	}
-}
-
-func (g *group) tellStreams(c *Conn, tell func(Stream)) {
-	streams := slices.Collect(maps.Keys(c.streams))
-	g.mu.Defer(func() {
-		for _, s := range streams {
-			tell(s)
-		}
-	})
-}
-
-func (g *group) runProbes(c *Conn) {
-	for _, p := range c.health.Cancel {
-		if cancel := c.probes[p]; cancel != nil {
-			cancel()
-		}
-	}
-	for _, p := range c.health.Start {
-		ctx, cancel := context.WithCancel(g.ctx)
-		c.probes[p] = cancel
-		go func() {
-			defer cancel()
-			g.probe(ctx, c, p)
-		}()
-	}
-}
-
-func (g *group) probe(ctx context.Context, c *Conn, p *health.Probe) {
-	began := time.Now()
-	result := g.pool.cfg.Probe(ctx, c, p.Kind, func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		c.health.Traffic = c.meter.traffic()
-		if c.health.Sent(p, time.Now()) {
-			g.notify()
-		}
-	})
+func (c *Conn) probe(q Question) {
+	g := c.group
+	ctx, cancel := context.WithCancel(c.ctx)
+	defer cancel()
 
 	g.mu.Lock()
-	defer g.mu.Unlock()
-	delete(c.probes, p)
-	if result.Outcome == health.Quorum {
-		c.proved.advance(began)
+	began, timeout, term := time.Now(), c.health.Timeout(), health.HighestTerm(g.peers())
+	echoAfter := timeout
+	if !g.calling(began) {
+		echoAfter = max(timeout, idleEchoAfter)
 	}
-	c.health.Traffic = c.meter.traffic()
-	c.health.Done(p, result, time.Now())
-	g.outdated = true
-	g.notify()
-}
+	g.mu.Unlock()
 
-// maintain carries out the advice for one endpoint, and reports its state.
-func (g *group) maintain(e *endpoint) {
-	switch e.health.Action {
-	case health.OpenSpare:
-		if l, err := g.newLink(e); err == nil {
-			e.spare = l
-		}
-	case health.CloseSpare:
-		g.closeSpare(e)
-	case health.PromoteSpare:
-		g.shutDown(e.link)
-		e.link, e.spare = e.spare, nil
-		g.notify()
+	if q == ReadQuorum { // a learner would count a health check as a failed request
+		defer time.AfterFunc(echoAfter, func() { c.echo(ctx) }).Stop()
 	}
-	if e.health.Removed {
-		if c := e.health.Conn; !c.Streams && c.OldestCall.IsZero() {
-			g.remove(e)
+	result, _ := retry.Race(ctx, c.probePolicy(timeout), func(ctx context.Context) (health.Result, error) {
+		result := g.pool.cfg.Probe(ctx, c, q)
+		if result.Outcome == health.NewLeader {
+			return health.Result{}, errNewLeader
 		}
+		return result, ctx.Err()
+	})
+	if ctx.Err() != nil {
 		return
 	}
-	if was := e.reported; was != e.health.Status.State {
-		ep := g.describe(e)
-		e.reported = ep.Status.State
-		g.mu.Defer(func() { g.pool.cfg.MemberChanged(ep, was) })
-		g.broadcast()
+
+	g.change(func() {
+		now, m := time.Now(), &c.health
+		c.probing = false
+		if q == Status {
+			m.RecordStatus(result, term, now)
+		} else {
+			m.Record(result, now)
+		}
+		c.shareHeader()
+		c.proved.advance(m.Proved)
+		if result.Outcome == health.Leaderless || result.Sent.Sub(began) > timeout {
+			m.LostProbe = now
+		}
+		if result.Outcome == health.Leaderless && !c.awaitingLeader && c.needed(now) {
+			c.awaitingLeader = true
+			go c.awaitLeader()
+		}
+	})
+}
+
+// probePolicy sends copies after 1 s and 3 s, and then every 4 s. A member that has
+// lost its leader meanwhile refuses them, and a gateway may route them elsewhere.
+func (c *Conn) probePolicy(timeout time.Duration) retry.Policy {
+	g := c.group
+	first := max(g.interval, 2*timeout)
+	if c.Gateway() {
+		first = 2 * timeout
+	}
+	return retry.Policy{
+		Gap: func(elapsed time.Duration) time.Duration {
+			return max(first, min(2*elapsed, maxCopyIntervals*g.interval))
+		},
+		Wanted:    c.neededNow,
+		Retryable: func(err error) bool { return errors.Is(err, errNewLeader) },
 	}
 }
 
-// earliest returns the earlier time, where zero means never.
-func earliest(a, b time.Time) time.Time {
-	if b.IsZero() || !a.IsZero() && a.Before(b) {
-		return a
+// echo asks whether the member is there, for as long as a probe is out.
+func (c *Conn) echo(ctx context.Context) {
+	for {
+		if c.neededNow() && c.group.pool.cfg.Probe(ctx, c, Echo).Outcome == health.Answered {
+			c.group.change(func() { c.health.Echoed = time.Now() })
+		}
+		if !retry.Sleep(ctx, echoEvery) {
+			return
+		}
 	}
-	return b
+}
+
+func (c *Conn) awaitLeader() {
+	outcome := c.group.pool.cfg.Probe(c.ctx, c, AwaitLeader).Outcome
+	c.group.change(func() {
+		c.awaitingLeader = false
+		if outcome == health.Quorum || outcome == health.NewLeader {
+			c.health.Elected(time.Now())
+		}
+	})
+}
+
+// needed reports whether c's health matters to the client. The caller holds group.mu.
+func (c *Conn) needed(now time.Time) bool {
+	return c.demand(c.group.demand(now)).Needed()
+}
+
+func (c *Conn) neededNow() bool {
+	c.group.mu.Lock()
+	defer c.group.mu.Unlock()
+	return c.needed(time.Now())
 }

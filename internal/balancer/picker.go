@@ -1,7 +1,8 @@
 package balancer
 
 import (
-	"context"
+	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -9,26 +10,19 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	gbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/health"
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
-const (
-	// A call that might succeed if it were sent is held for a limited time, and
-	// for a share of its deadline: while it is not known which cluster a member is
-	// in, and, for a write, while a probe is out.
-	maxHold       = 3 * time.Second
-	identityShare = 2
-	quorumShare   = 4
-	// proofSlack is how far past the health interval a success still counts.
-	proofSlack = 250 * time.Millisecond
-)
+// proofSlack is how far past the health interval a success still counts.
+const proofSlack = 250 * time.Millisecond
 
 var (
-	errConnGone = status.Error(codes.Unavailable, "etcdx: the connection to this member is closed")
+	errNoEndpoints = errors.New("etcdx: the client has no endpoints")
+	errConnGone    = status.Error(codes.Unavailable, "etcdx: the connection to this member is closed")
 
 	requireLeader = metadata.Pairs(rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
 	// Probes carry a header, by which a gateway can keep them out of its metrics.
@@ -36,17 +30,22 @@ var (
 	leaderProbeHeader = metadata.Join(probeHeader, requireLeader)
 )
 
-// A picker is an immutable view of the connections. Picking takes no lock and
+// A picker is an immutable view of the connections. Picking takes no shared lock and
 // allocates nothing.
 type picker struct {
-	g *group
-	// own has the connections to the client's cluster, and pending those that
-	// may turn out to be.
-	own, pending []choice
-	cluster      uint64
-	endpoints    int
-	spreading    bool
-	err          error // why there are neither
+	g         *group
+	state     connectivity.State
+	err       error // why there is no connection
+	cluster   uint64
+	endpoints int
+	// all has the connections to the client's cluster. If there are none, pending is set,
+	// and it has those that may turn out to be.
+	all     []choice
+	pending bool
+
+	// These follow from all. best has those of the best rank.
+	best, near, nearByLink []choice
+	leader                 *choice
 }
 
 type choice struct {
@@ -54,170 +53,172 @@ type choice struct {
 	health.Rating
 }
 
+func (g *group) newPicker() *picker {
+	p := &picker{g: g, endpoints: len(g.endpoints), state: connectivity.TransientFailure, err: errNoEndpoints}
+	if g.pool != nil {
+		p.cluster = g.pool.Cluster()
+	}
+	var undecided, unidentified []choice
+	connecting := g.deferred != nil
+	for _, e := range g.endpoints {
+		switch c := e.link.conn; {
+		case c == nil && e.Err != nil:
+			p.err = connectError{e.Err}
+		case e.Status.State == health.OtherCluster && c != nil && c.standing == health.Stray:
+			p.err = connectError{e.Status.Err}
+		case c == nil, c.standing == health.Stray: // the client may be about to follow it
+			connecting = true
+		case c.standing == health.Admitted:
+			p.all = append(p.all, choice{c, c.verdict.Rating})
+		case c.health.Cluster != 0:
+			undecided = append(undecided, choice{c, c.verdict.Rating})
+		default:
+			unidentified = append(unidentified, choice{c, c.verdict.Rating})
+		}
+	}
+	switch {
+	case len(p.all) > 0:
+	case len(undecided) > 0:
+		p.all, p.pending = undecided, true
+	case len(unidentified) > 0:
+		p.all, p.pending = unidentified, true
+	}
+
+	switch {
+	case len(p.all) > 0:
+		p.state, p.err = connectivity.Ready, nil
+		p.sort()
+	case g.deferred != nil:
+		p.state, p.err = connectivity.Ready, gbalancer.ErrNoSubConnAvailable
+	case connecting:
+		p.state, p.err = connectivity.Connecting, gbalancer.ErrNoSubConnAvailable
+	}
+	return p
+}
+
+func (p *picker) sort() {
+	p.best = bestOf(p.all)
+	p.near = orAll(p.best, func(c choice) bool { return c.Near })
+	p.nearByLink = orAll(p.best, func(c choice) bool { return c.NearByLink })
+	for i, c := range p.all {
+		if c.Leads && c.Rank <= health.Doubted {
+			p.leader = &p.all[i]
+		}
+	}
+}
+
+func bestOf(choices []choice) []choice {
+	best := slices.MinFunc(choices, func(a, b choice) int { return int(a.Rank - b.Rank) }).Rank
+	return orAll(choices, func(c choice) bool { return c.Rank == best })
+}
+
+// orAll returns the choices that ok accepts, or all if it accepts none.
+func orAll(choices []choice, ok func(choice) bool) []choice {
+	accepted := slices.DeleteFunc(slices.Clone(choices), func(c choice) bool { return !ok(c) })
+	if len(accepted) == 0 {
+		return choices
+	}
+	return accepted
+}
+
+func (p *picker) equal(other *picker) bool {
+	sameConns := slices.Equal(p.all, other.all) && p.pending == other.pending
+	return sameConns && p.cluster == other.cluster && (p.err == nil || fmt.Sprint(p.err) == fmt.Sprint(other.err))
+}
+
 func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
-	call := CallOf(info.Ctx)
+	now, call := time.Now(), CallOf(info.Ctx)
 	if call == nil {
 		call = NewCall(info.Ctx) // an interceptor has replaced the context
-		call.began.store(time.Now().Add(-maxHold))
+		call.began.store(now.Add(-maxHold))
 	}
-	route, now := call.route, time.Now()
-	result := gbalancer.PickResult{Done: call.done}
+	if call.route.Only != nil {
+		return pickOnly(call, now)
+	}
+	p.g.noteCall(now)
+	k := pick{picker: p, ctx: info.Ctx, call: call, now: now}
+	c, err := k.choose()
+	if err != nil {
+		call.blocked.Store(p.g)
+		return gbalancer.PickResult{}, err
+	}
 
-	conn := route.Only
-	switch {
-	case conn != nil && !conn.ready.Load():
-		return result, errConnGone
-	case conn != nil && route.RequireLeader:
-		result.Metadata = leaderProbeHeader
-	case conn != nil:
-		result.Metadata = probeHeader
-	case len(p.own)+len(p.pending) == 0:
-		p.block(call)
-		return result, p.err
-	default:
-		var unproved bool
-		if conn, unproved = p.choose(info.Ctx, call, now); conn == nil {
-			return result, gbalancer.ErrNoSubConnAvailable
-		}
-		if unproved || route.RequireLeader {
-			call.addedLeader.Store(unproved)
-			result.Metadata = requireLeader
-		}
+	result := gbalancer.PickResult{SubConn: c.subConn()}
+	// A write to a member that may have no leader requires one. It is then refused
+	// unread, and does not time out with its outcome unknown.
+	unproved := p.g.interval > 0 && traitsOf[call.route.Kind].needsQuorum && (c.Rank > health.Degraded || !p.g.fresh(c.Conn, now))
+	if unproved || call.route.RequireLeader {
+		call.addedLeader.Store(unproved)
+		result.Metadata = requireLeader
 	}
-	call.picked(conn, now)
-	result.SubConn = conn.sc
+	call.picked(c.Conn, now)
+	if f := call.flight.Load(); f != nil {
+		f.arm(call, c.Conn, now)
+		result.Done = f.done
+	}
 	return result, nil
 }
 
-// choose returns the connection for call, or nil if it is to wait. unproved is set
-// for a write to a member that may have no leader. The write then requires one,
-// so that it is refused unread, and does not time out with its outcome unknown.
-func (p *picker) choose(ctx context.Context, call *Call, now time.Time) (conn *Conn, unproved bool) {
-	route, choices := call.route, p.own
-	switch {
-	case len(choices) > 0:
-	case route.Kind == Write && p.endpoints > 1:
-		p.block(call) // a stray would acknowledge it
-		return nil, false
-	case p.cluster != 0 && !route.Identified && !slices.ContainsFunc(p.pending, func(c choice) bool { return c.Near }):
-		choices = p.pending // the response will show its cluster as soon as a probe could
-	case p.hold(ctx, call, now, identityShare):
-		return nil, false
-	default:
-		choices = p.pending
+func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
+	conn := call.route.Only
+	if conn.ctx.Err() != nil {
+		return gbalancer.PickResult{}, errConnGone
 	}
-	if route.AwaitLeader && leaderless(choices) {
-		p.block(call)
-		return nil, false
+	conn.probePicked.CompareAndSwap(0, conn.meter.writes.Load()+1)
+	call.picked(conn, now)
+	if call.route.RequireLeader {
+		return gbalancer.PickResult{SubConn: conn.subConn(), Metadata: leaderProbeHeader}, nil
 	}
-	if route.Kind == NewStream && p.spreading && p.hold(ctx, call, now, quorumShare) {
-		return nil, false
-	}
-	if route.Kind != Write || p.g.interval <= 0 {
-		return p.best(choices, route, nil), false
-	}
-	return p.chooseForWrite(ctx, call, choices, now)
+	return gbalancer.PickResult{SubConn: conn.subConn(), Metadata: probeHeader}, nil
 }
 
-func leaderless(choices []choice) bool {
-	return slices.ContainsFunc(choices, func(c choice) bool { return c.NoLeader }) &&
-		!slices.ContainsFunc(choices, func(c choice) bool { return c.Tier < health.Bad && !c.Silent || c.Unprobed })
+// fresh reports whether c has shown a quorum within the health interval.
+func (g *group) fresh(c *Conn, now time.Time) bool {
+	return now.Sub(c.proved.load()) < g.interval+proofSlack
 }
 
-func (p *picker) chooseForWrite(ctx context.Context, call *Call, choices []choice, now time.Time) (conn *Conn, unproved bool) {
-	tier := health.NonVoter
-	for _, c := range choices {
-		tier = min(tier, c.Tier)
-	}
-	horizon := now.Add(-p.g.interval - proofSlack)
-	fresh := func(c choice) bool { return c.proved.load().After(horizon) }
-	stale := func(c choice) bool { return c.Tier == tier && !c.Unprobed && !fresh(c) }
-	pick := func(ok func(choice) bool) bool {
-		conn = p.best(choices, call.route, ok)
-		return conn != nil
-	}
-
-	if tier <= health.Degraded {
-		if p.endpoints > 1 && slices.ContainsFunc(choices, stale) && !p.g.wantProof.Swap(true) {
-			p.g.notify()
-		}
-		if pick(func(c choice) bool { return c.Tier == tier && fresh(c) }) {
-			return conn, false
-		}
+// route returns the connection that the call's kind prefers.
+func (k *pick) route() choice {
+	prefers := traitsOf[k.call.route.Kind].prefers
+	if avoid := k.call.route.Avoid; avoid != nil {
+		return k.avoiding(avoid)
 	}
 	switch {
-	case pick(func(c choice) bool {
-		return c.Unprobed && (c.Tier == tier || tier > health.Degraded)
-	}):
-	case tier <= health.Degraded && pick(func(c choice) bool { return c.Tier == tier && (!c.Near || p.endpoints == 1) }):
-		// A probe first would cost more than it is likely to save.
-	case tier == health.NonVoter && len(choices) == p.endpoints:
-		pick(nil)
-	case tier > health.Degraded && stream.RequiresLeader(ctx) && pick(func(c choice) bool { return c.NoLeader }):
-		return conn, false
-	case tier > health.Degraded && slices.ContainsFunc(choices, func(c choice) bool { return c.Stuck }):
-		p.block(call)
-		return nil, false
-	case pick(func(c choice) bool { return c.Tier == tier && c.Refusing }):
-	case !slices.ContainsFunc(choices, func(c choice) bool { return c.Tier == tier && !c.Inconclusive }):
-		pick(nil)
-	case p.hold(ctx, call, now, quorumShare):
-		return nil, false
+	case prefers == anyLeader && k.leader != nil, prefers == nearLeader && k.leaderIsNear():
+		k.turn()
+		return *k.leader
+	case prefers == nearMember, prefers == nearLeader:
+		return k.oneOf(k.near)
+	case prefers == nearByLink:
+		return k.oneOf(k.nearByLink)
 	default:
-		pick(nil)
-	}
-	return conn, true
-}
-
-// best returns one of the choices in the best tier that ok accepts, or nil.
-func (p *picker) best(choices []choice, route Route, ok func(choice) bool) *Conn {
-	avoid := route.Avoid
-	if avoid != nil && !slices.ContainsFunc(choices, func(c choice) bool {
-		return c.Conn != avoid && (c.Tier < health.Bad || c.NoLeader)
-	}) {
-		avoid = nil
-	}
-	best, tier := make([]*Conn, 0, 8), health.NonVoter // on the stack, for any usual cluster
-	for _, c := range choices {
-		if c.Conn == avoid || c.Tier > tier || ok != nil && !ok(c) {
-			continue
-		}
-		if c.Tier < tier {
-			best, tier = best[:0], c.Tier
-		}
-		best = append(best, c.Conn)
-	}
-	switch {
-	case len(best) == 0:
-		return nil
-	case route.Avoid != nil || route.Kind == NewStream:
-		// A retry may also pick for a login, so taking turns could skip the same
-		// member every time.
-		return best[rand.IntN(len(best))]
-	default:
-		return best[p.g.turn.Add(1)%uint32(len(best))]
+		return k.oneOf(k.best)
 	}
 }
 
-// hold blocks call for a limited time, and reports false once that has passed.
-func (p *picker) hold(ctx context.Context, call *Call, now time.Time, share time.Duration) bool {
-	began, limit := call.began.load(), maxHold
-	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, deadline.Sub(began)/share)
-	}
-	if !now.Before(began.Add(limit)) {
-		return false
-	}
-	call.releaseAt.store(began.Add(limit))
-	p.block(call)
-	return true
+func (k *pick) leaderIsNear() bool {
+	l := k.leader
+	return l != nil && l.Near && l.Rank == k.best[0].Rank && k.g.fresh(l.Conn, k.now)
 }
 
-func (p *picker) block(call *Call) {
-	if call.blocked.Swap(p.g) == nil {
-		p.g.notify()
+// avoiding returns the best connection but one, unless all the others are bad.
+func (k *pick) avoiding(avoid *Conn) choice {
+	others := bestOf(orAll(k.all, func(c choice) bool { return c.Conn != avoid }))
+	if others[0].Rank > health.Answering {
+		return k.oneOf(k.best)
 	}
+	return k.oneOf(others)
 }
+
+func (k *pick) oneOf(choices []choice) choice {
+	turn := k.turn()
+	if kind := k.call.route.Kind; kind == Watch || kind == KeepAlive {
+		return choices[rand.IntN(len(choices))]
+	}
+	return choices[turn%uint64(len(choices))]
+}
+
+func (k *pick) turn() uint64 { return k.g.firstTurn + k.g.turns[k.call.route.Kind].Add(1) }
 
 // connectError words a cause as gRPC does, for calls that do not wait for a
 // connection. It does not unwrap, since gRPC would end even a waiting call on

@@ -2,8 +2,15 @@
 // of gRPC's experimental balancer API. It keeps a connection to each endpoint,
 // remembers why one is down, and picks the connection for each call.
 //
-// It does not decide which member is bad. It passes what it sees to package
-// health, and carries out the advice.
+// It does not decide which member is bad. It keeps the records that package health
+// judges, and acts on the verdicts. Two kinds of goroutine do that:
+//
+//   - Each connection has a monitor, which makes its probes, one after another.
+//   - One reviewer wakes when a record has changed or a verdict is due. It gives gRPC
+//     a new picker, starts probes, and tells calls and streams to leave.
+//
+// A call that goes well meets neither. It reads an immutable picker, and sets one
+// timer. [Kind] lists where each kind of call goes.
 package balancer
 
 import (
@@ -21,9 +28,10 @@ import (
 type Config struct {
 	// Interval is the health interval. Zero or less turns health checking off.
 	Interval time.Duration
-	// Probe puts a question to the member behind conn. It calls sent whenever a
-	// request has left.
-	Probe func(ctx context.Context, conn *Conn, kind health.ProbeKind, sent func()) health.Result
+	// Probe puts a question to the member behind conn.
+	Probe func(ctx context.Context, conn *Conn, q Question) health.Result
+	// Names returns the endpoints as the program wrote them.
+	Names func() []string
 	// MemberChanged is told of each change of an endpoint's state, in order.
 	MemberChanged func(ep Endpoint, was health.State)
 	// ClusterChanged is told when the client has moved to another cluster.
@@ -46,12 +54,7 @@ type Pool struct {
 	// clusters has the cluster that each address was last seen in, by the
 	// balancer before the current one.
 	clusters atomic.Pointer[map[string]uint64]
-
-	mu sync.Mutex
-	// first and last are the ends of the list of calls in flight.
-	first, last *Flight
-	begun       bool // a call has begun since the monitor last looked
-	armed       bool // the monitor will look again soon
+	usual    [kinds]usualTime
 }
 
 // gRPC passes a balancer nothing from its creator but JSON, so each balancer
@@ -83,26 +86,45 @@ func (p *Pool) Release() { pools.Delete(p.id) }
 // Cluster returns the ID of the client's cluster, or zero.
 func (p *Pool) Cluster() uint64 { return p.cluster.Load() }
 
-// NoQuorum reports whether every connected member is known to be bad or overdue.
+// NoQuorum reports whether every connected member is troubled.
 func (p *Pool) NoQuorum() bool {
 	g := p.current.Load()
 	return g != nil && g.noQuorum.Load()
+}
+
+// Secured reports whether the connections have transport security.
+func (p *Pool) Secured() bool {
+	g := p.current.Load()
+	return g != nil && g.creds.Info().SecurityProtocol != "insecure"
+}
+
+// AskStatus has each member asked again who leads. It is for a client that has just
+// logged in, and so could not ask before.
+func (p *Pool) AskStatus() {
+	if g := p.current.Load(); g != nil {
+		g.change(func() {
+			for _, c := range g.conns {
+				c.health.StatusTerm = 0
+			}
+		})
+	}
 }
 
 // Endpoints returns the state of each endpoint, in the resolver's order, and a
 // channel that is closed when that changes. The channel is nil if p is not under
 // a connection that is in use.
 func (p *Pool) Endpoints() ([]Endpoint, <-chan struct{}) {
-	return p.current.Load().endpoints()
+	return p.current.Load().describe()
 }
 
 // Endpoint is the state of one endpoint.
 type Endpoint struct {
 	cause.Attempt
-	// Index is its first place in the resolver's list, which has Listed entries.
-	Index, Listed int
-	Addr          string
-	Connected     bool
+	// Name is as the program wrote it. It is Addr until that is known.
+	Name, Addr string
+	Connected  bool
+	// Removed is set once the client has stopped watching over it.
+	Removed bool
 	// Since is when the latest attempt to connect began, and FailedAt when Err
 	// was last confirmed.
 	Since, FailedAt time.Time

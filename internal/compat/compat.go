@@ -9,8 +9,6 @@ package compat
 
 import (
 	"context"
-	"runtime"
-	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -44,25 +42,6 @@ func (s *optionSpy) Compact(_ context.Context, _ *pb.CompactionRequest, opts ...
 func InsideInterceptor(ctx context.Context) bool {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	return len(md[rpctypes.MetadataClientAPIVersionKey]) > 0
-}
-
-// InsideMaintenanceDial reports whether its caller serves the login that clientv3
-// 3.5 makes before each Status, HashKV and Defragment. The arguments of that
-// login could be a program's, so only the stack tells them apart.
-func InsideMaintenanceDial() bool {
-	const pkg = "go.etcd.io/etcd/client/v3."
-	var pcs [16]uintptr // enough for a program's own wrappers round Client.Auth
-	frames := runtime.CallersFrames(pcs[:runtime.Callers(2, pcs[:])])
-	for {
-		frame, more := frames.Next()
-		if frame.Function == pkg+"(*Client).getToken" {
-			frame, _ = frames.Next()
-			return strings.Contains(frame.Function, "NewMaintenance.")
-		}
-		if !more {
-			return false
-		}
-	}
 }
 
 // Resends reports whether clientv3 answers a failure with this code by sending a

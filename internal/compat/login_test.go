@@ -3,13 +3,11 @@ package compat_test
 import (
 	"context"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
@@ -34,29 +32,19 @@ func TestTheOnlyCallInNewIsTheLoginAndItIsOnTheMainConnection(t *testing.T) {
 	}
 }
 
-// spyAuth notes how each login looks to package compat, and gives it no token.
+// spyAuth notes the mark in the context of each login, and gives it this token.
 type spyAuth struct {
 	clientv3.Auth
-	logins []string
+	token string
+	marks []string
 }
+
+type markKey struct{}
 
 func (a *spyAuth) Authenticate(ctx context.Context, _, _ string) (*clientv3.AuthenticateResponse, error) {
-	from := "program"
-	if compat.InsideInterceptor(ctx) {
-		from = "interceptor"
-	} else if compat.InsideMaintenanceDial() {
-		from = "maintenance"
-	}
-	a.logins = append(a.logins, from)
-	return &clientv3.AuthenticateResponse{}, nil
-}
-
-func (a *spyAuth) expect(t *testing.T, after string, want ...string) {
-	t.Helper()
-	if !slices.Equal(a.logins, want) {
-		t.Errorf("after %s, the logins came from %q, want %q", after, a.logins, want)
-	}
-	a.logins = nil
+	mark, _ := ctx.Value(markKey{}).(string)
+	a.marks = append(a.marks, mark)
+	return &clientv3.AuthenticateResponse{Token: a.token}, nil
 }
 
 func TestClientv3LogsInThroughItsAuthFieldAndTakesAnEmptyToken(t *testing.T) {
@@ -69,34 +57,31 @@ func TestClientv3LogsInThroughItsAuthFieldAndTakesAnEmptyToken(t *testing.T) {
 	})
 	cli := connect(t, withPassword(s.Config()))
 	s.Take()
-	auth := new(spyAuth)
+	auth := &spyAuth{token: "lent"}
 	cli.Auth = auth
-
 	openStream(t, cli)
-	openStream(t, cli)
-	auth.expect(t, "two streams", "interceptor", "interceptor")
+	s.Take()
 
-	for _, err := range []error{rpctypes.ErrGRPCInvalidAuthToken, rpctypes.ErrGRPCAuthOldRevision, rpctypes.ErrGRPCUserEmpty} {
-		refusal.Store(&err)
-		_, putErr := cli.Put(t.Context(), "k", "v")
+	// Even a stream that has already ended logs in, and so replaces the token.
+	auth.token, auth.marks = "", nil
+	ended, cancel := context.WithCancel(context.WithValue(t.Context(), markKey{}, "stream"))
+	cancel()
+	if _, err := pb.NewWatchClient(cli.ActiveConnection()).Watch(ended); err == nil {
+		t.Error("a stream was opened with a context that had ended")
+	}
+	for _, err := range []error{nil, rpctypes.ErrGRPCInvalidAuthToken, rpctypes.ErrGRPCAuthOldRevision, rpctypes.ErrGRPCUserEmpty} {
+		if err != nil {
+			refusal.Store(&err)
+		}
+		_, putErr := cli.Put(context.WithValue(t.Context(), markKey{}, "call"), "k", "v")
 		etcdtest.Check(t, putErr)
-		auth.expect(t, err.Error(), "interceptor")
 	}
-
-	_, err := cli.Status(t.Context(), "member")
-	etcdtest.Check(t, err)
-	if strings.HasPrefix(version.Version, "3.5.") {
-		auth.expect(t, "Status", "maintenance")
-	} else {
-		auth.expect(t, "Status")
+	if want := []string{"stream", "call", "call", "call"}; !slices.Equal(auth.marks, want) {
+		t.Errorf("the logins were for %q, want %q", auth.marks, want)
 	}
-
-	_, err = cli.Authenticate(cli.Ctx(), cli.Username, cli.Password)
-	etcdtest.Check(t, err)
-	auth.expect(t, "the program's own call", "program")
 
 	for _, call := range s.Take() {
-		if call.Method == compat.MethodAuthenticate || call.Tokens != nil {
+		if call.Method != compat.MethodWatch && (call.Method != compat.MethodPut || call.Tokens != nil) {
 			t.Errorf("the server got %s with the tokens %q", call.Method, call.Tokens)
 		}
 	}

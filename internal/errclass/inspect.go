@@ -30,6 +30,14 @@ func (v Classification) ServerText() string {
 	return v.known.text
 }
 
+// KnownText returns the words by which the error was recognized, or "".
+func (v Classification) KnownText() string {
+	if v.known == nil {
+		return ""
+	}
+	return v.known.text
+}
+
 // Of returns the class of err.
 func Of(err error) Class { return Inspect(err).Class }
 

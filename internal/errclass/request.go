@@ -51,13 +51,18 @@ func opWrites(op *pb.RequestOp) bool {
 	return op.GetRequestRange() == nil
 }
 
-// ProbeRequest returns the read with which etcdx checks for a quorum. It counts
-// one key that is hardly ever there.
-func ProbeRequest() *pb.RangeRequest { return &pb.RangeRequest{Key: []byte{0}, CountOnly: true} }
+// The probe's range is empty as a rule. It has an end, which takes it past the cache of
+// grpc-proxy's leasing, and it is a folder with a printable name, which kine needs.
+const probeKey, probeEnd = "etcdx-probe/", "etcdx-probe0"
+
+// ProbeRequest returns the read with which etcdx checks for a quorum.
+func ProbeRequest() *pb.RangeRequest {
+	return &pb.RangeRequest{Key: []byte(probeKey), RangeEnd: []byte(probeEnd), CountOnly: true}
+}
 
 // IsProbe reports whether req is a health check, whose failure is its result.
 func IsProbe(method string, req any) bool {
-	r, ok := req.(*pb.RangeRequest)
-	return method == healthpb.Health_Check_FullMethodName ||
-		ok && r != nil && r.CountOnly && string(r.Key) == "\x00" && len(r.RangeEnd) == 0 && r.Revision == 0
+	r, _ := req.(*pb.RangeRequest)
+	isRead := r.GetCountOnly() && string(r.GetKey()) == probeKey && string(r.GetRangeEnd()) == probeEnd
+	return isRead || method == healthpb.Health_Check_FullMethodName
 }

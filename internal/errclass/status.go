@@ -32,6 +32,17 @@ func Wrap(err error) error {
 	return &statusError{err: err, class: v}
 }
 
+// WrapRepeated is Wrap for the last of several attempts at a write, of which an earlier
+// one may have been applied. That one may be why etcd refused this one.
+func WrapRepeated(err error) error {
+	v := Inspect(err)
+	if v.ServerText() == "" {
+		return err
+	}
+	v.outcome = maybeApplied
+	return &statusError{err: err, class: v}
+}
+
 // statusError is an error from etcd together with its status.
 type statusError struct {
 	err   error

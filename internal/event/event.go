@@ -45,3 +45,17 @@ type Event struct {
 	Leases []int64
 	Err    error
 }
+
+// PerLease returns an observer that gives f an event for each lease that was lost.
+func PerLease(f func(Event)) func(Event) {
+	return func(e Event) {
+		leases := e.Leases
+		if len(leases) == 0 {
+			f(e)
+		}
+		for i := range leases {
+			e.Leases = leases[i : i+1]
+			f(e)
+		}
+	}
+}

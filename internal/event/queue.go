@@ -8,7 +8,7 @@ import (
 // queueSize bounds the events that wait for an observer.
 const queueSize = 1024
 
-// A Queue hands events to an observer one at a time and in order. It has a
+// A Queue hands events to the log or an observer, one at a time and in order. It has a
 // goroutine only while events are waiting.
 type Queue struct {
 	observer func(Event)
@@ -42,21 +42,14 @@ func (q *Queue) Push(e Event) {
 
 func (q *Queue) markGap() {
 	if q.dropped > 0 {
-		err := fmt.Errorf("etcdx: %d events were dropped, because the observer fell behind", q.dropped)
+		err := fmt.Errorf("etcdx: %d events were dropped, because their reader fell behind", q.dropped)
 		q.waiting, q.dropped = append(q.waiting, Event{Kind: EventsDropped, Err: err}), 0
 	}
 }
 
 func (q *Queue) run() {
 	for e, ok := q.pop(); ok; e, ok = q.pop() {
-		if len(e.Leases) == 0 {
-			q.observer(e)
-		}
-		for i := range e.Leases {
-			one := e
-			one.Leases = e.Leases[i : i+1]
-			q.observer(one)
-		}
+		q.observer(e)
 	}
 }
 

@@ -19,10 +19,10 @@ type gatedObserver struct {
 // blockedQueue returns a queue whose observer is busy with event 0.
 func blockedQueue() (*Queue, *gatedObserver) {
 	o := &gatedObserver{gate: make(chan struct{})}
-	q := NewQueue(func(e Event) {
+	q := NewQueue(PerLease(func(e Event) {
 		<-o.gate
 		o.got = append(o.got, e)
-	})
+	}))
 	push(q, 0, 1)
 	synctest.Wait()
 	return q, o

@@ -12,8 +12,9 @@ const (
 	unresponsiveAfter = time.Second
 	// stuckAfter is for a member that answers, when no other does better. That is
 	// how an election looks, until the member notices it.
-	stuckAfter       = 3 * time.Second
-	unreachableAfter = 2 * time.Second
+	stuckAfter = 3 * time.Second
+	// UnreachableAfter is for an attempt to connect that gets no answer.
+	UnreachableAfter = 2 * time.Second
 )
 
 // The causes that the policy itself finds.
@@ -54,46 +55,75 @@ type Status struct {
 	Err   error
 }
 
-func (s *step) updateStatus(e *Endpoint) {
-	state, err := s.stateOf(e)
-	if state != e.Status.State || e.Status.Since.IsZero() {
-		e.Status.Since = s.now
+// Become returns s with this state and cause.
+func (s Status) Become(state State, err error, now time.Time) Status {
+	if state != s.State || s.Since.IsZero() {
+		s.Since = now
 	}
-	e.Status.State, e.Status.Err = state, err
+	s.State, s.Err = state, err
+	return s
 }
 
-func (s *step) stateOf(e *Endpoint) (State, error) {
-	c := e.Conn
+// Disconnected returns the status of an endpoint that has had no connection since
+// down. dialErr is the cause, if an attempt has failed.
+func (s Status) Disconnected(down time.Time, dialErr error, now time.Time) Status {
 	switch {
-	case c == nil && e.DialErr != nil:
-		return Unreachable, e.DialErr
-	case c == nil && s.reached(e.Down.Add(unreachableAfter)):
-		return Unreachable, errNotConnected
-	case e.Status.State == OtherCluster && (c == nil || c.Standing == Unidentified):
-		return OtherCluster, e.Status.Err // so that a reconnect does not report it again
-	case c == nil, s.interval <= 0:
-		return Unknown, nil
-	case c.Standing == Stray && s.choosing.IsZero():
-		return OtherCluster, fmt.Errorf("the member is in cluster %x, and the client in cluster %x", c.cluster, s.Cluster)
-	case c.outcome == NotVoter:
-		return Learner, c.err
-	case s.silent(c) && s.reached(c.asked.Add(unresponsiveAfter+2*c.latency())):
-		return Unresponsive, errSilent
-	case c.outcome == Leaderless:
-		return NoLeader, c.err
-	case s.overdue(c) && s.answering(c) &&
-		(!c.behind.IsZero() && s.reached(c.asked.Add(unresponsiveAfter)) || s.reached(c.asked.Add(stuckAfter))):
-		return Unresponsive, errStuck
-	case c.outcome == Failed && s.reached(c.failing.Add(minTimeout)): // a connection that breaks fails a probe first
-		return Unresponsive, c.err
-	case c.outcome == Unsupported:
-		return Unknown, c.err
-	case c.outcome == Quorum && !s.overdue(c) && c.Standing == Own:
-		return Healthy, nil
-	case e.Status.State == Unreachable, e.Status.State == OtherCluster && c.Standing == Own:
-		return Unknown, nil
+	case dialErr != nil:
+		return s.Become(Unreachable, dialErr, now)
+	case now.Sub(down) >= UnreachableAfter:
+		return s.Become(Unreachable, errNotConnected, now)
+	case s.State == OtherCluster:
+		return s // so that a reconnect does not report it again
 	default:
-		return e.Status.State, e.Status.Err
+		return s.Become(Unknown, nil, now)
+	}
+}
+
+// Stray returns the status of an endpoint that is in another cluster than the client.
+func (s Status) Stray(theirs, ours uint64, now time.Time) Status {
+	return s.Become(OtherCluster, fmt.Errorf("the member is in cluster %x, and the client in cluster %x", theirs, ours), now)
+}
+
+// Connected returns the status of an endpoint whose connection is m. Until a fault has
+// lasted long enough to report, the status stays as it was.
+func (s Status) Connected(m *Member, standing Standing, v Verdict, now time.Time) Status {
+	unresponsive := m.unresponsive(v, now)
+	switch {
+	case s.State == OtherCluster && standing == Pending:
+		return s
+	case m.Outcome == NotVoter:
+		return s.Become(Learner, m.Err, now)
+	case unresponsive != nil:
+		return s.Become(Unresponsive, unresponsive, now)
+	case m.Outcome == Leaderless:
+		return s.Become(NoLeader, m.Err, now)
+	case m.Outcome == Unsupported:
+		return s.Become(Unknown, m.Err, now)
+	case m.Outcome == Quorum && !m.overdue(now) && standing == Admitted:
+		return s.Become(Healthy, nil, now)
+	case s.State == Unreachable, s.State == OtherCluster:
+		return s.Become(Unknown, nil, now)
+	default:
+		return s.Become(s.State, s.Err, now)
+	}
+}
+
+// unresponsive returns why m is to be reported as that, or nil.
+func (m *Member) unresponsive(v Verdict, now time.Time) error {
+	waited := now.Sub(m.Asked) - 2*m.RoundTrip()
+	switch {
+	case m.Outcome == Failed && now.Sub(m.Refusing) >= minTimeout: // a connection that breaks fails a probe first
+		return m.Err
+	case !m.overdue(now) || waited < unresponsiveAfter:
+		return nil
+	case m.silent(now):
+		return errSilent
+	case m.Outcome == Leaderless || !m.stuck(now):
+		return nil
+	case v.Behind || waited >= stuckAfter:
+		return errStuck
+	default:
+		return nil
 	}
 }
 

@@ -13,8 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/compat"
-	"github.com/etcdx/etcdx/internal/stream"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 const (
@@ -47,7 +46,7 @@ func newAutoSync(c *Client) *autoSync {
 
 func (a *autoSync) run() {
 	ctx := a.cli.Ctx()
-	for stream.Sleep(ctx, a.c.cfg.AutoSyncInterval) {
+	for retry.Sleep(ctx, a.c.cfg.AutoSyncInterval) {
 		err := a.sync(ctx)
 		switch {
 		case ctx.Err() != nil:
@@ -129,16 +128,18 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 	cfg.Logger = zap.NewNop()
 	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
-	trial, err := New(cfg, Options{}, a.c.errors).Start(balancer.NewInternalCall(ctx), func(*clientv3.Client) {})
+	cfg.Username, cfg.Password = "", "" // the addresses may lead anywhere
+	trial := New(cfg, Options{}, a.c.errors)
+	cli, err := trial.Start(balancer.NewInternalCall(ctx), func(*clientv3.Client) {})
 	if err != nil {
 		return err
 	}
-	defer func() { _ = trial.Close() }()
+	defer func() { _ = cli.Close() }()
 
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-	members, err := compat.LocalMemberList(balancer.NewInternalCall(ctx), trial)
-	if err == nil && members.Header.GetClusterId() != clusterID {
+	header, err := (&prober{c: trial}).emptyTxn(ctx, balancer.Route{})
+	if err == nil && !admits(clusterID, header.GetClusterId()) {
 		return errOtherCluster
 	}
 	return err

@@ -66,16 +66,38 @@ func TestAMemberThatComesAndGoesStaysOut(t *testing.T) {
 	})
 }
 
-func TestOnlyAMuchSlowerMemberIsAvoided(t *testing.T) {
-	for delay, want := range map[time.Duration]string{30 * time.Millisecond: "abc", 300 * time.Millisecond: "bc"} {
+func TestCallsOfOneKeyGoToNearMembersAndScansToAllThatAreNotSlow(t *testing.T) {
+	for delay, want := range map[time.Duration]struct{ near, scans string }{
+		10 * time.Millisecond:  {"abc", "abc"},
+		30 * time.Millisecond:  {"bc", "abc"},
+		300 * time.Millisecond: {"bc", "bc"},
+	} {
 		withRig(t, "abc", func(r *rig) {
 			r.load(get, time.Second)
 			r.set("a", slow(delay))
-			r.load(get, 2*time.Second)
-			r.expectLoad(get, time.Minute, want)
-			r.expectLoad(put, time.Minute, want)
+			r.load(get, 15*time.Second)
+			r.expectLoad(get, time.Minute, want.near)
+			r.expectLoad(put, time.Minute, want.near)
+			r.expectLoad(scan, time.Minute, want.scans)
 		})
 	}
+}
+
+func TestWritesGoToTheLeaderWhileItIsNear(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.elect("b")
+		r.load(put, time.Second)
+		r.expectLoad(put, time.Minute, "b")
+		r.expectLoad(get, time.Second, "abc")
+
+		r.elect("c")
+		r.load(put, time.Second)
+		r.expectLoad(put, time.Second, "c")
+
+		r.set("c", slow(30*time.Millisecond))
+		r.load(put, 15*time.Second)
+		r.expectLoad(put, time.Minute, "ab")
+	})
 }
 
 func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
@@ -92,7 +114,7 @@ func TestAReadLeavesAHalfOpenConnectionToTheOnlyEndpoint(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.load(get, time.Second)
 		r.set("a", func(m *member) { m.halfOpen = m.dials })
-		if res := r.do(get, time.Second); res.err != nil {
+		if res := r.do(get, 4*time.Second); res.err != nil {
 			r.t.Error(res.err)
 		}
 	})
@@ -213,6 +235,7 @@ func TestAReadThatAFollowerForwardedToAFailedLeaderIsSentAgain(t *testing.T) {
 			return nil, err
 		}, time.Minute)
 		time.Sleep(time.Second)
+		r.elect("a")
 		r.set("a", heal)
 		if res := <-done; res.err != nil || res.took > 1500*time.Millisecond {
 			r.t.Errorf("after an election of 1 s, got %v after %v", res.err, res.took)

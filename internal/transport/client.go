@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"net/url"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -52,7 +53,10 @@ type Client struct {
 	pool   *balancer.Pool
 	// balanced is set if the balancer is in place, and monitored if it checks health.
 	balanced, monitored bool
-	events              *event.Queue // nil without an observer
+	// The log and the observer each have a queue, so that neither holds anything up.
+	logged, observed *event.Queue  // observed is nil without an observer
+	auth             clientv3.Auth // what etcdx has put in the client's field
+	exchanges        sync.Pool
 
 	// cli is nil until clientv3.New has returned, by when conn may have carried
 	// a login.
@@ -67,6 +71,8 @@ type Client struct {
 
 	// freshRefusals counts the new tokens that were refused in a row.
 	freshRefusals atomic.Int32
+	// statusOwed is set if a member could not be asked for its status, for want of a token.
+	statusOwed atomic.Bool
 
 	tokens  tokenStore
 	hedges  stream.Budget
@@ -76,8 +82,9 @@ type Client struct {
 // New returns the state for a client that Start will build.
 func New(cfg clientv3.Config, opts Options, errs Errors) *Client {
 	c := &Client{cfg: cfg, opts: opts, errors: errs, dialed: make(chan struct{}), tokens: tokenStore{turn: make(chan struct{}, 1)}}
+	c.logged = event.NewQueue(c.log)
 	if opts.Observer != nil {
-		c.events = event.NewQueue(opts.Observer)
+		c.observed = event.NewQueue(event.PerLease(opts.Observer))
 	}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c
@@ -87,6 +94,7 @@ func New(cfg clientv3.Config, opts Options, errs Errors) *Client {
 // options, and knows no members.
 func Adopt(cli *clientv3.Client, errs Errors) *Client {
 	c := &Client{errors: errs, pool: new(balancer.Pool), lifetime: context.Background()}
+	c.logged = event.NewQueue(c.log)
 	c.cli.Store(cli)
 	c.conn.Store(cli.ActiveConnection())
 	return c
@@ -96,7 +104,8 @@ func Adopt(cli *clientv3.Client, errs Errors) *Client {
 // before anything else can use the client, and then waits for what New waits for.
 func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clientv3.Client, error) {
 	c.pool = balancer.New(balancer.Config{
-		Interval: c.opts.HealthInterval, Probe: c.probe, MemberChanged: c.memberChanged, ClusterChanged: c.clusterChanged,
+		Interval: c.opts.HealthInterval, Probe: c.probe, Names: c.endpoints,
+		MemberChanged: c.memberChanged, ClusterChanged: c.clusterChanged,
 		// If neither is set, grpc.WithBlock is left to mean what it does to clientv3.
 		Held: c.cfg.DialTimeout > 0 || c.opts.LazyDial,
 	})

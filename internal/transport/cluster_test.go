@@ -21,11 +21,14 @@ func TestCallsStayInTheClusterOfTheMajority(t *testing.T) {
 		r.expectLoad(put, 5*time.Second, "bc")
 
 		r.set("bc", freeze)
-		if sent := tally(r.during(func() { r.do(put, time.Minute); r.do(get, time.Minute) }), false); strings.Contains(sent, "a") {
+		if sent := tally(r.during(func() { r.do(put, 14*time.Second); r.do(get, 14*time.Second) }), false); strings.Contains(sent, "a") {
 			r.t.Errorf("with the cluster away, calls went to %q", sent)
 		}
 		if got := r.states("a"); !slices.Equal(got, []string{"other_cluster"}) {
 			r.t.Errorf("the stray was reported as %v", got)
+		}
+		if res := r.do(get, 5*time.Second); res.member != "a" {
+			r.t.Errorf("with the cluster away for over 30 s, got %v", res)
 		}
 	})
 }
@@ -35,7 +38,7 @@ func TestAStreamEndsWhenTheClientLeavesItsCluster(t *testing.T) {
 		r.set("b", joinCluster(2))
 		news := r.watch(r.t.Context(), "a")
 		r.set("a", freeze)
-		r.expectNews(news, time.Minute, nil) // one against one is no majority
+		r.expectNews(news, 25*time.Second, nil) // one against one is no majority
 		r.set("a", heal)
 
 		r.cli.SetEndpoints("b")
@@ -62,11 +65,11 @@ func TestAMemberThatCannotBeIdentifiedGetsNoWriteWhileOthersCan(t *testing.T) {
 	})
 }
 
-func TestAShortDeadlineSendsNoWriteToAStray(t *testing.T) {
+func TestAWriteWaitsAQuarterOfItsDeadlineForTheOtherVotes(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		r.set("a", joinCluster(2))
 		r.set("bc", slow(300*time.Millisecond))
-		if res := r.do(put, 500*time.Millisecond); res.member == "a" {
+		if res := r.do(put, 1300*time.Millisecond); res.member == "a" {
 			r.t.Errorf("the stray took the write: %v", res)
 		}
 	})

@@ -11,11 +11,15 @@ import (
 
 // Finish gives the error of a call the form in which its caller gets it.
 func (c *Client) Finish(call *balancer.Call, err error) error {
-	if hidden, ok := errors.AsType[*unansweredError](err); ok {
+	if hidden, ok := errors.AsType[*finalError](err); ok {
 		err = hidden.err
 	}
-	if err = c.withoutSecrets(err); c.opts.PlainErrors {
+	err = c.withoutSecrets(err)
+	if c.opts.PlainErrors {
 		return err
+	}
+	if errors.Is(err, balancer.ErrNoQuorum) {
+		return c.quorumError(errclass.Heading{Sent: call.MaybeApplied}, nil)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		// No picks prove something only if the picker saw the latest attempt: it
@@ -28,6 +32,9 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 		if call.Endpoint == "" && c.lacksQuorum() {
 			return c.quorumError(h, nil)
 		}
+	}
+	if call.MaybeApplied {
+		return errclass.WrapRepeated(err)
 	}
 	return errclass.Wrap(err)
 }
@@ -57,7 +64,8 @@ func (c *Client) whatBlocked(call *balancer.Call, h errclass.Heading) error {
 
 // ToUserError is Finish for an error that may be in any form, and has no record.
 func (c *Client) ToUserError(err error) error {
-	if err = c.withoutSecrets(err); c.opts.PlainErrors {
+	err = c.withoutSecrets(err)
+	if c.opts.PlainErrors {
 		return errclass.Sentinel(err)
 	}
 	return errclass.Wrap(err)

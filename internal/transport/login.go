@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -14,6 +13,7 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -23,77 +23,92 @@ const (
 	loginTimeout = 7 * time.Second
 	// turnTimeout is how long a stream waits for another's login, which may hang.
 	turnTimeout = time.Second
-	// maxLoginBackoff is clientv3's pause between keep-alive streams.
-	maxLoginBackoff = 500 * time.Millisecond
 )
 
-// A login gets a token, retrying for as long as that may help.
+// A login gets a token for the client's own user, retrying for as long as that may help.
 type login struct {
 	name, password string
-	// reuse takes the current token, if it is usable, in place of a login.
-	reuse bool
 	// giveUp, if set, is when to stop retrying.
 	giveUp time.Time
 	// notify, if set, is told the result of each attempt that is not the last
 	// failure.
 	notify func(error)
-	// maxBackoff, if set, replaces maxLoginBackoff.
-	maxBackoff time.Duration
 	// awaitLeader is set if the cluster is known to have had no leader.
 	awaitLeader bool
 }
 
-func (c *Client) login(ctx context.Context, l login) error {
-	var backoff stream.Backoff
+// login fails with rpctypes.ErrAuthNotEnabled if there is no token to be had.
+func (c *Client) login(ctx context.Context, l login) (*pb.AuthenticateResponse, error) {
+	if !c.balanced {
+		ctx = clientv3.WithRequireLeader(ctx) // there is no picker to add it
+	}
+	var backoff retry.Backoff
 	// A member with no leader then refuses at once, and not after 7 s.
-	route := balancer.Route{Kind: balancer.LightRead, RequireLeader: true, Identified: true, AwaitLeader: l.awaitLeader}
+	route := balancer.Route{Kind: balancer.Login, RequireLeader: true, AwaitLeader: l.awaitLeader}
 	for {
-		sent, conn, err := c.tryLogin(ctx, l, route)
-		if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {
-			err = nil
+		resp, conn, err := c.authenticate(ctx, route, l.name, l.password)
+		failure := unlessAuthIsOff(err)
+		if failure != nil && (ctx.Err() != nil || !stream.ActionFor(err, false).Retries()) {
+			return nil, err
 		}
-		if err != nil && (ctx.Err() != nil || !stream.ActionFor(err, false).Retries()) {
-			return err
+		if l.notify != nil && !errclass.Inspect(err).Expired {
+			l.notify(failure)
 		}
-		if sent && l.notify != nil && !errclass.Inspect(err).Expired {
-			l.notify(err)
+		if failure == nil || !l.giveUp.IsZero() && time.Now().After(l.giveUp) {
+			return resp, err
 		}
-		if err == nil || !l.giveUp.IsZero() && time.Now().After(l.giveUp) {
-			return err
-		}
-		if !stream.Sleep(ctx, backoff.Next(err, 0, cmp.Or(l.maxBackoff, maxLoginBackoff))) {
-			return ctx.Err()
+		if !retry.Sleep(ctx, backoff.Next()) {
+			return nil, ctx.Err()
 		}
 		// A wait with no end would outlast giveUp.
 		route.Avoid, route.AwaitLeader = conn, l.giveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
 	}
 }
 
-func (c *Client) tryLogin(ctx context.Context, l login, route balancer.Route) (sent bool, conn *balancer.Conn, err error) {
-	if l.reuse && !c.tokens.usable(l.name, l.password) {
-		select {
-		case c.tokens.turn <- struct{}{}:
-			defer func() { <-c.tokens.turn }()
-		case <-time.After(turnTimeout):
-		case <-ctx.Done():
-			return false, nil, ctx.Err()
-		}
+func unlessAuthIsOff(err error) error {
+	if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {
+		return nil
 	}
-	if l.reuse && c.tokens.usable(l.name, l.password) {
-		return false, nil, nil
-	}
-	if !c.balanced {
-		ctx = clientv3.WithRequireLeader(ctx) // there is no picker to add it
-	}
+	return err
+}
+
+// authenticate makes one attempt to log in, and keeps the token. Nothing else does.
+func (c *Client) authenticate(ctx context.Context, route balancer.Route, name, password string) (*pb.AuthenticateResponse, *balancer.Conn, error) {
 	// A login that is part of another call shares its record, so that a deadline
 	// which passes here gets its dial causes.
 	ctx, call := balancer.Claim(ctx)
 	call.Release()
-	req := &pb.AuthenticateRequest{Name: l.name, Password: l.password}
-	err = c.invoke(ctx, route, compat.MethodAuthenticate, req, new(pb.AuthenticateResponse), grpc.WaitForReady(true))
-	conn = call.Conn()
+	req, resp := &pb.AuthenticateRequest{Name: name, Password: password}, new(pb.AuthenticateResponse)
+	err := c.invoke(ctx, route, compat.MethodAuthenticate, req, resp, grpc.WaitForReady(true))
+	conn := call.Conn()
 	call.Refused() // as far as the other call goes, nothing has been sent
-	return true, conn, err
+
+	if unlessAuthIsOff(err) == nil {
+		c.tokens.keep(token{name: name, password: password, value: resp.Token, cluster: resp.GetHeader().GetClusterId()})
+		if c.statusOwed.Swap(false) {
+			c.pool.AskStatus()
+		}
+	}
+	return resp, conn, err
+}
+
+// ensureToken logs in, unless there is a usable token or another's login brings one.
+func (c *Client) ensureToken(ctx context.Context, l login) error {
+	if c.tokens.usable(l.name, l.password) {
+		return nil
+	}
+	select {
+	case c.tokens.turn <- struct{}{}:
+		defer func() { <-c.tokens.turn }()
+	case <-time.After(turnTimeout):
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if c.tokens.usable(l.name, l.password) {
+		return nil
+	}
+	_, err := c.login(ctx, l)
+	return unlessAuthIsOff(err)
 }
 
 // firstLogin stands in for the login in clientv3.New, which bounds ctx by
@@ -109,7 +124,7 @@ func (c *Client) firstLogin(ctx context.Context) error {
 	if c.cfg.DialTimeout <= 0 {
 		l.giveUp = time.Now().Add(loginTimeout)
 	}
-	err := c.login(ctx, l)
+	err := c.ensureToken(ctx, l)
 	if err == nil || !errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return err
 	}
@@ -119,45 +134,7 @@ func (c *Client) firstLogin(ctx context.Context) error {
 	return c.TimedOut(ctx.Err(), "logging in", last)
 }
 
-// Auth returns the client's Auth field, given the service for the program's own
-// calls. clientv3 logs in through that field: before each stream, and after a
-// call was refused for its token.
-func (c *Client) Auth(service clientv3.Auth) clientv3.Auth { return &auth{service, c} }
-
-type auth struct {
-	clientv3.Auth
-	c *Client
-}
-
-func (a *auth) Authenticate(ctx context.Context, name, password string) (*clientv3.AuthenticateResponse, error) {
-	switch {
-	case compat.InsideInterceptor(ctx):
-	case compat.InsideMaintenanceDial():
-		return &clientv3.AuthenticateResponse{}, nil // the tokenStore serves that connection too
-	default:
-		return a.Auth.Authenticate(ctx, name, password)
-	}
-	l := login{name: name, password: password, giveUp: time.Now().Add(loginTimeout)}
-	failFast := stream.RequiresLeader(ctx)
-	if failFast {
-		l.giveUp = time.Now()
-	}
-	if at, _ := ctx.Value(attemptKey{}).(*attempt); at != nil && at.c == a.c && at.claimLogin() {
-		l = at.login(name, password)
-	}
-	switch err := a.c.login(ctx, l); {
-	case err == nil:
-		return &clientv3.AuthenticateResponse{}, nil // the token stays in the tokenStore
-	case failFast && errclass.Is(err, rpctypes.ErrNoLeader):
-		return nil, rpctypes.ErrNoLeader
-	default:
-		// Given the status, clientv3's own watcher tries again. Its other calls
-		// strip it off, as WithPlainErrors needs.
-		return nil, errclass.Wrap(clientv3.ContextError(ctx, err))
-	}
-}
-
-// needsLogin reports whether a stream was refused for its token, or for the
+// needsLogin reports whether a request was refused for its token, or for the
 // lack of one now that auth is on, and a new login could mend that.
 func (c *Client) needsLogin(err error) bool {
 	switch cli := c.cli.Load(); {

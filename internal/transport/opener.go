@@ -4,58 +4,35 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"path"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/balancer"
-	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// errStrayMember ends a read or a stream that has reached a member of another
-// cluster. It is worth another attempt, which will go elsewhere.
-var errStrayMember = status.Error(codes.Unavailable, "etcdx: the member is in another cluster")
-
 // An attempt implements stream.Attempt.
 type attempt struct {
-	grpc.EmptyCallOption // by which the stream interceptor finds it
-
-	c       *Client
+	ownStream
 	req     stream.Request
-	route   balancer.Route
 	cluster atomic.Uint64 // in which this attempt or an earlier one got a response
-	// internal is set for a stream that etcdx opens for itself.
-	internal bool
 
 	// These are set by Open.
-	call        atomic.Pointer[balancer.Call]
-	cancel      context.CancelCauseFunc
-	needsLeader bool
-	loggedIn    atomic.Bool
-	token       atomic.Pointer[token]
-	worked      atomic.Bool // a response has come
+	call   atomic.Pointer[balancer.Call]
+	cancel context.CancelCauseFunc
 
 	mu     sync.Mutex
 	action stream.Action // the latest that was decided on
 }
 
-// attemptKey finds the attempt in the login that clientv3 makes for its stream.
-// clientv3 passes nothing but the context there.
-type attemptKey struct{}
-
 // NewAttempt implements stream.Opener.
 func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	a := &attempt{c: c, req: req, route: balancer.Route{Kind: balancer.NewStream}}
+	a := &attempt{ownStream: ownStream{c: c, route: balancer.Route{Kind: kindOf(req.Method, nil)}}, req: req}
 	if prev, ok := prev.(*attempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
@@ -65,25 +42,17 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 		a.route.AwaitLeader = prev.action == stream.NoLeader || prev.route.AwaitLeader && prev.Waiting()
 		a.cluster.Store(prev.cluster.Load())
 	}
+	a.advised, a.login = a, &login{notify: req.Notify, awaitLeader: a.route.AwaitLeader}
 	return a
 }
 
 // AllowHedge implements stream.Opener.
 func (c *Client) AllowHedge() bool { return c.hedges.Take(time.Now()) }
 
-// Cluster implements stream.Opener.
-func (c *Client) Cluster() stream.Cluster {
-	id := c.pool.Cluster()
-	if r := c.reading.Load(); r != nil && r.ID == id {
-		return *r
-	}
-	return stream.Cluster{ID: id}
-}
-
 // Report implements stream.Opener.
 func (c *Client) Report(a stream.Attempt, e event.Event) {
 	if a, ok := a.(*attempt); ok {
-		e.Endpoint, e.Method = c.endpointOf(a.conn()), a.req.Method
+		e.Endpoint, e.Method = endpointOf(a.conn()), a.req.Method
 	}
 	c.report(e)
 }
@@ -99,12 +68,10 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 	if err := a.checkCluster(); err != nil {
 		return nil, err
 	}
-	a.needsLeader = stream.RequiresLeader(ctx)
-	ctx, a.cancel = context.WithCancelCause(context.WithValue(ctx, attemptKey{}, a))
-	call := &balancer.Call{Context: ctx, Internal: a.internal}
+	ctx, a.cancel = context.WithCancelCause(ctx)
+	call := balancer.NewCall(ctx)
 	a.call.Store(call)
-	desc := &grpc.StreamDesc{StreamName: path.Base(a.req.Method), ClientStreams: true, ServerStreams: true}
-	s, err := a.c.conn.Load().NewStream(call, desc, a.req.Method, append(slices.Clip(compat.CallOptions(a.c.cli.Load())), a)...)
+	s, err := a.open(call, a.req.Method)
 	if err == nil {
 		err = a.checkCluster() // it may have changed during the wait for a connection
 	}
@@ -112,13 +79,12 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 		a.cancel(nil)
 		return nil, a.c.withoutSecrets(err)
 	}
-	a.c.tokens.suspect.Store(true) // until the first response
 	return &clusterStream{s, a, ctx}, nil
 }
 
 // checkCluster fails if the client has left the attempt's cluster.
 func (a *attempt) checkCluster() error {
-	if own, current := a.cluster.Load(), a.c.pool.Cluster(); own != 0 && current != 0 && own != current {
+	if own, current := a.cluster.Load(), a.c.pool.Cluster(); !admits(current, own) {
 		return errLeftCluster(own, current)
 	}
 	return nil
@@ -132,34 +98,28 @@ type clusterStream struct {
 }
 
 func (s *clusterStream) RecvMsg(m any) error {
-	a := s.a
 	if err := s.ClientStream.RecvMsg(m); err != nil {
 		if why := context.Cause(s.ctx); errors.Is(why, errclass.ErrClusterChanged) {
 			return why
 		}
-		return a.c.withoutSecrets(err)
+		return s.a.c.withoutSecrets(err)
 	}
-	if err := a.admit(clusterIn(m)); err != nil {
-		a.cancel(err)
+	if err := s.a.admit(headerOf(m).Cluster); err != nil {
+		s.a.cancel(err)
 		return err
-	}
-	if !a.worked.Load() {
-		a.worked.Store(true)
-		a.c.tokens.suspect.Store(false)
 	}
 	return nil
 }
 
-// admit checks the cluster ID of a response, which grpc-proxy may leave zero.
+// admit checks the cluster ID of a response. The first one ties the attempt to its cluster.
 func (a *attempt) admit(id uint64) error {
-	own, current := a.cluster.Load(), a.c.pool.Cluster()
+	current := a.c.pool.Cluster()
+	own := cmp.Or(a.cluster.Load(), current, id)
 	switch {
-	case own == 0 && (id == 0 || current == 0 || id == current):
-		a.cluster.Store(cmp.Or(id, current))
+	case admits(own, id):
+		a.cluster.CompareAndSwap(0, own)
 		return a.checkCluster()
-	case id == 0 || id == own:
-		return nil
-	case own != 0 && own != current:
+	case own != current:
 		return errLeftCluster(own, id)
 	default:
 		return errStrayMember
@@ -187,26 +147,14 @@ func (a *attempt) Failed(action stream.Action) {
 	a.action = action
 }
 
-// claimLogin reports whether the attempt's login is still to be made.
-func (a *attempt) claimLogin() bool { return !a.loggedIn.Swap(true) }
-
-func (a *attempt) login(name, password string) login {
-	return login{name: name, password: password, reuse: true, notify: a.req.Notify, maxBackoff: a.req.MaxBackoff, awaitLeader: a.route.AwaitLeader}
-}
-
-func (a *attempt) notify(err error) {
-	if a.req.Notify != nil {
-		a.req.Notify(err)
-	}
+func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
+	return a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
 }
 
 // Move implements balancer.Stream.
-func (a *attempt) Move(time.Duration) { a.notify(stream.ErrMove) }
-
-// NoLeader implements balancer.Stream.
-func (a *attempt) NoLeader() {
-	if a.needsLeader {
-		a.notify(rpctypes.ErrGRPCNoLeader)
+func (a *attempt) Move(time.Duration) {
+	if a.req.Notify != nil {
+		a.req.Notify(stream.ErrMove)
 	}
 }
 
@@ -215,8 +163,4 @@ func (a *attempt) ClusterChosen() {
 	if err := a.checkCluster(); err != nil {
 		a.cancel(err)
 	}
-}
-
-func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
-	return a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
 }

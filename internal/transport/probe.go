@@ -1,130 +1,84 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/encoding"
-	"google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/mem"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
-	"github.com/etcdx/etcdx/internal/stream"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 // tokenTimeout is how long a request with a token may take, on top of twice the
 // connection's handshake, before the token is suspected of holding it up.
 const tokenTimeout = time.Second
 
-// quickHandshake is the longest for which one more round trip does not matter.
-const quickHandshake = 100 * time.Millisecond
+var errNotRouted = errors.New("an interceptor kept the probe from its member")
+
+// A prober makes the requests of one probe or quorum read.
+type prober struct {
+	c     *Client
+	route balancer.Route
+	// forLease is set if a lease's deadline will rest on the result.
+	forLease bool
+
+	began time.Time
+	took  time.Duration  // until the first answer
+	conn  *balancer.Conn // that got the first request, or nil
+}
 
 // probe implements balancer.Config.Probe.
-func (c *Client) probe(ctx context.Context, conn *balancer.Conn, kind health.ProbeKind, sent func()) health.Result {
+func (c *Client) probe(ctx context.Context, conn *balancer.Conn, q balancer.Question) health.Result {
 	select {
 	case <-c.dialed:
 	case <-ctx.Done():
-		return health.Result{Outcome: health.NoAnswer}
+		return health.Result{}
 	}
-	p := &prober{c: c, conn: conn, route: balancer.Route{Only: conn, Anonymous: true}}
-	p.opts = []grpc.CallOption{grpc.ForceCodecV2(sendNotifier{encoding.GetCodecV2(proto.Name), sent})}
-	switch kind {
-	case health.Identify:
-		return p.identify(ctx)
-	case health.Echo:
+	c.takeBackToken()
+	p := &prober{c: c, route: balancer.Route{Only: conn, Anonymous: true, RequireLeader: q == balancer.ReadQuorum}, began: time.Now()}
+	switch q {
+	case balancer.Status:
+		return p.status(ctx)
+	case balancer.Echo:
 		err := p.send(ctx, p.route, healthpb.Health_Check_FullMethodName, new(healthpb.HealthCheckRequest), new(healthpb.HealthCheckResponse))
-		if errclass.Inspect(err).Expired {
-			return health.Result{Outcome: health.NoAnswer}
+		if p.conn == nil || errclass.Inspect(err).Expired {
+			return health.Result{}
 		}
-		return health.Result{Outcome: health.Answered}
+		return health.Result{Outcome: health.Answered} // a refusal is an answer too
 	default:
-		p.route.RequireLeader = kind == health.ReadQuorum
 		header, err := p.readQuorum(ctx)
-		if err == nil && c.tokens.value() != "" && c.tokens.suspect.Swap(false) {
-			// Behind a gateway, a restore brings no new connection to identify.
-			go (&prober{c: c, conn: conn}).checkToken(c.lifetime, c.tokens.load(), header)
-		}
 		return p.result(health.Quorum, header, err)
 	}
 }
 
-// A sendNotifier is the usual codec. gRPC marshals a request once it has a stream
-// for it, which is the only sign that a call is not waiting for a free one.
-type sendNotifier struct {
-	encoding.CodecV2
-	sent func()
-}
-
-func (n sendNotifier) Marshal(v any) (mem.BufferSlice, error) {
-	n.sent()
-	return n.CodecV2.Marshal(v)
-}
-
-// Name is empty so that the content type stays as on any other call.
-func (sendNotifier) Name() string { return "" }
-
-// A prober makes the requests of one probe.
-type prober struct {
-	c     *Client
-	conn  *balancer.Conn // nil if any member will do
-	route balancer.Route
-	opts  []grpc.CallOption
-}
-
-var errNotRouted = errors.New("an interceptor kept the probe from its member")
-
-func (p *prober) send(ctx context.Context, route balancer.Route, method string, req, reply any) error {
+func (p *prober) send(ctx context.Context, route balancer.Route, method string, req, reply any) (err error) {
+	c := p.c
+	if route.RequireLeader && !c.balanced {
+		ctx = clientv3.WithRequireLeader(ctx) // there is no picker to add it
+	}
 	call := balancer.NewInternalCall(ctx)
-	err := p.c.invoke(call, route, method, req, reply, slices.Clip(p.opts)...)
-	if p.conn != nil && call.Conn() != p.conn && (err == nil || refusedForAuth(err)) {
+	if p.forLease && c.auth != nil { // a plain clientv3 client would log in for each stream
+		err = c.invokeAsStream(call, route, method, req, reply)
+	} else {
+		err = c.invoke(call, route, method, req, reply, grpc.WaitForReady(true))
+	}
+	if p.conn == nil {
+		p.took, p.conn = time.Since(p.began), call.Conn()
+	}
+	if route.Only != nil && call.Conn() != route.Only && (err == nil || refusedForAuth(err)) {
 		return errNotRouted
 	}
 	return err
-}
-
-// readQuorum succeeds once the member has completed a quorum read and has touched
-// its backend. It needs no token: etcd checks permission after the quorum read, so
-// a refusal proves as much as a result. A refusal stops short of the backend and
-// has no header, so an empty transaction follows it.
-func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
-	began := time.Now()
-	var resp pb.RangeResponse
-	err := p.send(ctx, p.route, compat.MethodRange, errclass.ProbeRequest(), &resp)
-	header, oneRequest := resp.Header, err == nil
-	if refusedForAuth(err) {
-		if header, err = p.emptyTxn(ctx, p.route); errclass.Of(err) == errclass.Denied || refusedForAuth(err) {
-			err = nil // Config.Token is stale, or a gateway forbids transactions
-		}
-	}
-	if err == nil && p.conn != nil && header.GetRevision() > 0 && header.GetClusterId() == p.c.pool.Cluster() {
-		// A gateway may have sent the transaction to a member that lags.
-		direct := !p.conn.Gateway()
-		p.c.noteReading(stream.Cluster{
-			ID: header.ClusterId, Term: header.RaftTerm, Revision: header.Revision, ReadAt: began, Linearizable: oneRequest || direct,
-		})
-	}
-	return header, err
-}
-
-func (c *Client) noteReading(r stream.Cluster) {
-	if old := c.reading.Load(); old == nil || r.ReadAt.After(old.ReadAt) {
-		c.reading.CompareAndSwap(old, &r)
-	}
-}
-
-func refusedForAuth(err error) bool {
-	v := errclass.Inspect(err)
-	return (v.Class == errclass.Denied || v.Class == errclass.StaleToken) && v.ServerText() != ""
 }
 
 // emptyTxn gets a response header, with no permission and no quorum.
@@ -134,65 +88,65 @@ func (p *prober) emptyTxn(ctx context.Context, route balancer.Route) (*pb.Respon
 	return resp.Header, err
 }
 
-// identify finds out the member's cluster. It asks for the status first, because a
-// learner refuses all else, and etcd's standard alert counts those refusals.
-//
-// It also checks the client's token. A simple token names a raft index, and a member
-// waits until it has reached that. After a restore it would hold every call.
-func (p *prober) identify(ctx context.Context) health.Result {
-	t := p.c.tokens.load()
+// status finds out the member's cluster, and whether it leads. It asks for the status
+// first, because a learner refuses all else, and etcd's standard alert counts those refusals.
+func (p *prober) status(ctx context.Context) health.Result {
+	c, conn, t := p.c, p.route.Only, p.c.tokens.load()
+	if c.tokens.logins.Load() == 0 && c.cfg.Password != "" {
+		// The status would be refused, and the first login is waiting for the cluster's ID.
+		c.statusOwed.Store(true)
+		header, err := p.emptyTxn(ctx, p.route)
+		return p.result(health.Answered, header, err)
+	}
+
 	var resp pb.StatusResponse
 	hung, err := p.withToken(ctx, t, func(ctx context.Context, route balancer.Route) error {
 		return p.send(ctx, route, compat.MethodStatus, new(pb.StatusRequest), &resp)
 	})
-	header := resp.Header
-	if err == nil {
-		p.conn.Server.Store(&balancer.Server{Member: header.GetMemberId(), Version: resp.Version})
-		if resp.IsLearner {
-			return p.result(health.NotVoter, header, nil)
+	if err != nil {
+		if c.needsLogin(err) {
+			c.statusOwed.Store(true)
 		}
+		if hung {
+			p.replaceIfHanging(ctx, t)
+		}
+		header, err := p.emptyTxn(ctx, p.route)
+		return p.result(health.Answered, header, err)
 	}
-	if err == nil && t != nil && t.value != "" {
-		// Older servers give their status whatever the token.
-		if p.conn.Handshake() > quickHandshake {
-			p.c.tokens.suspect.Store(true) // for later, so as not to hold up writes
-		} else {
-			hung = p.tokenHangs(ctx, t)
-		}
+
+	member, isNew := resp.GetHeader().GetMemberId(), conn.Version() == ""
+	conn.SetVersion(resp.Version)
+	if resp.IsLearner {
+		return p.result(health.NotVoter, resp.Header, nil)
 	}
-	if hung {
-		// Only a member that is up to date can tell a token from its future.
-		var backoff stream.Backoff
-		for header, err = p.readQuorum(ctx); errclass.Of(err) == errclass.LeaderChange; {
-			if !stream.Sleep(ctx, backoff.Next(err, 0, maxResendBackoff)) {
-				break
-			}
-			header, err = p.readQuorum(ctx)
-		}
-		if err == nil {
-			p.checkToken(ctx, t, header)
-		}
-	} else if err != nil && ctx.Err() == nil {
-		header, err = p.emptyTxn(ctx, p.route)
+	// Older servers give their status whatever the token.
+	if isNew && t.isSet() && !atLeast(resp.Version, 3, 6, 0) && p.hangs(ctx, t) {
+		p.replaceIfHanging(ctx, t)
 	}
-	return p.result(health.Answered, header, err)
+	result := p.result(health.Answered, resp.Header, nil)
+	result.Leads = member != 0 && member == resp.Leader
+	return result
 }
 
-// checkToken replaces t if it hangs on a member that has just completed a quorum
-// read, with this header.
-func (p *prober) checkToken(ctx context.Context, t *token, header *pb.ResponseHeader) {
-	if t == nil || t.value == "" || t.cluster != 0 && t.cluster != cmp.Or(header.GetClusterId(), t.cluster) {
+// replaceIfHanging logs in again if t hangs on a member that is up to date. A simple token
+// names a raft index, and a member waits until it has reached that. After a restore it
+// would hold every call.
+func (p *prober) replaceIfHanging(ctx context.Context, t *token) {
+	var backoff retry.Backoff
+	header, err := p.readQuorum(ctx)
+	for errclass.Of(err) == errclass.LeaderChange && retry.Sleep(ctx, backoff.Next()) {
+		header, err = p.readQuorum(ctx)
+	}
+	// The password goes only to the cluster that has had it before.
+	if err != nil || !admits(t.cluster, header.GetClusterId()) || !p.hangs(ctx, t) {
 		return
 	}
-	if p.tokenHangs(ctx, t) {
-		login := &pb.AuthenticateRequest{Name: t.name, Password: t.password}
-		if p.send(ctx, balancer.Route{Only: p.conn}, compat.MethodAuthenticate, login, new(pb.AuthenticateResponse)) != nil {
-			p.c.tokens.void(t)
-		}
+	if _, _, err := p.c.authenticate(balancer.NewInternalCall(ctx), balancer.Route{Only: p.route.Only}, t.name, t.password); unlessAuthIsOff(err) != nil {
+		p.c.tokens.void(t)
 	}
 }
 
-func (p *prober) tokenHangs(ctx context.Context, t *token) bool {
+func (p *prober) hangs(ctx context.Context, t *token) bool {
 	hung, _ := p.withToken(ctx, t, func(ctx context.Context, route balancer.Route) error {
 		_, err := p.emptyTxn(ctx, route)
 		return err
@@ -202,40 +156,45 @@ func (p *prober) tokenHangs(ctx context.Context, t *token) bool {
 
 // withToken makes a request with the client's token, and cancels it if it hangs.
 func (p *prober) withToken(ctx context.Context, t *token, send func(context.Context, balancer.Route) error) (hung bool, err error) {
-	if t == nil || t.value == "" {
+	if !t.isSet() {
 		return false, send(ctx, p.route)
 	}
 	// A deadline would reach the server, which counts it as a failure.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	timer := time.AfterFunc(tokenTimeout+2*p.conn.Handshake(), cancel)
-	err = send(ctx, balancer.Route{Only: p.conn})
+	timer := time.AfterFunc(tokenTimeout+2*p.route.Only.Handshake(), cancel)
+	err = send(ctx, balancer.Route{Only: p.route.Only})
 	return !timer.Stop() && err != nil, err
 }
 
 // result reads the answer to a probe. success is the outcome if there is no error.
 func (p *prober) result(success health.Outcome, header *pb.ResponseHeader, err error) health.Result {
-	if errors.Is(err, errNotRouted) {
-		header = nil // it may be another member's
+	r := health.Result{Outcome: success, Sent: p.began, Took: p.took}
+	if err == nil {
+		r.Header = senderOf(header)
+		return r
 	}
-	r := health.Result{Cluster: header.GetClusterId(), Member: header.GetMemberId(), Err: errclass.Sentinel(err)}
-	switch v := errclass.Inspect(err); {
-	case err == nil:
-		r.Outcome = success
-	case errclass.Is(err, compat.ErrGRPCNotSupportedForLearner):
-		r.Outcome = health.NotVoter
-	case errclass.Is(err, rpctypes.ErrNoLeader):
-		r.Outcome = health.Leaderless
-	case v.Class == errclass.LeaderChange:
-		r.Outcome = health.NewLeader
-	case errclass.Is(err, rpctypes.ErrTimeout):
-		r.Outcome = health.TimedOut
-	case v.Expired || v.Class == errclass.Closed:
-		r.Outcome = health.NoAnswer
-	case v.Class.Transient() && v.Class != errclass.StaleToken:
-		r.Outcome = health.Failed
-	default:
-		r.Outcome = health.Unsupported
+	r.Outcome, r.Err = outcomeOf(err), errclass.Sentinel(err)
+	if r.Outcome == health.NoAnswer && p.conn == nil {
+		r.Outcome = health.Unsupported // an interceptor did not let it out
 	}
 	return r
+}
+
+// outcomeOf returns what the failure of a probe says about its member.
+func outcomeOf(err error) health.Outcome {
+	switch v := errclass.Inspect(err); {
+	case errclass.Is(err, compat.ErrGRPCNotSupportedForLearner):
+		return health.NotVoter
+	case errclass.Is(err, rpctypes.ErrNoLeader):
+		return health.Leaderless
+	case v.Class == errclass.LeaderChange:
+		return health.NewLeader
+	case v.Expired, v.Class == errclass.Closed, errclass.Is(err, rpctypes.ErrTimeout):
+		return health.NoAnswer
+	case v.Class.Transient() && v.Class != errclass.StaleToken, v.Code == codes.Internal:
+		return health.Failed
+	default:
+		return health.Unsupported
+	}
 }

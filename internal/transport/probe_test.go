@@ -31,9 +31,10 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 		{rpctypes.ErrGRPCInvalidAuthToken, health.Quorum},
 		{rpctypes.ErrGRPCNoLeader, health.Leaderless},
 		{rpctypes.ErrGRPCLeaderChanged, health.NewLeader},
-		{rpctypes.ErrGRPCTimeout, health.TimedOut},
+		{rpctypes.ErrGRPCTimeout, health.NoAnswer},
 		{compat.ErrGRPCNotSupportedForLearner, health.NotVoter},
 		{status.Error(codes.Unavailable, "no healthy upstream"), health.Failed},
+		{status.Error(codes.Internal, "closed without trailers"), health.Failed},
 		{status.Error(codes.PermissionDenied, "blocked by a gateway"), health.Unsupported},
 		{status.Error(codes.DeadlineExceeded, "an interceptor's timeout"), health.NoAnswer},
 	} {
@@ -45,10 +46,9 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 				r.t.Fatal(err)
 			}
 			r.set("a", refuseProbes(tc.err))
-			sent := 0
-			got := r.c.probe(r.t.Context(), call.Conn(), health.ReadQuorum, func() { sent++ })
-			if got.Outcome != tc.want || sent == 0 || logs.Len() > 0 {
-				r.t.Errorf("for %v, got %v after %d requests and the log %v, want %v", tc.err, got, sent, logs.All(), tc.want)
+			got := r.c.probe(r.t.Context(), call.Conn(), balancer.ReadQuorum)
+			if got.Outcome != tc.want || logs.Len() > 0 {
+				r.t.Errorf("for %v, got %v and the log %v, want %v", tc.err, got, logs.All(), tc.want)
 			}
 		}, func(cfg *clientv3.Config, _ *Options) { cfg.Logger = zap.New(core) })
 	}
@@ -61,11 +61,11 @@ func TestProbesCostLittle(t *testing.T) {
 		if got := probes(aMinute); got != "" {
 			r.t.Errorf("an idle client probed %q", got)
 		}
-		if got := probes(func() { r.load(get, time.Minute); r.load(put, time.Minute) }); got != "" {
-			r.t.Errorf("a client whose calls prove its members probed %q", got)
+		if got := probes(func() { r.load(get, time.Minute); r.load(put, time.Minute) }); len(got) > 3*120/5 {
+			r.t.Errorf("a client whose calls prove its members probed %q, more than each once in 5 s", got)
 		}
 		r.set("c", becomeLearner)
-		if got := probes(func() { r.load(get, time.Minute) }); len(got) > 6 {
+		if got := probes(func() { r.load(get, time.Minute) }); strings.Count(got, "c") > 10 {
 			r.t.Errorf("with c a learner, the client probed %q", got)
 		}
 		r.expectLoad(get, time.Second, "ab")

@@ -12,16 +12,19 @@ import (
 	"github.com/etcdx/etcdx/internal/health"
 )
 
-// report writes e to the log, and queues it for the observer.
+// report queues e for the log and the observer.
 func (c *Client) report(e event.Event) {
 	e.Err = c.sanitize(e.Err)
-	c.log(e)
-	if c.events != nil && e.Kind <= event.EventsDropped {
-		c.events.Push(e)
+	c.logged.Push(e)
+	if c.observed != nil && e.Kind <= event.EventsDropped {
+		c.observed.Push(e)
 	}
 }
 
 func (c *Client) log(e event.Event) {
+	if c.lifetime.Err() != nil {
+		return // the program may have closed the log too
+	}
 	lg, endpoint, method := c.Logger(), zap.String("endpoint", e.Endpoint), zap.String("method", e.Method)
 	switch e.Kind {
 	case event.MemberChanged:
@@ -38,6 +41,8 @@ func (c *Client) log(e event.Event) {
 		lg.Warn("etcdx: leases were lost", zap.Int("leases", len(e.Leases)), zap.Error(e.Err))
 	case event.ClusterChanged:
 		lg.Warn("etcdx: the cluster has changed", zap.Error(e.Err))
+	case event.EventsDropped:
+		lg.Warn("etcdx: the log fell behind", zap.Error(e.Err))
 	}
 }
 
@@ -63,9 +68,14 @@ func logMember(lg *zap.Logger, e event.Event) {
 
 // memberChanged implements balancer.Config.MemberChanged.
 func (c *Client) memberChanged(ep balancer.Endpoint, was health.State) {
-	name := c.nameOf(ep)
-	s := c.statusOf(name, ep)
-	c.report(event.Event{Kind: event.MemberChanged, Endpoint: displayName(name), State: s.State, Was: was, Err: s.Err})
+	if ep.Removed {
+		if c.cli.Load() == nil || c.Closing() {
+			return
+		}
+		was = health.Unknown // so that the log does not call it back
+	}
+	s := c.statusOf(ep.Name, ep)
+	c.report(event.Event{Kind: event.MemberChanged, Endpoint: displayName(ep.Name), State: s.State, Was: was, Err: s.Err})
 }
 
 // clusterChanged implements balancer.Config.ClusterChanged.
@@ -77,20 +87,12 @@ func errLeftCluster(from, to uint64) error {
 	return fmt.Errorf("%w: the endpoints now lead to cluster %x, and no longer to %x; list again", errclass.ErrClusterChanged, to, from)
 }
 
-// nameOf returns ep as the caller wrote it.
-func (c *Client) nameOf(ep balancer.Endpoint) string {
-	if names := c.endpoints(); len(names) == ep.Listed && ep.Index >= 0 {
-		return names[ep.Index]
-	}
-	return ep.Addr // it has been removed
-}
-
 // endpointOf returns the name of conn's endpoint. conn may be nil.
-func (c *Client) endpointOf(conn *balancer.Conn) string {
+func endpointOf(conn *balancer.Conn) string {
 	if conn == nil {
 		return ""
 	}
-	return displayName(c.nameOf(conn.Endpoint()))
+	return displayName(conn.Name())
 }
 
 // displayName returns an endpoint for a Member or an Event. Auto-sync takes

@@ -28,6 +28,7 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/forward"
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -52,6 +53,8 @@ type rig struct {
 	conns   []net.Conn
 	seen    []seenCall
 	events  []event.Event
+	// leader is the ID of the member that leads in this term, or zero.
+	leader, term uint64
 }
 
 // A member is how one endpoint behaves. It is guarded by rig.mu.
@@ -77,7 +80,7 @@ type seenCall struct {
 
 func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*clientv3.Config, *Options)) {
 	synctest.Test(t, func(t *testing.T) {
-		r := &rig{t: t, changed: make(chan struct{}), members: make(map[string]*member)}
+		r := &rig{t: t, term: 1, changed: make(chan struct{}), members: make(map[string]*member)}
 		r.used = make(chan struct{})
 		r.use = sync.OnceFunc(func() { close(r.used) })
 		cfg := clientv3.Config{Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(r.dial)}}
@@ -97,11 +100,14 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		if r.auth = cfg.Username != ""; r.auth {
 			r.use() // New logs in
 		}
-		explain := func(h errclass.Heading) error {
-			h.Subject = errclass.NoConnection
+		explain := func(h errclass.Heading, subject string) error {
+			h.Subject = subject
 			return errors.New(h.String())
 		}
-		r.c = New(cfg, opts, Errors{Dial: func(h errclass.Heading, _ []cause.Endpoint) error { return explain(h) }})
+		r.c = New(cfg, opts, Errors{
+			Dial:   func(h errclass.Heading, _ []cause.Endpoint) error { return explain(h, errclass.NoConnection) },
+			Quorum: func(h errclass.Heading, _ []Member) error { return explain(h, errclass.NoQuorum) },
+		})
 		var err error
 		if r.cli, err = r.c.Start(t.Context(), r.wrap); err != nil {
 			t.Fatal(err)
@@ -143,6 +149,12 @@ func (r *rig) set(names string, change func(*member)) {
 		close(r.changed)
 		r.changed = make(chan struct{})
 	})
+}
+
+// elect starts a new term, in which the named member leads.
+func (r *rig) elect(name string) {
+	r.set("", nil)
+	r.locked(func() { r.leader, r.term = uint64(name[0]), r.term+1 })
 }
 
 // await reports whether ok came to hold before done was closed.
@@ -261,7 +273,7 @@ func (r *rig) serve(name string, s grpc.ServerStream) error {
 	}
 	r.mu.Unlock()
 
-	stream.Sleep(ctx, now.delay)
+	retry.Sleep(ctx, now.delay)
 	if now.refuse != nil {
 		if err := now.refuse(call.method, call.probe); err != nil {
 			return err
@@ -288,8 +300,12 @@ func (r *rig) serve(name string, s grpc.ServerStream) error {
 			return rpctypes.ErrGRPCLeaderChanged
 		}
 	}
-	// Every response starts with a header.
-	err := s.SendMsg(&pb.PutResponse{Header: &pb.ResponseHeader{ClusterId: now.cluster, MemberId: id, Revision: 1}})
+	header, leader := &pb.ResponseHeader{ClusterId: now.cluster, MemberId: id, Revision: 1}, uint64(0)
+	r.locked(func() { header.RaftTerm, leader = r.term, r.leader })
+	if call.method == "Status" {
+		return s.SendMsg(&pb.StatusResponse{Header: header, Leader: leader})
+	}
+	err := s.SendMsg(&pb.PutResponse{Header: header}) // every response starts with a header
 	if call.method == "Watch" {
 		<-ctx.Done()
 	}
@@ -321,6 +337,11 @@ type op func(context.Context, clientv3.KV) (*pb.ResponseHeader, error)
 
 func get(ctx context.Context, kv clientv3.KV) (*pb.ResponseHeader, error) {
 	resp, err := kv.Get(ctx, "key")
+	return (*pb.RangeResponse)(resp).GetHeader(), err
+}
+
+func scan(ctx context.Context, kv clientv3.KV) (*pb.ResponseHeader, error) {
+	resp, err := kv.Get(ctx, "key", clientv3.WithPrefix())
 	return (*pb.RangeResponse)(resp).GetHeader(), err
 }
 

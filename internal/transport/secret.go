@@ -2,7 +2,6 @@ package transport
 
 import (
 	"errors"
-	"regexp"
 	"strconv"
 	"strings"
 
@@ -13,25 +12,18 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// A gateway may repeat a password or a token in its error. This file takes them
-// out. A password may also be an ordinary word, and to hide that in an ordinary
-// sentence would both spoil the sentence and give the password away.
+// A gateway may repeat a password or a token in its error. This file takes them out.
 
 const (
 	mask = "xxxxx"
 	// statusMessage comes before the other side's words in the text of a gRPC error.
 	statusMessage = " desc = "
-	// A secret of longSecret bytes does not occur by chance, and is hidden anywhere.
-	// A shorter one is hidden in the other side's words. One under shortSecret is
-	// hidden there only where it stands as a value.
-	shortSecret, longSecret = 6, 16
+	// A secret of longSecret bytes does not occur by chance, and is hidden anywhere. A
+	// shorter one may be an ordinary word, so it is hidden only in the other side's words.
+	longSecret = 16
 	// longestText bounds what a server or a gateway can put into an event, in bytes.
 	longestText = 1000
 )
-
-// anyToken matches etcd's simple tokens and JWTs. It finds those whose value is
-// not known: one that has been replaced, or a plain clientv3 client's.
-var anyToken = regexp.MustCompile(`\b[A-Za-z]{16}\.\d+\b|\beyJ[\w-]+\.[\w-]+\.[\w-]+`)
 
 func redact(endpoint string) string { return cause.Redact(endpoint, endpoint) }
 
@@ -54,7 +46,8 @@ func (c *Client) sanitize(err error) error {
 	if len(text) > longestText {
 		text = strings.ToValidUTF8(text[:longestText], "") + "..."
 	}
-	if text = cause.Escape(text); text == err.Error() {
+	text = cause.Escape(text)
+	if text == err.Error() {
 		return err
 	}
 	return &safeError{text, err}
@@ -81,12 +74,9 @@ func (c *Client) withoutSecrets(err error) error {
 		return nil
 	}
 	original := err.Error()
-	// etcd's own words hold no secret, and programs match them.
-	text := strings.TrimSuffix(original, errclass.Inspect(err).ServerText())
+	// Known words hold no secret, and programs match them.
+	text := strings.TrimSuffix(original, errclass.Inspect(err).KnownText())
 	known := original[len(text):]
-	if text == "" {
-		return err
-	}
 	for _, endpoint := range c.endpoints() {
 		text = cause.Redact(text, endpoint)
 	}
@@ -94,38 +84,30 @@ func (c *Client) withoutSecrets(err error) error {
 		if secret != "" {
 			quoted := strconv.Quote(secret)
 			text = hide(hide(text, secret), quoted[1:len(quoted)-1])
-			text = anyToken.ReplaceAllLiteralString(text, mask)
 		}
 	}
-	if text += known; text == original {
+	if text+known == original {
 		return err
 	}
-	return &maskedError{text, err}
+	return &maskedError{text + known, err}
 }
 
 func hide(text, secret string) string {
-	if len(secret) >= longSecret {
-		return strings.ReplaceAll(text, secret, mask)
-	}
-	ours, theirs, _ := strings.Cut(text, statusMessage)
+	ours, theirs, found := strings.Cut(text, statusMessage)
 	switch {
-	case !strings.Contains(theirs, secret):
-		return text
-	case len(secret) >= shortSecret:
-		theirs = strings.ReplaceAll(theirs, secret, mask)
+	case len(secret) >= longSecret:
+		return strings.ReplaceAll(text, secret, mask)
+	case found && !strings.HasPrefix(theirs, "etcdx: "):
+		return ours + statusMessage + strings.ReplaceAll(theirs, secret, mask)
 	default:
-		// A secret that is no valid UTF-8 does not compile, and cannot be sent either.
-		if value, err := regexp.Compile(`(["'=:]|(?i:password|token)\W{1,3})` + regexp.QuoteMeta(secret) + `(\W|$)`); err == nil {
-			theirs = value.ReplaceAllString(theirs, "${1}"+mask+"${2}")
-		}
+		return text
 	}
-	return ours + statusMessage + theirs
 }
 
 func (c *Client) secrets() []string {
 	secrets := []string{compat.Token(c.cfg), c.cfg.Password}
 	if t := c.tokens.current.Load(); t != nil {
-		secrets = append(secrets, t.value, t.password)
+		secrets = append(secrets, t.value, t.replaced, t.password)
 	}
 	if cli := c.cli.Load(); cli != nil && c.cfg.Endpoints == nil {
 		secrets = append(secrets, compat.ClientToken(cli), cli.Password) // a plain client's Config is not known

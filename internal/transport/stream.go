@@ -13,7 +13,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/balancer"
-	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/stream"
 )
@@ -35,50 +34,41 @@ var (
 // interceptStream puts a stream under member health. Working at this level
 // reaches clientv3's own watcher and lessor too.
 func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	a := findOption[*attempt](opts)
-	if a != nil {
-		switch cli := c.cli.Load(); {
-		case !a.claimLogin() || c.cfg.Password == "" || cli.Username == "":
-		case compat.InsideInterceptor(ctx):
-			c.tokens.yield() // clientv3 has logged in, and not through etcdx
-		default: // the caller has displaced clientv3's interceptor, which would log in
-			if err := c.login(ctx, a.login(cli.Username, cli.Password)); err != nil {
-				return nil, err
-			}
+	own := findOption[*ownStream](opts)
+	route := balancer.Route{Kind: kindOf(method, nil)}
+	if own != nil {
+		if err := ctx.Err(); err != nil {
+			return nil, status.FromContextError(err).Err()
 		}
-		a.token.Store(c.tokens.current.Load())
+		if err := own.ensureLogin(ctx); err != nil {
+			return nil, err
+		}
+		own.token.Store(c.tokens.current.Load())
+		route = own.route
 	}
+	route.HasToken = c.tokens.current.Load().isSet()
 	ctx, call := balancer.Claim(ctx) // and it stays claimed, for as long as the stream lives
-	movable := method == compat.MethodWatch || method == compat.MethodLeaseKeepAlive
-	var route balancer.Route
-	if movable {
-		route.Kind = balancer.NewStream
-	}
-	if a != nil {
-		route = a.route
-	}
-	call.Steer(route)
+	call.Steer(route, time.Now())
+	s := &observedStream{c: c, call: call, movable: route.Kind == balancer.Watch || route.Kind == balancer.KeepAlive}
 	if !c.monitored || cc != c.conn.Load() {
-		s, err := streamer(ctx, desc, cc, method, opts...)
-		if a == nil && !movable {
-			call.Release() // clientv3 may open it again
-		}
-		return s, err
+		defer s.release()
+		return streamer(ctx, desc, cc, method, opts...)
 	}
 
-	s := &observedStream{c: c, call: call, method: method, justLoggedIn: a == nil}
-	_, bounded := ctx.Deadline()
-	s.abandonable = !movable && !bounded
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
-	if err := s.open(desc, cc, streamer, opts); err != nil {
+	var err error
+	if s.ClientStream, err = streamer(s.ctx, desc, cc, method, opts...); err != nil {
 		return nil, s.ended(err)
 	}
-	if movable {
-		if s.advised = (foreignStream{s}); a != nil {
-			s.advised = a
-		}
-		s.attach()
+	switch {
+	case own != nil:
+		s.advised = own.advised
+	case route.Kind == balancer.Watch:
+		s.advised, s.justLoggedIn = foreignStream{s, cutWatchAfter}, true
+	case route.Kind == balancer.KeepAlive:
+		s.advised = foreignStream{s, 0}
 	}
+	s.attach()
 	return s, nil
 }
 
@@ -90,52 +80,47 @@ type observedStream struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	call   *balancer.Call
-	method string
+	// movable is set for one that can be opened again elsewhere. Any other, such as a
+	// snapshot, is watched as a call is.
+	movable bool
+	flight  balancer.Flight
 
-	flight balancer.Flight
 	// advised gets the advice for the connection attached, until detach is called.
 	advised  balancer.Stream
 	attached *balancer.Conn
 	detach   context.CancelFunc
-	// abandonable is set for one, such as a snapshot, that cannot move and has no
-	// deadline.
-	abandonable bool
-	// justLoggedIn is set until the first response, on a stream of clientv3's own.
+	// justLoggedIn is set until the first response, on a watch stream of clientv3's own.
 	justLoggedIn bool
 }
 
-func (s *observedStream) open(desc *grpc.StreamDesc, cc *grpc.ClientConn, streamer grpc.Streamer, opts []grpc.CallOption) (err error) {
-	s.c.pool.Begin(&s.flight, s.call, s)
-	defer s.c.pool.End(&s.flight)
-	s.ClientStream, err = streamer(s.ctx, desc, cc, s.method, opts...)
-	return err
-}
-
+// attach follows the stream to its connection. gRPC may open it again on another, if the
+// first was closing.
 func (s *observedStream) attach() {
+	conn := s.call.Conn()
+	if s.advised == nil || conn == nil || conn == s.attached {
+		return
+	}
 	if s.detach != nil {
 		s.detach()
 	}
-	if s.attached = s.call.Conn(); s.attached != nil {
-		var ctx context.Context
-		ctx, s.detach = context.WithCancel(s.ctx)
-		s.c.pool.Attach(ctx, s.attached, s.advised)
-	}
+	ctx, detach := context.WithCancel(s.ctx)
+	s.attached, s.detach = conn, detach
+	conn.Attach(ctx, s.advised)
 }
 
 func (s *observedStream) RecvMsg(m any) error {
-	if s.abandonable {
-		s.c.pool.Await(&s.flight, s.call, s)
-		defer s.c.pool.End(&s.flight)
+	if !s.movable {
+		s.flight.Await(s.call, s)
+		defer s.flight.End()
 	}
 	if err := s.ClientStream.RecvMsg(m); err != nil {
 		return s.ended(err)
 	}
-	s.call.Answered(clusterIn(m), false)
-	if s.advised != nil && s.call.Conn() != s.attached {
-		s.attach() // gRPC has opened it again, since the first connection was closing
-	}
+	s.call.Answered(headerOf(m), false)
+	s.attach()
 	if resp, ok := m.(*pb.WatchResponse); ok && s.justLoggedIn {
-		if s.justLoggedIn = false; s.c.tokenTooNew(resp) {
+		s.justLoggedIn = false
+		if s.c.tokenTooNew(resp) {
 			s.cancel(nil)
 			return errTokenTooNew
 		}
@@ -147,9 +132,9 @@ func (s *observedStream) RecvMsg(m any) error {
 // stream. A member can refuse a token that another has only just issued, which
 // would end a watch of clientv3's that was moved to save it.
 func (c *Client) tokenTooNew(first *pb.WatchResponse) bool {
-	if first.Canceled {
-		refusal := errors.New(first.CancelReason)
-		if errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && c.needsLogin(refusal) && c.freshRefusals.Add(1) <= maxFreshRefusals {
+	refusal := errors.New(first.CancelReason)
+	if first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && c.needsLogin(refusal) {
+		if refusals := c.freshRefusals.Add(1); refusals <= maxFreshRefusals {
 			return true
 		}
 	}
@@ -157,12 +142,12 @@ func (c *Client) tokenTooNew(first *pb.WatchResponse) bool {
 	return false
 }
 
-// Move implements balancer.Handler. A stream is not a read that can be repeated.
-func (s *observedStream) Move(*balancer.Conn) {}
+// Copy implements balancer.Owner. A stream is not a read that can be repeated.
+func (s *observedStream) Copy(*balancer.Conn) {}
 
-// Abandon implements balancer.Handler.
+// Abandon implements balancer.Owner.
 func (s *observedStream) Abandon() {
-	if s.abandonable {
+	if _, bounded := s.ctx.Deadline(); !bounded {
 		s.cancel(cut{errAbandoned})
 	}
 }
@@ -172,24 +157,31 @@ type cut struct{ error }
 
 func (s *observedStream) ended(err error) error {
 	s.cancel(nil)
-	if s.method != compat.MethodWatch && s.method != compat.MethodLeaseKeepAlive {
-		s.call.Release() // clientv3 may open it again
-	}
+	s.release()
 	if why, ok := errors.AsType[cut](context.Cause(s.ctx)); ok && !errors.Is(err, io.EOF) {
 		return why.error
 	}
 	return err
 }
 
+// release frees the record of a stream that clientv3 may open again under it.
+func (s *observedStream) release() {
+	if !s.movable {
+		s.call.Release()
+	}
+}
+
 // A foreignStream belongs to a watcher or lessor of clientv3's. Those cannot open
-// a second stream beside the first, so theirs is ended for them.
-type foreignStream struct{ s *observedStream }
+// a second stream beside the first, so theirs is ended for them, after patience.
+type foreignStream struct {
+	s        *observedStream
+	patience time.Duration
+}
 
 func (f foreignStream) Move(badFor time.Duration) {
-	if f.s.method != compat.MethodWatch || badFor >= cutWatchAfter {
+	if badFor >= f.patience {
 		f.s.cancel(cut{errMoved})
 	}
 }
 
-func (foreignStream) NoLeader()      {}
 func (foreignStream) ClusterChosen() {}

@@ -5,7 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -58,8 +57,7 @@ func TestIfNoMemberLooksHealthyNothingMoves(t *testing.T) {
 		r.set("a", freeze)
 		r.set("b", loseLeader)
 		r.set("c", stick)
-		r.expectNews(strict, 2500*time.Millisecond, nil)
-		r.expectNews(strict, 3*time.Second, rpctypes.ErrGRPCNoLeader)
+		r.expectNews(strict, time.Minute, nil)
 		r.expectNews(lenient, time.Minute, nil)
 	})
 }

@@ -4,25 +4,35 @@ import (
 	"context"
 	"sync/atomic"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/credentials"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
-	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 // voidToken is sent in place of a token that could hang a call. etcd refuses it at
 // once, whereas a call with no token would run as the client certificate's user.
 const voidToken = "etcdx-void-token"
 
-// A token is the result of one login. It is never modified.
+// A token is the result of one login as the client's own user. It is never modified.
 type token struct {
 	name, password string
 	value          string // empty if auth is off
+	replaced       string // the value before, which calls in flight may still carry
 	cluster        uint64 // that issued it, or zero
+	serial         uint32 // counts the logins
 	stale          bool   // it has been refused
+}
+
+func (t *token) isSet() bool { return t != nil && t.value != "" }
+
+func (t *token) needsRenewal() bool { return t == nil || t.stale }
+
+func (t *token) voided() *token {
+	void := *t
+	void.value, void.replaced, void.stale = voidToken, t.value, true
+	return &void
 }
 
 // A tokenStore holds the latest token, and adds it to each call. etcdx keeps it in
@@ -30,22 +40,22 @@ type token struct {
 type tokenStore struct {
 	pool    *balancer.Pool
 	current atomic.Pointer[token]
-	// suspect is set when a request has gone unanswered, which may be for its token.
-	// The next probe that finds a healthy member looks into that.
-	suspect atomic.Bool
+	logins  atomic.Uint32
+	// lent is set once a token has been returned to a caller that may be clientv3.
+	lent atomic.Bool
 	// turn is held during a login for a stream, so that one serves all.
 	turn chan struct{}
 }
 
 // GetRequestMetadata implements credentials.PerRPCCredentials.
 func (s *tokenStore) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
-	value := s.value()
+	t := s.load()
 	// Older servers refuse even a login that carries a stale token.
-	if info, _ := credentials.RequestInfoFromContext(ctx); value == "" ||
-		info.Method == compat.MethodAuthenticate || balancer.CallOf(ctx).Anonymous() {
+	info, _ := credentials.RequestInfoFromContext(ctx)
+	if !t.isSet() || info.Method == compat.MethodAuthenticate || balancer.CallOf(ctx).Anonymous() {
 		return nil, nil
 	}
-	return map[string]string{rpctypes.TokenFieldNameGRPC: value}, nil
+	return map[string]string{rpctypes.TokenFieldNameGRPC: t.value}, nil
 }
 
 // RequireTransportSecurity implements credentials.PerRPCCredentials.
@@ -55,53 +65,42 @@ func (s *tokenStore) RequireTransportSecurity() bool { return false }
 // client has left.
 func (s *tokenStore) load() *token {
 	t := s.current.Load()
-	if t != nil && t.cluster != 0 && s.pool.Cluster() != 0 && t.cluster != s.pool.Cluster() {
-		return &token{name: t.name, password: t.password, value: voidToken, stale: true}
+	if t != nil && !admits(s.pool.Cluster(), t.cluster) {
+		return t.voided()
 	}
 	return t
 }
 
-func (s *tokenStore) value() string {
-	if t := s.load(); t != nil {
-		return t.value
+func (s *tokenStore) keep(t token) {
+	if old := s.current.Load(); old != nil {
+		t.replaced = old.value
 	}
-	return ""
+	t.serial = s.logins.Add(1)
+	s.current.Store(&t)
 }
 
-// usable reports whether there is a token for this user that has not been refused.
+// usable reports whether there is a token for this user that has not been refused. That
+// auth was off is no such thing: it may be on by now, and then a request with no token
+// runs as the client certificate's user.
 func (s *tokenStore) usable(name, password string) bool {
 	t := s.load()
-	return t != nil && !t.stale && t.name == name && t.password == password
+	return t.isSet() && !t.stale && t.name == name && t.password == password
 }
 
-// expire has the next stream log in, unless there is a newer token than t.
-func (s *tokenStore) expire(t *token) {
-	if t != nil && !t.stale {
-		stale := *t
-		stale.stale = true
-		s.current.CompareAndSwap(t, &stale)
+// expire has the next stream log in, unless there is a newer token than t. It reports
+// whether that is news.
+func (s *tokenStore) expire(t *token) bool {
+	if t == nil || t.stale {
+		return false
 	}
+	stale := *t
+	stale.stale = true
+	return s.current.CompareAndSwap(t, &stale)
 }
 
 // void stops sending t, so that the next call is refused and logs in again.
 func (s *tokenStore) void(t *token) {
-	if now := s.current.Load(); now != nil && now.value == t.value {
-		s.current.CompareAndSwap(now, &token{name: t.name, password: t.password, value: voidToken, stale: true})
-	}
-}
-
-// yield stops sending a token, which would hide clientv3's. That has one of its own
-// if the program has replaced the Auth field with one that logs in elsewhere.
-func (s *tokenStore) yield() { s.current.Store(nil) }
-
-// keepToken takes the result of an Authenticate call, if it was the client's own
-// or was for the client's user.
-func (c *Client) keepToken(req, reply any, err error, own bool) {
-	login, _ := req.(*pb.AuthenticateRequest)
-	resp, _ := reply.(*pb.AuthenticateResponse)
-	if (own || login.GetName() == c.cfg.Username) && (err == nil || errclass.Is(err, rpctypes.ErrAuthNotEnabled)) {
-		c.tokens.current.Store(&token{
-			name: login.GetName(), password: login.GetPassword(), value: resp.GetToken(), cluster: resp.GetHeader().GetClusterId(),
-		})
+	if now := s.current.Load(); now != nil && now.serial == t.serial {
+		s.current.CompareAndSwap(now, now.voided())
 	}
 }

@@ -1,8 +1,8 @@
 package transport
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -13,17 +13,6 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/stream"
-)
-
-const (
-	// resendFor is how long a write that raft drops unread is sent again. A
-	// leadership transfer is given up after one election timeout.
-	resendFor = 3 * time.Second
-	// maxResendBackoff is the longest wait before a call is sent again.
-	maxResendBackoff = 500 * time.Millisecond
-	// defaultReadAttempts is clientv3's default for MaxUnaryRetries.
-	defaultReadAttempts = 100
 )
 
 // An ownCall is the option on a call of etcdx's own. A call that an interceptor
@@ -61,8 +50,8 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 		c.setConn(cc)
 		return c.firstLogin(ctx)
 	}
-	x := exchanges.Get().(*exchange)
-	x.request = request{c: c, method: method, req: req, reply: reply, cc: cc, invoker: invoker, opts: opts}
+	x := c.newExchange()
+	x.request = request{c: c, method: method, req: req, reply: reply, cc: cc, invoker: invoker, opts: opts, began: time.Now()}
 	x.ctx, x.call = balancer.Claim(ctx)
 	defer x.release()
 
@@ -71,103 +60,60 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 		x.route = own.route
 	} else {
 		x.route.Kind = kindOf(method, req)
+		c.checkRefreshed(x.call)
 	}
-	picks := x.call.Picks()
-	if x.call.AwaitsLogin && method != compat.MethodAuthenticate {
-		c.tokens.yield() // clientv3 has logged in, and not through etcdx
-	}
-	err := c.withoutSecrets(x.run()) // clientv3 logs it
-	if method == compat.MethodAuthenticate {
-		c.keepToken(req, reply, err, own != nil)
-	}
-	x.call.AwaitsLogin = err != nil && own == nil && errclass.Of(err) == errclass.StaleToken && compat.InsideInterceptor(ctx)
-	switch {
-	case err == nil:
+	token, picks := c.tokens.current.Load(), x.call.Picks()
+	x.route.HasToken = token.isSet() && !x.route.Anonymous
+
+	err := x.run()
+	if err == nil {
 		return nil
-	case own != nil && compat.InsideInterceptor(ctx):
+	}
+	err = c.withoutSecrets(err) // clientv3 logs it
+	if own != nil && compat.InsideInterceptor(ctx) {
 		own.err = err
 		return nil
-	default:
-		return forClientv3(ctx, method, req, err, !x.call.Blocked() || x.call.Picks() > picks)
 	}
-}
-
-// run makes the attempts that etcdx itself adds to one of clientv3's.
-func (x *exchange) run() error {
-	var r resender
-	for {
-		err := x.attempt()
-		if err == nil || !x.watched() || x.ctx.Err() != nil || !r.again(x, err) {
-			return err
-		}
-		x.reportRetry(x.call.Conn(), err)
-		if !stream.Sleep(x.ctx, r.backoff.Next(err, 0, maxResendBackoff)) {
-			return status.FromContextError(x.ctx.Err()).Err()
-		}
+	if token != nil && c.needsLogin(err) {
+		x.call.RefusedToken = token.serial
 	}
-}
-
-// A resender decides whether a call that has failed is sent again.
-type resender struct {
-	backoff  stream.Backoff
-	attempts uint
-	giveUp   time.Time
-}
-
-func (r *resender) again(x *exchange, err error) bool {
-	noLeader := errclass.Is(err, rpctypes.ErrNoLeader)
-	switch {
-	case noLeader && stream.RequiresLeader(x.ctx), x.abandoned:
-		return false
-	case x.route.Kind == balancer.Write && noLeader && x.call.AddedLeader():
-		x.call.Refused()
-		return true
-	case x.route.Kind == balancer.Write && errclass.ProposalDropped(err):
-		if r.giveUp.IsZero() {
-			r.giveUp = time.Now().Add(resendFor)
-		}
-		x.call.Refused()
-		return time.Now().Before(r.giveUp)
-	case x.route.Kind == balancer.Read && x.method == compat.MethodTxn:
-		// clientv3 repeats a Get, but takes every Txn for a write.
-		r.attempts++
-		return memberFailed(err) && r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
-	default:
-		return false
-	}
-}
-
-// memberFailed reports whether err is about the member, so that another one, or
-// the same one later, may answer.
-func memberFailed(err error) bool {
-	v := errclass.Inspect(err)
-	return (v.Class == errclass.Unavailable || v.Class == errclass.LeaderChange) && !v.Expired
+	sent := !x.call.Blocked() || x.call.Picks() > picks
+	maybeApplied := sent && !errclass.ReadOnly(method, req) && errclass.Inspect(err).MaybeApplied()
+	x.call.MaybeApplied = x.call.MaybeApplied || maybeApplied
+	return forClientv3(ctx, method, req, err, maybeApplied)
 }
 
 // forClientv3 returns the error that has clientv3 do the right thing next.
-func forClientv3(ctx context.Context, method string, req any, err error, sent bool) error {
-	switch {
-	case errclass.Is(err, compat.ErrGRPCNotSupportedForLearner):
+func forClientv3(ctx context.Context, method string, req any, err error, maybeApplied bool) error {
+	if errclass.Is(err, compat.ErrGRPCNotSupportedForLearner) {
 		// clientv3 tries another member only on this code, and older servers send another.
 		return compat.ErrGRPCNotSupportedForLearner
-	case !sent || mayRepeat(method, req) || !compat.Resends(method, status.Code(err)) || !errclass.Inspect(err).MaybeApplied():
+	}
+	pointless := errclass.Of(err) == errclass.Closed || errors.Is(err, balancer.ErrNoQuorum)
+	harmful := maybeApplied && !mayRepeat(method, req) && compat.Resends(method, status.Code(err))
+	if !pointless && !harmful {
 		return err
 	}
-	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+	if pastDeadline(ctx) {
 		<-ctx.Done() // the server noticed before the context's timer did
 	}
 	switch {
 	case ctx.Err() != nil || !compat.InsideInterceptor(ctx):
 		return err
 	case status.Code(err) == codes.Unavailable:
-		return &unansweredError{rpctypes.Error(err)}
+		return &finalError{rpctypes.Error(err)}
 	default:
-		return &unansweredError{err}
+		return &finalError{err}
 	}
 }
 
-// unansweredError hides a status from clientv3, so that it does not resend a
-// write that may have been applied. It must not unwrap; Finish opens it.
-type unansweredError struct{ err error }
+// finalError hides a status from clientv3, so that it does not send the call again.
+// It must not unwrap; Finish opens it.
+type finalError struct{ err error }
 
-func (e *unansweredError) Error() string { return e.err.Error() }
+func (e *finalError) Error() string { return e.err.Error() }
+
+func pastDeadline(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
+}

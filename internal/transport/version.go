@@ -1,60 +1,80 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
+	"time"
 
+	"github.com/coreos/go-semver/semver"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
-	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// checkVersions does the work of Config.RejectOldCluster. Like clientv3 it
-// needs an answer from every endpoint; unlike it, it names those that gave none.
+// versionGrace is how long the other endpoints have to give their version, once one has.
+const versionGrace = time.Second
+
+// checkVersions does the work of Config.RejectOldCluster. clientv3 needs an answer from
+// every endpoint. Here those that answer decide.
 func (c *Client) checkVersions(cli *clientv3.Client) error {
-	ctx, stop := context.WithCancelCause(cli.Ctx())
-	defer stop(nil)
+	ctx, cancel := context.WithCancel(cli.Ctx())
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
 	if c.cfg.DialTimeout > 0 {
-		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, c.cfg.DialTimeout)
 		defer cancel()
 	}
 
-	maintenance := clientv3.NewMaintenance(cli)
-	down := make([][]balancer.Endpoint, len(c.cfg.Endpoints))
-	errs := make([]error, len(c.cfg.Endpoints))
-	var wg sync.WaitGroup
-	for i, endpoint := range c.cfg.Endpoints {
+	type version struct {
+		text string
+		err  error
+	}
+	maintenance, versions := clientv3.NewMaintenance(cli), make(chan version, len(c.cfg.Endpoints))
+	for _, endpoint := range c.cfg.Endpoints {
 		wg.Go(func() {
-			call := balancer.NewInternalCall(ctx)
-			resp, err := maintenance.Status(call, endpoint)
-			if err == nil {
-				err = compat.CheckVersion(resp.Version)
+			resp, err := maintenance.Status(balancer.NewInternalCall(ctx), endpoint)
+			if err != nil {
+				versions <- version{err: err}
+				return
 			}
-			if errs[i] = err; errors.Is(err, context.DeadlineExceeded) && ctx.Err() != nil {
-				down[i] = call.BlockedBy()
-			} else if err != nil {
-				stop(err)
-			}
+			versions <- version{text: resp.Version}
 		})
 	}
-	wg.Wait()
 
-	var names []string
-	for i, eps := range down {
-		if len(eps) > 0 {
-			names = append(names, c.cfg.Endpoints[i])
+	var failure error
+	var grace <-chan time.Time
+	for range c.cfg.Endpoints {
+		select {
+		case <-grace:
+			return nil
+		case v := <-versions:
+			if v.err != nil {
+				failure = cmp.Or(failure, v.err)
+				continue
+			}
+			if err := compat.CheckVersion(v.text); err != nil {
+				return err
+			}
+			if grace == nil {
+				grace = time.After(versionGrace)
+			}
 		}
 	}
-	if len(names) > 0 {
-		return c.errors.Dial(errclass.Heading{Stopped: context.DeadlineExceeded}, c.causes(names, slices.Concat(down...)))
+	if grace != nil {
+		return nil
 	}
-	if errors.Join(errs...) != nil {
-		return context.Cause(ctx)
+	if errors.Is(failure, context.DeadlineExceeded) {
+		return cmp.Or(c.DialCauses(context.DeadlineExceeded), failure)
 	}
-	return nil
+	return failure
+}
+
+// atLeast reports whether a server's version is known, and is this one or a later one.
+func atLeast(server string, major, minor, patch int64) bool {
+	v, err := semver.NewVersion(server)
+	return err == nil && !v.LessThan(semver.Version{Major: major, Minor: minor, Patch: patch})
 }

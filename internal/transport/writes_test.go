@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -14,7 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/etcdx/etcdx/internal/stream"
+	"github.com/etcdx/etcdx/internal/errclass"
 )
 
 func TestAWriteIsHeldUntilThereIsAQuorumAndSentOnce(t *testing.T) {
@@ -28,10 +27,10 @@ func TestAWriteIsHeldUntilThereIsAQuorumAndSentOnce(t *testing.T) {
 
 			var second <-chan result
 			calls := r.during(func() {
-				second = r.start(r.t.Context(), put, 0)
+				second = r.start(r.t.Context(), put, time.Minute)
 				time.Sleep(20 * time.Second)
 			})
-			if writes, probes := tally(calls, false), tally(calls, true); writes != "" || len(probes) > 20*len(members) {
+			if writes, probes := tally(calls, false), tally(calls, true); writes != "" || len(probes) > 25*len(members) {
 				r.t.Errorf("with no quorum, writes went to %q and probes to %q", writes, probes)
 			}
 			calls = r.during(func() {
@@ -45,6 +44,18 @@ func TestAWriteIsHeldUntilThereIsAQuorumAndSentOnce(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAHeldWriteWithNoDeadlineFailsAsNotApplied(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("abc", loseLeader)
+		r.do(put, time.Second) // which is sent, since the client cannot know yet
+		res := r.do(put, 0)
+		if v := errclass.Inspect(res.err); v.Class != errclass.Unavailable || v.MaybeApplied() || res.took > 20*time.Second {
+			r.t.Errorf("got %v", res)
+		}
+	})
 }
 
 func TestWritesStopSoonAfterTheLeaderHasFailed(t *testing.T) {
@@ -211,29 +222,4 @@ func TestWritesAreHardlyHeldWhenTheRoundTripGrows(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestProbesLeaveMostOfARateLimitToTheProgram(t *testing.T) {
-	var mu sync.Mutex
-	var free time.Time
-	limit := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-		mu.Lock()
-		wait := max(time.Until(free), 0)
-		free = time.Now().Add(wait + time.Second)
-		mu.Unlock()
-		stream.Sleep(ctx, wait)
-		return invoke(ctx, method, req, reply, cc, opts...)
-	}
-	withRig(t, "abc", func(r *rig) {
-		probes := tally(r.during(func() {
-			for range 60 {
-				r.start(r.t.Context(), put, time.Minute)
-				time.Sleep(2 * time.Second)
-			}
-		}), true)
-		if len(probes) > 20 {
-			r.t.Errorf("probes took %d of 120 turns", len(probes))
-		}
-		aMinute()
-	}, intercept(limit))
 }

@@ -54,8 +54,8 @@ func TestAQuorumReadTakesItsHeaderFromARequestThatProvesAQuorum(t *testing.T) {
 func TestAQuorumReadReplacesAStaleToken(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.c.tokens.current.Store(&token{name: "user", password: "secret", value: "expired"})
-		if reading, err := r.c.QuorumRead(r.t.Context()); err != nil || reading.ID != 1 || r.c.tokens.value() != "1" {
-			r.t.Errorf("got %v, %v, with the token %q", reading, err, r.c.tokens.value())
+		if reading, err := r.c.QuorumRead(r.t.Context()); err != nil || reading.ID != 1 || r.c.tokens.load().value != "1" {
+			r.t.Errorf("got %v, %v, with the token %q", reading, err, r.c.tokens.load().value)
 		}
 	}, withLogin)
 }

@@ -1,0 +1,168 @@
+package balancer
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	gbalancer "google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+const (
+	// A call that might succeed if it were sent is held for at most maxHold, and for
+	// at most a quarter of its deadline.
+	maxHold       = 3 * time.Second
+	deadlineShare = 4
+	// maxQuorumWait is how long a write with no deadline waits for a quorum. It covers
+	// an election at k3s's timing.
+	maxQuorumWait = 15 * time.Second
+	// A call that is held tries again at least every maxRepick. All held calls do so
+	// together, so the times are rounded to minRepick.
+	minRepick, maxRepick = 10 * time.Millisecond, 500 * time.Millisecond
+	// callingFor is how long after its last call a client counts as making calls.
+	callingFor = time.Second
+)
+
+// ErrNoQuorum ends a write that has no deadline, and was never sent.
+var ErrNoQuorum = status.Error(codes.Unavailable, errclass.NoQuorum)
+
+// A pick is the choice of a connection for one attempt.
+type pick struct {
+	*picker
+	ctx  context.Context
+	call *Call
+	now  time.Time
+}
+
+// noteCall wakes the reviewer if the client has been idle.
+func (g *group) noteCall(now time.Time) {
+	idle := now.Sub(g.called.load())
+	if idle > minRepick {
+		g.called.store(now)
+	}
+	if idle >= callingFor {
+		g.notify()
+	}
+}
+
+// choose returns the connection, or the error with which gRPC holds or ends the call.
+func (k *pick) choose() (choice, error) {
+	route := &k.call.route
+	switch {
+	case k.err != nil:
+		k.repickBy(k.now.Add(maxRepick))
+		return choice{}, k.err
+	case k.g.interval == 0:
+		return k.route(), nil
+	case k.pending:
+		return k.chooseUnidentified()
+	case route.AwaitLeader && k.best[0].Rank > health.Doubted && k.with(health.NoElected) >= 0:
+		return k.holdUntil(k.now.Add(maxRepick))
+	case !traitsOf[route.Kind].needsQuorum:
+		return k.route(), nil
+	case k.best[0].Rank <= health.Degraded:
+		return k.chooseProved()
+	default:
+		return k.chooseInTrouble()
+	}
+}
+
+// chooseUnidentified is for when no connection is known to lead to the client's cluster.
+func (k *pick) chooseUnidentified() (choice, error) {
+	route, limit := &k.call.route, k.limit()
+	// A response shows its cluster as soon as a probe could, and a read can be repeated.
+	canCheckLater := k.cluster != 0 && !route.HasToken && !traitsOf[route.Kind].needsQuorum
+	if k.now.Before(limit) && !canCheckLater {
+		return k.holdUntil(limit)
+	}
+	if k.cluster == 0 && !k.g.hurried.Load() {
+		k.g.hurried.Store(true)
+		k.g.notify()
+	}
+	// A stray would acknowledge a write, and would learn the password from a login.
+	if route.Kind == Login || traitsOf[route.Kind].needsQuorum && k.endpoints > 1 {
+		return k.holdForQuorum()
+	}
+	return k.route(), nil
+}
+
+// chooseProved is for a write when there is no sign of trouble. After a pause, it waits
+// for a probe if that costs next to nothing.
+func (k *pick) chooseProved() (choice, error) {
+	c := k.route()
+	if k.g.fresh(c.Conn, k.now) || !c.Quick || k.endpoints == 1 {
+		return c, nil
+	}
+	k.g.wantProof.Store(true)
+	k.g.notify()
+	for _, other := range k.near {
+		if k.g.fresh(other.Conn, k.now) {
+			return other, nil
+		}
+	}
+	if limit := k.limit(); k.now.Before(limit) {
+		return k.holdUntil(limit)
+	}
+	return c, nil
+}
+
+// chooseInTrouble is for a write when no member is known to have a quorum. A follower
+// would forward it to a failed leader, and the caller would never learn its outcome.
+func (k *pick) chooseInTrouble() (choice, error) {
+	unprobed, leaderless, limit := k.with(health.Unprobed), k.with(health.NoElected), k.limit()
+	switch {
+	case unprobed >= 0:
+		return k.all[unprobed], nil
+	case leaderless >= 0 && (k.call.route.RequireLeader || stream.RequiresLeader(k.ctx)) && k.best[0].Rank > health.Doubted:
+		return k.all[leaderless], nil // which refuses it at once
+	case leaderless >= 0, k.with(health.Stuck) >= 0:
+		return k.holdForQuorum()
+	case k.with(health.Checking) >= 0 && k.now.Before(limit):
+		return k.holdUntil(limit)
+	default:
+		return k.route(), nil // the link may just be slow
+	}
+}
+
+// with returns the index of a connection that has this prospect, or -1.
+func (k *pick) with(prospect health.Prospect) int {
+	return slices.IndexFunc(k.all, func(c choice) bool { return c.Prospect == prospect })
+}
+
+// limit returns until when the call may be held although it might succeed.
+func (k *pick) limit() time.Time {
+	began, limit := k.call.began.load(), maxHold
+	if deadline, ok := k.ctx.Deadline(); ok {
+		limit = min(limit, deadline.Sub(began)/deadlineShare)
+	}
+	return began.Add(limit)
+}
+
+func (k *pick) holdForQuorum() (choice, error) {
+	_, bounded := k.ctx.Deadline()
+	if !bounded && k.now.Sub(k.call.began.load()) >= maxQuorumWait {
+		return choice{}, ErrNoQuorum
+	}
+	return k.holdUntil(k.now.Add(maxRepick))
+}
+
+func (k *pick) holdUntil(t time.Time) (choice, error) {
+	k.repickBy(t)
+	return choice{}, gbalancer.ErrNoSubConnAvailable
+}
+
+func (k *pick) repickBy(t time.Time) {
+	if k.g.interval == 0 {
+		return
+	}
+	wait := min(max(t.Sub(k.now), minRepick), maxRepick)
+	if k.g.repickAt.lower(k.now.Add(wait)) {
+		k.g.notify()
+	}
+}

@@ -1,0 +1,91 @@
+package balancer
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// Kind says what a call needs from its member.
+type Kind uint8
+
+// The kinds.
+const (
+	// Plain takes turns among the members, and stays where it went.
+	Plain Kind = iota
+	// Read is a linearizable read that costs the server little, such as of one key. It
+	// takes turns among the near members, and is copied from one that is behind.
+	Read
+	// LocalRead is a Read that takes no quorum, so only the link counts.
+	LocalRead
+	// Scan is a read that may be costly. Scans are spread, to spare the leader.
+	Scan
+	// Login is spread too. Its bcrypt goes on when it is canceled, so it is slow to be copied.
+	Login
+	// Write goes to the leader if that is near, and is held while no member has a quorum.
+	Write
+	// Grant is a Write that may be copied, since a lease that nobody uses just expires.
+	Grant
+	// MoveLeader goes to the leader, at any distance.
+	MoveLeader
+	// Watch goes to a member at random, since it will stay there for long.
+	Watch
+	// KeepAlive is a stream that goes to the leader if that is near.
+	KeepAlive
+
+	kinds
+)
+
+type preference uint8
+
+const (
+	anyMember preference = iota
+	nearMember
+	nearByLink
+	nearLeader
+	anyLeader
+)
+
+type traits struct {
+	prefers preference
+	// needsQuorum is set for a call that waits while no member has one.
+	needsQuorum bool
+	// copied is set for a call that may be sent again once its member has been behind
+	// for patience.
+	copied   bool
+	patience time.Duration
+	// maxUsual bounds how far slow calls of the kind can put off failover.
+	maxUsual time.Duration
+}
+
+var traitsOf = [kinds]traits{
+	Plain:      {},
+	Read:       {prefers: nearMember, copied: true, maxUsual: 500 * time.Millisecond},
+	LocalRead:  {prefers: nearByLink, copied: true, maxUsual: 500 * time.Millisecond},
+	Scan:       {copied: true, patience: moveGrace, maxUsual: 5 * time.Second},
+	Login:      {needsQuorum: true, copied: true, patience: time.Second},
+	Write:      {prefers: nearLeader, needsQuorum: true, maxUsual: 500 * time.Millisecond},
+	Grant:      {prefers: nearLeader, needsQuorum: true, copied: true, maxUsual: 500 * time.Millisecond},
+	MoveLeader: {prefers: anyLeader},
+	Watch:      {},
+	KeepAlive:  {prefers: nearLeader},
+}
+
+// Copied reports whether a call of this kind may be sent to a second member.
+func (k Kind) Copied() bool { return traitsOf[k].copied }
+
+// usualResolution is coarse, so that quick calls write nothing that others share.
+const usualResolution = 10 * time.Millisecond
+
+// usualTime is how long the calls of one kind take: the lower of the last two. A call
+// is late only when it takes much longer, so steady slowness sets off no probes.
+type usualTime struct{ last, before atomic.Int64 }
+
+func (u *usualTime) add(took time.Duration) {
+	next, last := int64(took.Truncate(usualResolution)), u.last.Load()
+	if next != last || last != u.before.Load() {
+		u.before.Store(last)
+		u.last.Store(next)
+	}
+}
+
+func (u *usualTime) get() time.Duration { return time.Duration(min(u.last.Load(), u.before.Load())) }
