@@ -81,7 +81,7 @@ func (f *feed) Ended(err error) (mended bool) {
 
 	// Fragments are not asked for from the start, because the server's time to cut
 	// them grows with the square of the number of events.
-	if err == nil || errclass.Inspect(err).Code != codes.ResourceExhausted || stream.ActionFor(err, false).Retries() {
+	if v := errclass.Inspect(err); v.Code != codes.ResourceExhausted || v.Class != errclass.Invalid {
 		return false
 	}
 	g.set.fragment = true

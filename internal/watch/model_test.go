@@ -6,7 +6,6 @@ import (
 	"slices"
 	"testing"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -100,10 +99,8 @@ func newModelRun(t *testing.T, seed uint64) *modelRun {
 
 // open opens a stream beside the others, to a member that is so far behind.
 func (r *modelRun) open(old bool, behind int64) *modelStream {
-	s := &modelStream{session: r.set.open(false), modelServer: &modelServer{
-		modelStore: r.store, rng: r.rng, old: old, revision: max(r.store.committed-behind, 1),
-		held: make(map[int64][]*pb.WatchResponse), announced: make(map[int64]bool),
-	}}
+	s := &modelStream{session: r.set.open(false), modelServer: newModelServer(r.store, member{old: old}, r.rng)}
+	s.revision = max(r.store.committed-behind, 1)
 	if !old {
 		s.session.trustProgress()
 	}

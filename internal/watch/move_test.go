@@ -59,8 +59,8 @@ func TestTheOldStreamStaysIfItsReplacementFails(t *testing.T) {
 					s.expect(ch, s.put("key"))
 				}
 				s.expect(s.Watch(clientv3.WithRequireLeader(s.t.Context()), "new"))
-				if n := s.dialed(); n < 2 || to.dialErr == nil && n > 12 || s.stream(0).ctx.Err() != nil {
-					s.t.Errorf("%d streams were dialed, and the first has ended with %v", n, s.stream(0).ctx.Err())
+				if n := s.dialed(); n < 2 || to.dialErr == nil && n > 12 || s.stream(0).Err() != nil {
+					s.t.Errorf("%d streams were dialed, and the first has ended with %v", n, s.stream(0).Err())
 				}
 				s.expectReports()
 			})
@@ -223,27 +223,9 @@ func TestMovesThatDoNotHelpBecomeRare(t *testing.T) {
 	})
 }
 
-// A wrappingOpener changes the attempts of another.
-type wrappingOpener struct {
-	stream.Opener
-	wrap func(stream.Attempt) stream.Attempt
-}
-
-func (o wrappingOpener) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	return o.wrap(o.Opener.NewAttempt(prev, req))
-}
-
-func (s *script) wrapAttempts(wrap func(stream.Attempt) stream.Attempt) {
-	s.Watcher.(*watcher).cfg.Opener = wrappingOpener{s.opener, wrap}
-}
-
-type receivingAttempt struct{ stream.Attempt }
-
-func (receivingAttempt) Receiving() bool { return true }
-
 func TestAStreamWhoseConnectionCarriesDataIsNotBehind(t *testing.T) {
 	play(t, func(s *script) {
-		s.wrapAttempts(func(a stream.Attempt) stream.Attempt { return receivingAttempt{a} })
+		s.opener.Receiving = true
 		s.readQuorum(true)
 		s.watch("key")
 		s.change(func() { s.streams[0].frozen = true })

@@ -25,13 +25,13 @@ func (s *script) expectRolledBack(ch clientv3.WatchChan) {
 
 func (s *script) restore(revision, compacted int64) {
 	s.reset()
-	s.change(func() { s.history, s.revision, s.compacted = nil, revision, compacted })
+	s.change(func() { s.history, s.committed, s.compacted = nil, revision, compacted })
 }
 
 func TestARollbackEndsTheWatchesThatWerePastIt(t *testing.T) {
 	play(t, func(s *script) {
 		s.readQuorum(true)
-		s.change(func() { s.revision = 100 })
+		s.change(func() { s.committed = 100 })
 		busy, listed, future := s.watch("key"), s.watch("quiet", clientv3.WithRev(101)), s.watch("quiet", clientv3.WithRev(200))
 		s.expect(busy, s.put("key"))
 		s.restore(50, 0)
@@ -64,7 +64,7 @@ func TestOnlyTwoLinearizableReadsInARowProveARollback(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			play(t, func(s *script) {
-				s.revision = 100
+				s.committed = 100
 				began := time.Now()
 				ch := s.watch("key")
 				for n := range 10 {
@@ -110,7 +110,7 @@ func TestOnlyAWatchThatNeverBeganGoesOnInAnotherCluster(t *testing.T) {
 	play(t, func(s *script) {
 		running := s.watch("key")
 		s.change(func() { s.streams[0].frozen = true })
-		time.AfterFunc(time.Second, func() { s.stream(0).stop(errclass.ErrClusterChanged) })
+		time.AfterFunc(time.Second, func() { s.stream(0).Break(errclass.ErrClusterChanged) })
 		waiting := s.watch("key")
 		if err := s.expectEnd(running); !errors.Is(err, errclass.ErrClusterChanged) {
 			s.t.Errorf("got %v, want ErrClusterChanged", err)

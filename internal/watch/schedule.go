@@ -124,7 +124,7 @@ func (g *group) tick(now time.Time) {
 		c.lagLimit = lagTicks
 	}
 	if primary != nil && primary.session.progress.allCaughtUp {
-		g.oversized = 0
+		g.oversized, g.set.fragment = 0, false
 	}
 	g.handOver()
 }

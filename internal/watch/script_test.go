@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
@@ -29,7 +30,7 @@ type script struct {
 func play(t *testing.T, f func(*script)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		s := &script{t: t, fakeCluster: &fakeCluster{revision: 1, roundTrip: 20 * time.Millisecond}}
+		s := &script{t: t, fakeCluster: &fakeCluster{modelStore: modelStore{committed: 1}, lead: 10, roundTrip: 20 * time.Millisecond}}
 		s.opener = &streamtest.Opener{Dial: s.dial, Call: s.call}
 		var closed context.Context
 		closed, s.closeClient = context.WithCancel(context.Background())
@@ -71,8 +72,8 @@ func (s *script) watchMany(n int, key string) []clientv3.WatchChan {
 
 func (s *script) put(key string) (revision int64) {
 	s.change(func() {
-		s.revision++
-		revision = s.revision
+		s.committed++
+		revision = s.committed
 		s.history = append(s.history, &mvccpb.Event{Kv: &mvccpb.KeyValue{Key: []byte(key), ModRevision: revision}})
 	})
 	return revision
@@ -88,9 +89,9 @@ func (s *script) compactPast() {
 // readQuorum makes a quorum read every three seconds, as a client does.
 func (s *script) readQuorum(linearizable bool) {
 	go func() {
-		for ok := true; ok; ok = stream.Sleep(s.t.Context(), 3*time.Second) {
+		for ok := true; ok; ok = retry.Sleep(s.t.Context(), 3*time.Second) {
 			s.do(func() {
-				s.opener.SetCluster(stream.Cluster{ID: 1, Revision: s.revision, ReadAt: time.Now(), Linearizable: linearizable})
+				s.opener.SetCluster(stream.Cluster{ID: 1, Revision: s.committed, ReadAt: time.Now(), Linearizable: linearizable})
 			})
 		}
 	}()
@@ -106,13 +107,13 @@ func (s *script) stream(n int) (found *fakeStream) {
 func (s *script) reset() {
 	s.change(func() {
 		for _, open := range s.streams {
-			open.stop(errReset)
+			open.Break(errReset)
 		}
 	})
 }
 
 func (s *script) notify(n int, err error) {
-	s.stream(n).attempt.Notify(err)
+	s.stream(n).Attempt.Notify(err)
 	synctest.Wait()
 }
 
@@ -127,7 +128,7 @@ func (s *script) expectOpen(want ...int) {
 	var open []int
 	s.do(func() {
 		for i, candidate := range s.streams {
-			if candidate.ctx.Err() == nil {
+			if candidate.Err() == nil {
 				open = append(open, i)
 			}
 		}
@@ -139,11 +140,7 @@ func (s *script) expectOpen(want ...int) {
 
 func (s *script) expectReports(want ...event.Kind) {
 	s.t.Helper()
-	var got []event.Kind
-	for _, e := range s.opener.Events() {
-		got = append(got, e.Kind)
-	}
-	if !slices.Equal(got, want) {
+	if got := s.opener.Kinds(); !slices.Equal(got, want) {
 		s.t.Errorf("reported %v, want %v", got, want)
 	}
 }

@@ -107,7 +107,8 @@ type set struct {
 	clusterID uint64
 	// unplaced is set when a watch is left with no session to serve it.
 	unplaced bool
-	// fragment has every watch ask for fragments.
+	// fragment has every watch ask for fragments, from a response that was too large
+	// until all have caught up.
 	fragment bool
 }
 

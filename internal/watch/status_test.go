@@ -1,6 +1,18 @@
 package watch
 
-import "testing"
+import (
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/stream"
+)
 
 func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
 	for version, want := range map[string]bool{
@@ -10,5 +22,127 @@ func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
 		if got := ordersProgress(version); got != want {
 			t.Errorf("ordersProgress(%q) = %t", version, got)
 		}
+	}
+}
+
+func TestTheVersionIsAskedForUntilTheStreamsOwnMemberAnswers(t *testing.T) {
+	for _, strangers := range []int{20, gatewayTries + 3} {
+		play(t, func(s *script) {
+			s.strangers = strangers
+			ch := s.watch("key")
+			s.compactPast()
+			s.wait(10 * time.Second)
+			s.reset()
+			s.wait(time.Second)
+			s.expect(ch, s.put("key"))
+		})
+	}
+}
+
+func TestAnIdleStreamIsAskedForItsStatusSeldom(t *testing.T) {
+	for name, tc := range map[string]struct {
+		member
+		err  error
+		most int
+	}{
+		"member":      {most: 2},
+		"proxy":       {member: member{proxy: true}, most: 2},
+		"kine":        {member: member{kine: true}, most: 1},
+		"denied":      {err: rpctypes.ErrGRPCPermissionDenied, most: 1},
+		"forbidden":   {err: status.Error(codes.Unimplemented, "no such route"), most: 1},
+		"unavailable": {err: errReset, most: 20},
+	} {
+		t.Run(name, func(t *testing.T) {
+			play(t, func(s *script) {
+				s.usual, s.statusErr = tc.member, tc.err
+				s.readQuorum(true)
+				s.wait(time.Second)
+				ch := s.watch("key")
+				s.wait(time.Minute)
+				s.do(func() {
+					if s.statusCalls == 0 || s.statusCalls > tc.most {
+						s.t.Errorf("a minute took %d calls, want at most %d", s.statusCalls, tc.most)
+					}
+				})
+				s.reset()
+				s.wait(time.Second)
+				s.expect(ch, s.put("key"))
+			})
+		})
+	}
+}
+
+func TestOnlyAnIndexThatHasNotKeptUpShowsARestore(t *testing.T) {
+	m := mark{cluster: 1, index: 500, revision: 100}
+	for name, tc := range map[string]struct {
+		cluster, index uint64
+		revision       int64
+		want           lineage
+	}{
+		"unchanged":          {1, 500, 100, continued},
+		"only writes":        {1, 520, 120, continued},
+		"past a slipped one": {1, 500, 99, continued},
+		"one entry short":    {1, 519, 120, restored},
+		"lagging":            {1, 499, 100, unproven},
+		"another cluster":    {2, 33, 120, unproven},
+	} {
+		got := m.compare(&pb.StatusResponse{Header: &pb.ResponseHeader{ClusterId: tc.cluster, Revision: tc.revision}, RaftIndex: tc.index})
+		if got != tc.want {
+			t.Errorf("%s: got %d, want %d", name, got, tc.want)
+		}
+	}
+}
+
+// With no quorum reads, only the index shows the restore, once the store passes the mark.
+func TestARestoreIsNoticedWhetherOrNotTheStoreHasOvertakenTheWatch(t *testing.T) {
+	for _, restoredAt := range []int64{99, 150} {
+		play(t, func(s *script) {
+			s.committed = 100
+			ch := s.watch("key")
+			s.wait(time.Second)
+			s.change(func() { s.lead = -90 })
+			s.restore(restoredAt, 0)
+			s.wait(time.Minute)
+			s.put("other")
+			s.put("other")
+			s.wait(statusInterval)
+			s.expectRolledBack(ch)
+		})
+	}
+}
+
+func TestAProxyIsNeverAskedForACompactedRevision(t *testing.T) {
+	for gap := int64(1); gap < 20; gap++ {
+		play(t, func(s *script) {
+			s.usual.proxy = true
+			quiet, busy := s.watch("quiet"), s.watch("busy")
+			s.change(func() { s.committed += gap })
+			oldest := s.put("busy")
+			s.expect(busy, oldest)
+			s.change(func() { s.compacted = oldest })
+
+			s.notify(0, stream.ErrMove)
+			s.wait(time.Minute)
+			s.expectOpen(0, 1)
+			s.expect(quiet)
+
+			s.reset()
+			s.wait(time.Second)
+			if all, _ := read(quiet); len(all) != 1 || !errors.Is(all[0].Err(), rpctypes.ErrCompacted) || all[0].CompactRevision != oldest {
+				s.t.Errorf("got %+v, want a compaction at %d", all, oldest)
+			}
+			s.expect(busy, s.put("busy"))
+			s.do(func() {
+				compacted := func(req *pb.WatchRequest) bool {
+					start := req.GetCreateRequest().GetStartRevision()
+					return start > 0 && start < oldest
+				}
+				for i, open := range s.streams {
+					if slices.ContainsFunc(open.requests, compacted) {
+						s.t.Errorf("stream %d was sent %v", i, open.requests)
+					}
+				}
+			})
+		})
 	}
 }

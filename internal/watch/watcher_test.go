@@ -37,7 +37,7 @@ func TestASlowReaderGetsEveryEventAndThenTheError(t *testing.T) {
 		for range 10 {
 			s.expect(prompt, s.put("key"))
 		}
-		s.stream(0).stop(rpctypes.ErrGRPCCorrupt)
+		s.stream(0).Break(rpctypes.ErrGRPCCorrupt)
 		s.wait(time.Minute)
 
 		all, open := read(slow)
@@ -240,6 +240,30 @@ func TestAnOversizedCatchUpComesInFragments(t *testing.T) {
 	}
 }
 
+// A server takes minutes to cut one large delete into fragments.
+func TestFragmentsAreAskedForOnlyAfterAResponseWasTooLarge(t *testing.T) {
+	play(t, func(s *script) {
+		expectFragments := func(want bool) {
+			s.t.Helper()
+			s.wait(time.Minute)
+			s.do(func() {
+				if got := s.streams[len(s.streams)-1].watchers[0].req.Fragment; got != want {
+					s.t.Errorf("stream %d asks for fragments: %t", len(s.streams)-1, got)
+				}
+			})
+		}
+		s.watch("key")
+		expectFragments(false)
+		s.stream(0).Break(errOversized)
+		expectFragments(true)
+		s.reset()
+		expectFragments(false)
+
+		s.stream(2).Break(status.Error(codes.ResourceExhausted, "a gateway's quota"))
+		expectFragments(false)
+	})
+}
+
 func TestAWatchThatRequiresALeaderEndsOnlyIfNoneComes(t *testing.T) {
 	for _, elected := range []bool{true, false} {
 		play(t, func(s *script) {
@@ -269,7 +293,7 @@ func TestAWatchThatRequiresALeaderIsLeftToItsServer(t *testing.T) {
 		s.wait(time.Minute)
 		s.expect(ch)
 
-		s.stream(0).stop(rpctypes.ErrGRPCNoLeader)
+		s.stream(0).Break(rpctypes.ErrGRPCNoLeader)
 		s.wait(time.Second)
 		if err := s.expectEnd(ch); !errors.Is(err, rpctypes.ErrNoLeader) {
 			s.t.Errorf("got %v, want ErrNoLeader", err)

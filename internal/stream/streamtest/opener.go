@@ -21,6 +21,8 @@ type Opener struct {
 	Dial func(context.Context, *Attempt) (grpc.ClientStream, error)
 	// Call answers the unary calls of an attempt.
 	Call func(ctx context.Context, a *Attempt, req, reply any) error
+	// Receiving is what each attempt says of its connection.
+	Receiving bool
 
 	budget stream.Budget
 
@@ -72,6 +74,14 @@ func (o *Opener) Events() []event.Event {
 	return slices.Clone(o.events)
 }
 
+// Kinds returns the kind of each event that was reported.
+func (o *Opener) Kinds() (kinds []event.Kind) {
+	for _, e := range o.Events() {
+		kinds = append(kinds, e.Kind)
+	}
+	return kinds
+}
+
 // Logins returns how often a failure has called for a login.
 func (o *Opener) Logins() int {
 	o.mu.Lock()
@@ -88,7 +98,7 @@ func (a *Attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 func (a *Attempt) Waiting() bool { return false }
 
 // Receiving implements stream.Attempt.
-func (a *Attempt) Receiving() bool { return false }
+func (a *Attempt) Receiving() bool { return a.opener.Receiving }
 
 // Call implements stream.Attempt.
 func (a *Attempt) Call(ctx context.Context, _ string, req, reply any) error {

@@ -1,0 +1,273 @@
+package stream_test
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/stream"
+	"github.com/etcdx/etcdx/internal/stream/streamtest"
+)
+
+type (
+	request  = pb.LeaseKeepAliveRequest
+	response = pb.LeaseKeepAliveResponse
+	pipe     = streamtest.Pipe[*request, *response]
+)
+
+const (
+	hedgeGap      = 100 * time.Millisecond
+	maxBackoff    = 2 * time.Second
+	maxCandidates = 4
+)
+
+var (
+	errLate   = errors.New("late")
+	errMended = errors.New("the engine can mend this")
+)
+
+// An engine promotes each stream that answers, and drains those that are retired.
+type engine struct {
+	*stream.Supervisor
+	t      *testing.T
+	opener *streamtest.Opener
+
+	// These are guarded by the supervisor's lock.
+	failures     []error
+	leaderlessAt time.Time
+
+	mu      sync.Mutex
+	pipes   []*pipe
+	dialErr error
+}
+
+type session struct{ *stream.Stream }
+
+func (session) Requests() []*request { return nil }
+func (s session) Retired()           { s.Drain() }
+func (session) Ended(err error) bool { return errors.Is(err, errMended) }
+
+func (s session) Receive(*response) bool {
+	s.Promote()
+	return true
+}
+
+func (e *engine) NewSession(s *stream.Stream) stream.Session[request, response] { return session{s} }
+func (e *engine) Failed(err error)                                              { e.failures = append(e.failures, err) }
+
+func (e *engine) Step(now time.Time) time.Time {
+	if e.leaderlessAt.IsZero() && e.Leaderless(now) {
+		e.leaderlessAt = now
+	}
+	return time.Time{}
+}
+
+// supervise runs test with stream 0 as the primary.
+func supervise(t *testing.T, test func(*engine)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		e := &engine{t: t}
+		e.opener = &streamtest.Opener{Dial: e.dial}
+		e.Supervisor = stream.NewSupervisor(t.Context(), stream.Config{
+			Opener: e.opener, MaxBackoff: maxBackoff, MaxCandidates: maxCandidates,
+			HedgeGap: func(time.Duration) time.Duration { return hedgeGap },
+			Go:       func(f func()) { go f() },
+		}, e)
+		defer e.do(e.Stop)
+		e.do(e.Want)
+		e.answer(0)
+		test(e)
+	})
+}
+
+func (e *engine) dial(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	p := streamtest.NewPipe[*request, *response](ctx, a, func(*request) {})
+	e.pipes = append(e.pipes, p)
+	if e.dialErr != nil {
+		p.Break(e.dialErr)
+	}
+	return p, e.dialErr
+}
+
+func (e *engine) failDials(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.dialErr = err
+}
+
+func (e *engine) dialed() []*pipe {
+	synctest.Wait()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.Clone(e.pipes)
+}
+
+func (e *engine) do(f func()) {
+	synctest.Wait()
+	e.Update(f)
+	synctest.Wait()
+}
+
+func (e *engine) answer(n int) {
+	e.dialed()[n].Respond(new(response))
+	synctest.Wait()
+}
+
+func (e *engine) expectOpen(want ...int) {
+	e.t.Helper()
+	var open []int
+	for i, p := range e.dialed() {
+		if p.Err() == nil {
+			open = append(open, i)
+		}
+	}
+	if !slices.Equal(open, want) {
+		e.t.Fatalf("the streams %v are open, want %v", open, want)
+	}
+}
+
+func (e *engine) expectReports(want ...event.Kind) {
+	e.t.Helper()
+	if got := e.opener.Kinds(); !slices.Equal(got, want) {
+		e.t.Errorf("reported %v, want %v", got, want)
+	}
+}
+
+func TestTheFirstHedgeToAnswerTakesOverAndTheOthersEndCleanly(t *testing.T) {
+	supervise(t, func(e *engine) {
+		time.Sleep(time.Second)
+		e.do(func() { e.Doubt(errLate) })
+		time.Sleep(2 * hedgeGap)
+		e.expectOpen(0, 1, 2, 3)
+		e.answer(2)
+		time.Sleep(time.Minute)
+		e.expectOpen(2)
+		for _, n := range []int{0, 1, 3} {
+			if err := e.dialed()[n].Err(); !errors.Is(err, io.EOF) {
+				e.t.Errorf("stream %d ended with %v", n, err)
+			}
+		}
+		e.expectReports(event.StreamMoved)
+	})
+}
+
+func TestAnAnswerEndsAnEnginesDoubtButNotAMove(t *testing.T) {
+	supervise(t, func(e *engine) {
+		time.Sleep(time.Second)
+		e.do(func() { e.Doubt(errLate) })
+		e.answer(0)
+		e.expectOpen(0)
+		e.expectReports()
+
+		e.dialed()[0].Attempt.Notify(stream.ErrMove)
+		e.answer(0)
+		e.expectOpen(0, 2)
+		e.answer(2)
+		e.expectOpen(2)
+		e.expectReports(event.StreamMoved)
+	})
+}
+
+func TestHedgesKeepToTheBudgetAndSpareTheOldest(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.do(func() { e.Doubt(errLate) })
+		time.Sleep(time.Minute)
+		last := len(e.dialed()) - 1
+		if last < 60 || last > 70 {
+			e.t.Errorf("a minute took %d hedges, want a burst of 10 and then one a second", last)
+		}
+		e.expectOpen(0, 1, 2, last-1, last)
+	})
+}
+
+func TestAMoveNeedsNoBudget(t *testing.T) {
+	supervise(t, func(e *engine) {
+		for e.opener.AllowHedge() {
+		}
+		e.dialed()[0].Attempt.Notify(stream.ErrMove)
+		e.expectOpen(0, 1)
+	})
+}
+
+func TestAnOutageIsReportedOnceAndCostsFewStreams(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.failDials(io.EOF)
+		e.dialed()[0].Break(io.EOF)
+		time.Sleep(time.Minute)
+		if n := len(e.dialed()); n < 30 || n > 70 {
+			e.t.Errorf("a minute took %d streams", n)
+		}
+		e.failDials(nil)
+		time.Sleep(maxBackoff)
+		last := len(e.dialed()) - 1
+		e.answer(last)
+		e.expectReports(event.StreamInterrupted, event.StreamResumed)
+
+		// Once a stream has worked for a while, the backoff starts over.
+		time.Sleep(time.Minute)
+		e.dialed()[last].Break(io.EOF)
+		time.Sleep(50 * time.Millisecond)
+		e.expectOpen(last + 1)
+	})
+}
+
+func TestAMendedFailureIsFollowedAtOnceAndUnreported(t *testing.T) {
+	supervise(t, func(e *engine) {
+		for n := range 20 {
+			e.dialed()[n].Break(errMended)
+			e.expectOpen(n + 1)
+		}
+		e.expectReports()
+	})
+}
+
+func TestALastingFailureIsLeftToTheEngine(t *testing.T) {
+	for err, wantStreams := range map[error]int{
+		rpctypes.ErrGRPCPermissionDenied: 1,
+		errclass.ErrClusterChanged:       1,
+		rpctypes.ErrGRPCInvalidAuthToken: 8,
+	} {
+		supervise(t, func(e *engine) {
+			e.failDials(err)
+			e.dialed()[0].Break(err)
+			time.Sleep(time.Minute)
+			e.do(func() {
+				if len(e.failures) != 1 || !errors.Is(e.failures[0], err) {
+					e.t.Errorf("the engine was told of %v, want %v", e.failures, err)
+				}
+			})
+			e.failDials(nil)
+			e.do(e.Want)
+			e.expectOpen(wantStreams)
+		})
+	}
+}
+
+func TestTheWaitForALeaderBeginsOnlyWhenNoStreamServes(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.failDials(rpctypes.ErrGRPCNoLeader)
+		e.dialed()[0].Attempt.Notify(stream.ErrMove)
+		time.Sleep(time.Minute)
+		ended := time.Now()
+		e.dialed()[0].Break(rpctypes.ErrGRPCNoLeader)
+		time.Sleep(time.Minute)
+		e.do(func() {
+			if after := e.leaderlessAt.Sub(ended); after <= 0 || after > time.Second {
+				e.t.Errorf("the engine was told %v after the server had ended its stream", after)
+			}
+		})
+	})
+}
