@@ -85,6 +85,8 @@ func (s *Stream) retry(err error) bool {
 		wait = min(wait, electionBackoff)
 	}
 	v.prev, v.retryAt = s.attempt, now.Add(wait)
+	// The gap grows for hedges that are slow, and not for those that fail.
+	v.hedgeAt = earliest(now.Add(v.cfg.HedgeGap(0)), v.hedgeAt)
 	if action == Login {
 		v.logins++
 		v.HedgeNow()

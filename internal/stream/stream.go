@@ -89,11 +89,11 @@ func (s *Stream) Doubt(reason error) {
 	if s.Retired() && (v.primary != nil || s.draining) {
 		return // it has been replaced already
 	}
+	if !v.Moving() {
+		v.moveReason, v.moveBegan = reason, time.Now()
+	}
 	if !v.wanted {
 		v.wanted, v.prev = true, s.attempt
-	}
-	if v.moveReason == nil {
-		v.moveBegan = time.Now()
 	}
 	// Health's advice outranks an engine's own doubt.
 	if !errors.Is(s.doubt, ErrMove) {
@@ -120,10 +120,11 @@ func (s *Stream) Promote() {
 	case v.moveReason != nil && !s.Doubted():
 		v.Report(s, event.Event{Kind: event.StreamMoved, Err: v.moveReason})
 	}
-	s.role, s.doubt = primary, nil
+	s.role = primary
 	v.primary, v.prev, v.wanted = s, s.attempt, false
 	v.lastErr, v.interrupted, v.moveReason = nil, false, nil
 	for _, other := range slices.Clone(v.streams) {
+		other.doubt = nil
 		if other != s {
 			other.retire()
 		}

@@ -234,3 +234,34 @@ func TestAStreamWhoseConnectionCarriesDataIsNotBehind(t *testing.T) {
 		s.expectOpen(0)
 	})
 }
+
+func TestAWatchThatIsLeftBehindDelaysNoReconnect(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.proxy = true
+		s.watch("quiet")
+		busy := s.watch("busy")
+		s.compactPast()
+		s.expect(busy, s.put("busy"))
+		s.notify(0, stream.ErrMove)
+		s.wait(time.Minute)
+		s.expectOpen(0, 1)
+
+		s.change(func() { s.next = []member{{dialErr: errReset}, {dialErr: errReset}} })
+		s.stream(1).Break(errReset)
+		s.wait(500 * time.Millisecond)
+		s.expect(busy, s.put("busy"))
+	})
+}
+
+func TestAReplacementFollowsSoonAfterOthersHaveLongFailed(t *testing.T) {
+	play(t, func(s *script) {
+		s.readQuorum(true)
+		ch := s.watch("key")
+		s.change(func() { s.streams[0].frozen, s.usual.dialErr = true, errReset })
+		missed := s.put("key")
+		s.wait(45 * time.Second)
+		s.change(func() { s.usual.dialErr = nil })
+		s.wait(2 * maxBackoff)
+		s.expect(ch, missed)
+	})
+}

@@ -123,7 +123,7 @@ func (g *group) tick(now time.Time) {
 	} else if c.calm == calmTicks {
 		c.lagLimit = lagTicks
 	}
-	if primary != nil && primary.session.progress.allCaughtUp {
+	if primary != nil && primary.session.progress.allCaughtUp && !g.Moving() {
 		g.oversized, g.set.fragment = 0, false
 	}
 	g.handOver()
