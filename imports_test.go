@@ -5,11 +5,14 @@ import (
 	"go/parser"
 	"go/token"
 	"io/fs"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 const modulePath = "github.com/etcdx/etcdx"
@@ -49,6 +52,8 @@ func objectionTo(pkg, path string) string {
 		return "recipes are built on the public API, and the one race and backoff"
 	case ours && isUnder(pkg, "internal/watch", "internal/lease") && isUnder(target, "internal/balancer"):
 		return "the engines know nothing of members"
+	case pkg != "cmd/etcdx-doctor" && isUnder(path, "github.com/spf13/pflag", "text/tabwriter"):
+		return "that is for the doctor alone"
 	case pkg != "internal/balancer" && isUnder(path, "google.golang.org/grpc/balancer"):
 		return "gRPC's experimental balancer API stays in one package"
 	case pkg == "internal/health" && isUnder(path, "google.golang.org/grpc", "go.etcd.io", "sync", "context"):
@@ -104,7 +109,7 @@ func TestImportsPointOneWay(t *testing.T) {
 func TestTheRulesForImportsRefuseWhatTheyShould(t *testing.T) {
 	for pkg, paths := range map[string][]string{
 		".":                  {modulePath + "/recipe", "google.golang.org/grpc/balancer"},
-		"recipe":             {modulePath + "/internal/errclass"},
+		"recipe":             {modulePath + "/internal/errclass", "github.com/spf13/pflag", "text/tabwriter"},
 		"internal/watch":     {modulePath + "/internal/transport", modulePath + "/internal/balancer", modulePath + "/internal/forward"},
 		"internal/lease":     {modulePath + "/internal/transport", modulePath + "/internal/balancer", modulePath},
 		"internal/transport": {modulePath + "/internal/watch", modulePath + "/internal/lease", "google.golang.org/grpc/balancer/base"},
@@ -115,6 +120,25 @@ func TestTheRulesForImportsRefuseWhatTheyShould(t *testing.T) {
 				t.Errorf("%s may import %s", pkg, path)
 			}
 		}
+	}
+}
+
+// gRPC links text/tabwriter itself, so the measure is a program on clientv3.
+func TestAProgramLinksNothingOfTheDoctorsOrTheTests(t *testing.T) {
+	linked := func(packages ...string) []string {
+		out, err := exec.CommandContext(t.Context(), "go", append([]string{"list", "-deps"}, packages...)...).Output()
+		etcdtest.Check(t, err)
+		return strings.Fields(string(out))
+	}
+	already := linked("go.etcd.io/etcd/client/v3")
+	for _, path := range linked(".", "./recipe") {
+		unwanted := isUnder(path, "github.com/spf13/pflag", "text/tabwriter", "testing", modulePath+"/internal/etcdtest")
+		if unwanted && !slices.Contains(already, path) {
+			t.Errorf("a program links %s", path)
+		}
+	}
+	if !slices.Contains(linked("./cmd/etcdx-doctor"), "github.com/spf13/pflag") {
+		t.Error("the doctor does not link pflag, so this test looks for the wrong thing")
 	}
 }
 

@@ -83,11 +83,20 @@ func failedSurvey(err error) survey {
 	}}}
 }
 
-func compare(given []string, hasTLSConfig bool, members []*pb.Member) survey {
-	scheme := "http"
-	if first := given[0]; strings.HasPrefix(first, "https://") || hasTLSConfig && !strings.HasPrefix(first, "http://") {
-		scheme = "https"
+// defaultScheme is the scheme of an endpoint that has none. The first one decides.
+func defaultScheme(first string, hasTLSConfig bool) string {
+	switch {
+	case strings.HasPrefix(first, "http://"):
+		return "http"
+	case strings.HasPrefix(first, "https://"), hasTLSConfig:
+		return "https"
+	default:
+		return "http"
 	}
+}
+
+func compare(given []string, hasTLSConfig bool, members []*pb.Member) survey {
+	scheme := defaultScheme(given[0], hasTLSConfig)
 	known := make(map[string]bool)
 	for _, endpoint := range given {
 		known[canonical(endpoint, scheme)] = true

@@ -2,7 +2,6 @@ package main
 
 import (
 	"reflect"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -64,6 +63,7 @@ func TestFlagsAndVariablesMeanWhatTheyDoInEtcdctl(t *testing.T) {
 		{"--user a:b --password c", "", login("a:b", "c")},
 		{"--user a --password --b", "", login("a", "--b")},
 		{"--user a", "ETCDCTL_USER=x:y ETCDCTL_PASSWORD=b", login("a", "b")},
+		{"--user=--a:b -d=", "", login("--a", "b")},
 		{"--password=b", "", login("", "")},
 		{"--endpoints a:1,b:1 --endpoints=c:1", "ETCDCTL_ENDPOINTS=d:1", func(s *settings) { s.endpoints = []string{"a:1", "b:1", "c:1"} }},
 		{"", "ETCDCTL_ENDPOINTS=d:1", func(s *settings) { s.endpoints = []string{"d:1"} }},
@@ -94,10 +94,13 @@ func TestAWrongCallIsNamedWithoutRepeatingAPassword(t *testing.T) {
 		{"--user root:", "", "has no password"},
 		{"--user :hunter", "", "no name"},
 		{"--user root hunter", "", "argument 3 is not"},
-		{"-phunter", "", "argument 1 is not"},
-		{"-user=root:hunter", "", "argument 1 is not"},
-		{"--user:root:hunter", "", "argument 1 is not"},
-		{"--passwordhunter", "", "argument 1 is not"},
+		{"-phunter", "", "an argument is not"},
+		{"-user=root:hunter", "", "an argument is not"},
+		{"--user:root:hunter", "", "an argument is not"},
+		{"--passwordhunter", "", "an argument is not"},
+		{"---hunter", "", "an argument is not"},
+		{"-hunter", "", "an argument is not"},
+		{"-- hunter", "", "argument 2 is not"},
 		{"--pass=hunter", "", "unknown flag --pass"},
 		{"--cacert --password=hunter", "", "--cacert needs a value"},
 		{"-w", "", "--write-out needs a value"},
@@ -107,7 +110,7 @@ func TestAWrongCallIsNamedWithoutRepeatingAPassword(t *testing.T) {
 		{"--command-timeout=0", "", "above zero"},
 		{"--dial-timeout=2", "", "with its unit"},
 		{"--max-recv-bytes=hunter", "", "a number of bytes"},
-		{"--auth-jwt-tokenhunter", "", "argument 1 is not"},
+		{"--auth-jwt-tokenhunter", "", "an argument is not"},
 		{"", "ETCDCTL_COMMAND_TIMEOUT=5", "ETCDCTL_COMMAND_TIMEOUT must be a time"},
 		{"--cluster=hunter", "", "true or false"},
 		{"--endpoints=,", "", "names no endpoint"},
@@ -123,12 +126,22 @@ func TestAWrongCallIsNamedWithoutRepeatingAPassword(t *testing.T) {
 }
 
 func TestHelpNamesEveryFlagWithinThePage(t *testing.T) {
-	for _, o := range new(settings).options() {
-		if !regexp.MustCompile("--" + o.name + "[ =,]").MatchString(usage) {
-			t.Errorf("--%s is missing", o.name)
+	for name := range strings.FieldsSeq(`endpoints cluster discovery-srv discovery-srv-name insecure-discovery cacert cert key
+		insecure-transport insecure-skip-tls-verify user password auth-jwt-token dial-timeout command-timeout write-out
+		keepalive-time keepalive-timeout max-request-bytes max-recv-bytes debug hex help`) {
+		if !strings.Contains(usage(), "--"+name+" ") {
+			t.Errorf("--%s is missing", name)
 		}
 	}
-	checkFits(t, usage)
+	checkFits(t, usage())
+}
+
+func TestHelpRepeatsNoPassword(t *testing.T) {
+	var out strings.Builder
+	code := run([]string{"--password=hunter", "-h"}, environment("ETCDCTL_USER=root:hunter"), &out, &out)
+	if code != exitHealthy || out.String() != usage() {
+		t.Errorf("exit code %d:\n%s", code, &out)
+	}
 }
 
 func TestEndpointsAreReadAsPeopleWriteThem(t *testing.T) {

@@ -47,7 +47,7 @@ func run(args []string, lookupEnv func(string) (string, bool), stdout, stderr io
 		return complain(exitWrongCall, fmt.Errorf("%w (see --help)", err))
 	}
 	if s.help {
-		_, _ = io.WriteString(stdout, usage)
+		_, _ = io.WriteString(stdout, usage())
 		return exitHealthy
 	}
 	tlsConfig, err := s.loadTLS(time.Now())

@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"text/tabwriter"
 	"time"
 	"unicode/utf8"
 
@@ -86,36 +87,33 @@ func roundTrip(d time.Duration) string {
 	return fmt.Sprintf("%.1fms", d.Seconds()*1000)
 }
 
-// table lines up rows within the page. A first cell that does not fit gets a
-// line of its own, since a shortened endpoint could be taken for another.
+// table lines up rows within the page. If they do not fit, each endpoint gets a
+// line of its own, since a shortened one could be taken for another.
 func table(rows [][]string) string {
-	widths := make([]int, len(rows[0]))
-	room := pageWidth
-	for col := 1; col < len(widths); col++ {
-		for _, row := range rows {
-			widths[col] = max(widths[col], width(row[col]))
-		}
-		room -= columnGap + widths[col]
+	lines := align(rows)
+	if !slices.ContainsFunc(lines, func(line string) bool { return width(line) > pageWidth }) {
+		return strings.Join(lines, "\n")
 	}
-	for _, row := range rows {
-		if w := width(row[0]); w <= room {
-			widths[0] = max(widths[0], w)
-		}
+	var endpoints []string
+	for _, row := range rows[1:] {
+		endpoints, row[0] = append(endpoints, row[0]), ""
 	}
+	lines = align(rows)
+	for i, endpoint := range endpoints {
+		lines[i+1] = endpoint + "\n" + lines[i+1]
+	}
+	return strings.Join(lines, "\n")
+}
 
-	var b strings.Builder
+// align returns a line for each row, and then an empty one.
+func align(rows [][]string) []string {
+	var text strings.Builder
+	w := tabwriter.NewWriter(&text, 0, 0, columnGap, ' ', 0)
 	for _, row := range rows {
-		var line string
-		for col, cell := range row {
-			if width(cell) > widths[col] {
-				b.WriteString(cell + "\n")
-				cell = ""
-			}
-			line += fmt.Sprintf("%-*s", widths[col]+columnGap, cell)
-		}
-		b.WriteString(strings.TrimRight(line, " ") + "\n")
+		_, _ = fmt.Fprintln(w, strings.Join(row, "\t"))
 	}
-	return b.String()
+	_ = w.Flush() // a strings.Builder never fails
+	return strings.Split(text.String(), "\n")
 }
 
 func endpointNotes(ep etcdx.EndpointReport) string {

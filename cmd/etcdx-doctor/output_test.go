@@ -45,10 +45,11 @@ func TestTextFitsThePageAndShortensNoEndpoint(t *testing.T) {
 		},
 		Warnings: []etcdx.Warning{{Endpoint: long, Cause: "about one"}, {Cause: "about all", Hint: "mend it"}},
 	})
-	const want = `ENDPOINT               ADDRESS  CONNECTION  TLS  ETCD  LEADER  LOGIN
-https://10.0.0.1:2379  ok       ok          ok   ok    ok      -
+	const want = `ENDPOINT  ADDRESS  CONNECTION  TLS  ETCD  LEADER  LOGIN
+https://10.0.0.1:2379
+          ok       ok          ok   ok    ok      -
 https://etcd-1.etcd-headless.storage.svc.cluster.local:2379
-                       ok       FAIL        -    -     -       -
+          ok       FAIL        -    -     -       -
 
 ENDPOINT               MEMBER            CLUSTER           VERSION  RTT
 https://10.0.0.1:2379  8e9e05c52164694d  cdf818194e3a8c32  3.7.4    1.2ms

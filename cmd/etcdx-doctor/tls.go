@@ -21,7 +21,7 @@ func (s *settings) loadTLS(now time.Time) (*tls.Config, error) {
 		return nil, fmt.Errorf("%s needs --key as well", s.cert.origin)
 	case s.key.given() && !s.cert.given():
 		return nil, fmt.Errorf("%s needs --cert as well", s.key.origin)
-	case !s.cacert.given() && !s.cert.given() && !s.skipVerify && s.insecureTransport && s.serverName() == "":
+	case !s.wantsTLS():
 		return nil, nil
 	}
 
@@ -33,25 +33,11 @@ func (s *settings) loadTLS(now time.Time) (*tls.Config, error) {
 	}
 
 	cfg := &tls.Config{InsecureSkipVerify: s.skipVerify, ServerName: s.serverName()}
-	if ca.given() {
-		roots, err := ca.certificates(isRoot)
-		if err != nil {
-			return nil, cmp.Or(ca.damage(), err)
-		}
-		cfg.RootCAs = x509.NewCertPool()
-		for _, root := range roots {
-			cfg.RootCAs.AddCert(root)
-		}
-		s.compareRoots(ca, cfg.RootCAs)
+	if err := s.trust(cfg, ca); err != nil {
+		return nil, err
 	}
-	if cert.given() {
-		pair, err := keyPair(cert, key, now)
-		if err != nil {
-			return nil, cmp.Or(cert.damage(), key.damage(), err)
-		}
-		// etcdctl too presents it whichever CAs the server asks for.
-		cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
-		s.comparePair(cert, key, pair)
+	if err := s.present(cfg, cert, key, now); err != nil {
+		return nil, err
 	}
 	for _, f := range []pemFile{ca, cert, key} {
 		if err := f.damage(); err != nil {
@@ -59,6 +45,42 @@ func (s *settings) loadTLS(now time.Time) (*tls.Config, error) {
 		}
 	}
 	return cfg, nil
+}
+
+func (s *settings) wantsTLS() bool {
+	return s.cacert.given() || s.cert.given() || s.skipVerify || !s.insecureTransport || s.serverName() != ""
+}
+
+// trust has cfg trust the certificates in ca, if that was given.
+func (s *settings) trust(cfg *tls.Config, ca pemFile) error {
+	if !ca.given() {
+		return nil
+	}
+	roots, err := ca.certificates(isRoot)
+	if err != nil {
+		return cmp.Or(ca.damage(), err)
+	}
+	cfg.RootCAs = x509.NewCertPool()
+	for _, root := range roots {
+		cfg.RootCAs.AddCert(root)
+	}
+	s.compareRoots(ca, cfg.RootCAs)
+	return nil
+}
+
+// present has cfg present cert, if that was given.
+func (s *settings) present(cfg *tls.Config, cert, key pemFile, now time.Time) error {
+	if !cert.given() {
+		return nil
+	}
+	pair, err := keyPair(cert, key, now)
+	if err != nil {
+		return cmp.Or(cert.damage(), key.damage(), err)
+	}
+	// etcdctl too presents it whichever CAs the server asks for.
+	cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
+	s.comparePair(cert, key, pair)
+	return nil
 }
 
 func keyPair(cert, key pemFile, now time.Time) (tls.Certificate, error) {
