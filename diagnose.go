@@ -2,6 +2,8 @@ package etcdx
 
 import (
 	"context"
+	"strconv"
+	"sync"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -24,22 +26,27 @@ import (
 // endpoints given and leaves cfg as it is.
 func Diagnose(ctx context.Context, cfg clientv3.Config) Report {
 	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
-	found := diagnose.Run(ctx, cfg, diagnose.Dialer{New: newUndialed, Wait: awaitConnection})
+	if len(cfg.Endpoints) == 0 {
+		return Report{Endpoints: []EndpointReport{}, Warnings: []Warning{{Cause: "the config has no endpoints"}}}
+	}
+	found := make([]diagnose.Findings, len(cfg.Endpoints))
+	var wg sync.WaitGroup
+	for i, endpoint := range cfg.Endpoints {
+		wg.Go(func() {
+			found[i] = diagnose.Check(ctx, cfg, endpoint, diagnose.Dialer{New: newUndialed, Wait: awaitConnection})
+		})
+	}
+	wg.Wait()
 
-	report := Report{Healthy: found.Healthy, Endpoints: []EndpointReport{}}
-	for _, e := range found.Endpoints {
-		ep := EndpointReport{
-			Endpoint: e.Endpoint, Healthy: e.Healthy, MemberID: e.MemberID, ClusterID: e.ClusterID, Version: e.Version,
-			RoundTrip: e.RoundTrip, Alarms: e.Alarms, CertNames: e.CertNames, CertExpiry: e.CertExpiry,
-		}
-		for _, s := range e.Stages {
-			ep.Stages = append(ep.Stages, Stage{Name: s.Name, Result: StageResult(s.Result), Cause: s.Cause, Hint: s.Hint})
-		}
+	report := Report{Healthy: true}
+	for i, endpoint := range cfg.Endpoints {
+		ep := reportOn(endpoint, found[i])
 		report.Endpoints = append(report.Endpoints, ep)
+		report.Healthy = report.Healthy && ep.Healthy
+		askedForTLS := cfg.TLS != nil || cause.HasScheme(endpoint, "https")
+		report.warn(endpointWarnings(ep.Endpoint, found[i], askedForTLS)...)
 	}
-	for _, w := range found.Warnings {
-		report.Warnings = append(report.Warnings, Warning(w))
-	}
+	report.warn(mixedClusters(report.Endpoints)...)
 	return report
 }
 
@@ -114,6 +121,37 @@ type Warning struct {
 	Endpoint string `json:"endpoint,omitempty"`
 	Cause    string `json:"cause"`
 	Hint     string `json:"hint,omitempty"`
+}
+
+// reportOn puts the findings in a form that is safe to print.
+func reportOn(endpoint string, f diagnose.Findings) EndpointReport {
+	ep := EndpointReport{
+		Endpoint:  cause.Escape(cause.Redact(endpoint, endpoint)),
+		Healthy:   !f.Faulty,
+		Version:   cause.Escape(f.Version),
+		RoundTrip: f.RoundTrip,
+		Alarms:    f.Alarms,
+	}
+	for i, outcome := range f.Outcomes {
+		stage := Stage{Name: diagnose.StageNames[i], Result: StageNotChecked, Cause: cause.Escape(outcome.Cause), Hint: cause.Escape(outcome.Hint)}
+		switch {
+		case outcome.Passed:
+			stage.Result = StagePassed
+		case outcome.Failed:
+			stage.Result = StageFailed
+		}
+		ep.Stages = append(ep.Stages, stage)
+	}
+	if f.Header != nil {
+		ep.MemberID, ep.ClusterID = strconv.FormatUint(f.Header.MemberId, 16), strconv.FormatUint(f.Header.ClusterId, 16)
+	}
+	if f.ServerCert != nil {
+		ep.CertExpiry = f.ServerCert.NotAfter.UTC()
+		for _, name := range cause.Names(f.ServerCert) {
+			ep.CertNames = append(ep.CertNames, cause.Escape(name))
+		}
+	}
+	return ep
 }
 
 func newUndialed(cfg clientv3.Config, endpoint string) (*clientv3.Client, error) {

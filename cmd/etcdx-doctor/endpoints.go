@@ -14,7 +14,7 @@ func splitEndpoints(list string) ([]string, error) {
 	var endpoints []string
 	for entry := range strings.SplitSeq(list, ",") {
 		words := strings.Fields(entry)
-		if isSocket(tidy(entry)) { // a path may hold blanks
+		if cause.IsSocket(tidy(entry)) { // a path may hold blanks
 			words = []string{entry}
 		}
 		for _, word := range words {
@@ -44,14 +44,10 @@ func tidy(endpoint string) string {
 	return strings.ToLower(scheme) + "://" + strings.TrimRight(rest, "/")
 }
 
-func isSocket(endpoint string) bool {
-	return strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:")
-}
-
 // hasStrayLogin reports whether endpoint may hold a password that cannot be told
 // from the rest, as when a comma in it has cut the URL in two.
 func hasStrayLogin(endpoint string) bool {
-	if !strings.Contains(endpoint, "@") || isSocket(endpoint) {
+	if !strings.Contains(endpoint, "@") || cause.IsSocket(endpoint) {
 		return false
 	}
 	u, err := url.Parse(endpoint)
@@ -62,7 +58,7 @@ func hasStrayLogin(endpoint string) bool {
 // no scheme gets defaultScheme.
 func canonical(endpoint, defaultScheme string) string {
 	endpoint = tidy(endpoint)
-	if isSocket(endpoint) {
+	if cause.IsSocket(endpoint) {
 		return strings.Replace(endpoint, "://", ":", 1)
 	}
 	if !strings.Contains(endpoint, "://") {

@@ -164,21 +164,26 @@ func describeCertificate(err error) string {
 	if e, ok := errors.AsType[x509.UnknownAuthorityError](err); ok && e.Cert != nil {
 		return fmt.Sprintf("the server certificate is signed by an unknown authority (%s)", e.Cert.Issuer)
 	}
-	if e, ok := errors.AsType[x509.CertificateInvalidError](err); ok && e.Reason == x509.Expired && e.Cert != nil {
-		whose := "the server certificate"
-		if e.Cert.IsCA {
-			whose = fmt.Sprintf("the CA certificate (%s)", e.Cert.Subject)
-		}
-		if time.Now().Before(e.Cert.NotBefore) {
-			return fmt.Sprintf("%s is not valid until %s", whose, Date(e.Cert.NotBefore))
-		}
-		return fmt.Sprintf("%s expired on %s", whose, Date(e.Cert.NotAfter))
+	invalid, _ := errors.AsType[x509.CertificateInvalidError](err)
+	if invalid.Reason == x509.Expired && invalid.Cert != nil {
+		return describeDates(invalid.Cert)
 	}
 	text := err.Error()
 	if _, detail, found := strings.Cut(text, "x509: "); found {
 		text = strings.TrimRight(detail, `"`)
 	}
 	return "the server certificate is not accepted: " + text
+}
+
+func describeDates(cert *x509.Certificate) string {
+	whose := "the server certificate"
+	if cert.IsCA {
+		whose = fmt.Sprintf("the CA certificate (%s)", cert.Subject)
+	}
+	if time.Now().Before(cert.NotBefore) {
+		return fmt.Sprintf("%s is not valid until %s", whose, Date(cert.NotBefore))
+	}
+	return fmt.Sprintf("%s expired on %s", whose, Date(cert.NotAfter))
 }
 
 // Names returns every name and address that cert is valid for.

@@ -105,7 +105,7 @@ func certificateHint(err error) string {
 
 // addressHint points out a slip in how an endpoint is written.
 func addressHint(endpoint string) string {
-	if isSocket(endpoint) {
+	if IsSocket(endpoint) {
 		return ""
 	}
 	if strayBrackets(endpoint) {
@@ -139,6 +139,7 @@ func strayBrackets(endpoint string) bool {
 	return opened && closed && err != nil && !strings.HasPrefix(after, ":")
 }
 
-func isSocket(endpoint string) bool {
+// IsSocket reports whether endpoint names a Unix socket.
+func IsSocket(endpoint string) bool {
 	return strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:")
 }

@@ -32,7 +32,7 @@ func describeTunnel(err error) string {
 
 // proxyFor returns the proxy that the environment names for endpoint, or nil.
 func proxyFor(endpoint string) *url.URL {
-	if isSocket(endpoint) {
+	if IsSocket(endpoint) {
 		return nil
 	}
 	if !strings.Contains(endpoint, "://") {

@@ -26,7 +26,7 @@ func Escape(s string) string {
 // Redact hides in text the password that endpoint holds, if it is written as
 // user:password@host. etcd ignores such a password, but it is still a secret.
 func Redact(text, endpoint string) string {
-	if isSocket(endpoint) {
+	if IsSocket(endpoint) {
 		return text
 	}
 	// A comma may be part of a password, or may join endpoints.

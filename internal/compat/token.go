@@ -42,7 +42,8 @@ func ClientToken(cli *clientv3.Client) string {
 // no field for it, a dial option does that.
 func SetToken(cfg *clientv3.Config, token string) {
 	c := configWithToken{Config: cfg}
-	if c.Token = token; c.tokenField.Token != "" { //nolint:staticcheck // In 3.7 these are two fields.
+	c.Token = token
+	if c.tokenField.Token != "" { //nolint:staticcheck // In 3.7 these are two fields.
 		cfg.DialOptions = append(slices.Clip(cfg.DialOptions), tokenOption{grpc.WithPerRPCCredentials(fixedToken(token)), token})
 	}
 }

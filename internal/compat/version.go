@@ -1,6 +1,7 @@
 package compat
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 
@@ -30,14 +31,11 @@ func CheckVersion(server string) error {
 
 // parseMajorMinor reads a version as 3.5 does, to which text with no dot is 0.0.
 func parseMajorMinor(text string) (*semver.Version, error) {
-	var numbers [2]int
-	if parts := strings.Split(text, "."); len(parts) >= len(numbers) {
-		for i := range numbers {
-			var err error
-			if numbers[i], err = strconv.Atoi(parts[i]); err != nil {
-				return nil, err
-			}
-		}
+	parts := strings.Split(text, ".")
+	if len(parts) < 2 {
+		return new(semver.Version), nil
 	}
-	return &semver.Version{Major: int64(numbers[0]), Minor: int64(numbers[1])}, nil
+	major, majorErr := strconv.Atoi(parts[0])
+	minor, minorErr := strconv.Atoi(parts[1])
+	return &semver.Version{Major: int64(major), Minor: int64(minor)}, cmp.Or(majorErr, minorErr)
 }

@@ -93,8 +93,9 @@ func (f opFlag) in(op *clientv3.Op) bool {
 // WatchResponse returns a response with this header and these events.
 func WatchResponse(header *pb.ResponseHeader, events []*mvccpb.Event) (resp clientv3.WatchResponse) {
 	setHeader(&resp.Header, header)
-	var same bool
-	if resp.Events, same = any(events).([]*clientv3.Event); !same && len(events) > 0 {
+	if same, ok := any(events).([]*clientv3.Event); ok {
+		resp.Events = same
+	} else if len(events) > 0 {
 		// Before 3.7, Event is a type of its own.
 		resp.Events = make([]*clientv3.Event, len(events))
 		for i, event := range events {

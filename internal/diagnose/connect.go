@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -62,7 +63,7 @@ func (e *endpointCheck) recordClientCert(cfg *tls.Config) *tls.Config {
 		cert, err := choose(req)
 		if cert != nil && len(cert.Certificate) > 0 {
 			leaf, _ := x509.ParseCertificate(cert.Certificate[0])
-			e.clientCert.Store(leaf)
+			e.presented.Store(leaf)
 		}
 		return cert, err
 	}
@@ -138,7 +139,7 @@ func (e *endpointCheck) failDial(ep cause.Endpoint) {
 	e.fail(failed, cause.Describe(ep.Err), ep.Hint)
 
 	if refused, ok := errors.AsType[*tls.CertificateVerificationError](ep.Err); ok {
-		e.describeCert(refused.UnverifiedCertificates)
+		e.ServerCert = first(refused.UnverifiedCertificates)
 	}
 }
 
@@ -155,23 +156,29 @@ func isIPAndPort(endpoint string) bool {
 func (e *endpointCheck) checkTLS(p *peer.Peer) {
 	info, secure := p.AuthInfo.(credentials.TLSInfo)
 	if !secure {
-		e.plain = p.AuthInfo != nil && p.AuthInfo.AuthType() == "insecure"
+		e.Plain = p.AuthInfo != nil && p.AuthInfo.AuthType() == "insecure"
 		return
 	}
 	e.pass(stageTLS)
-	e.serverChain = info.State.PeerCertificates
+	e.Chain = info.State.PeerCertificates
 	if verified := info.State.VerifiedChains; len(verified) > 0 {
-		e.serverChain = longestLived(verified)
+		e.Chain = longestLived(verified)
 	}
-	e.describeCert(e.serverChain)
+	e.ServerCert = first(e.Chain)
 }
 
-func (e *endpointCheck) describeCert(chain []*x509.Certificate) {
+func first(chain []*x509.Certificate) *x509.Certificate {
 	if len(chain) == 0 {
-		return
+		return nil
 	}
-	e.report.CertExpiry = chain[0].NotAfter.UTC()
-	for _, name := range cause.Names(chain[0]) {
-		e.report.CertNames = append(e.report.CertNames, cause.Escape(name))
-	}
+	return chain[0]
+}
+
+// longestLived returns the chain that stays valid longest. While a CA is being
+// renewed, both the old and the new one may verify a server.
+func longestLived(chains [][]*x509.Certificate) []*x509.Certificate {
+	byExpiry := func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }
+	return slices.MaxFunc(chains, func(a, b []*x509.Certificate) int {
+		return byExpiry(slices.MinFunc(a, byExpiry), slices.MinFunc(b, byExpiry))
+	})
 }

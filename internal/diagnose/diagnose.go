@@ -1,11 +1,11 @@
-// Package diagnose checks endpoints stage by stage, for Diagnose and the doctor.
+// Package diagnose checks one endpoint stage by stage. The root package makes its
+// report, and the warnings, from the findings for all of them.
 package diagnose
 
 import (
 	"context"
 	"crypto/x509"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -35,67 +35,21 @@ type Dialer struct {
 	Wait func(context.Context, *clientv3.Client) (causes []cause.Endpoint, connected bool)
 }
 
-// Run checks all of cfg's endpoints at once.
-func Run(ctx context.Context, cfg clientv3.Config, dialer Dialer) Report {
-	report := Report{Healthy: len(cfg.Endpoints) > 0, Endpoints: []EndpointReport{}}
-	if len(cfg.Endpoints) == 0 {
-		report.Warnings = []Warning{{Cause: "the config has no endpoints"}}
-		return report
-	}
-
-	checks := make([]*endpointCheck, len(cfg.Endpoints))
-	var wg sync.WaitGroup
-	for i, endpoint := range cfg.Endpoints {
-		checks[i] = newEndpointCheck(cfg, endpoint)
-		checks[i].dialer = dialer
-		wg.Go(func() { checks[i].run(ctx) })
-	}
-	wg.Wait()
-
-	for _, e := range checks {
-		report.Endpoints = append(report.Endpoints, e.report)
-		report.Healthy = report.Healthy && e.report.Healthy
-	}
-	report.Warnings = warningsOf(checks, time.Now())
-	return report
+// Check runs the stages for endpoint, which is one of cfg's.
+func Check(ctx context.Context, cfg clientv3.Config, endpoint string, dialer Dialer) Findings {
+	e := &endpointCheck{cfg: cfg, endpoint: endpoint, dialer: dialer}
+	e.run(ctx)
+	e.ClientCert = e.presented.Load()
+	return e.Findings
 }
 
-// stageID is a stage's place in EndpointReport.Stages.
-type stageID int
-
-const (
-	stageAddress stageID = iota
-	stageConnection
-	stageTLS
-	stageEtcd
-	stageLeader
-	stageLogin
-)
-
-var stageNames = [...]string{"address", "connection", "tls", "etcd", "leader", "login"}
-
-// An endpointCheck runs the stages for one endpoint, and holds what they found.
 type endpointCheck struct {
+	Findings
 	cfg      clientv3.Config // the program's, with all of its endpoints
 	dialer   Dialer
 	endpoint string
-	report   EndpointReport
-
-	// The warnings are derived from these.
-	plain       bool // it answered without TLS
-	learner     bool
-	alarmsErr   string                           // why the alarms could not be read, if they could not
-	serverChain []*x509.Certificate              // the server's own comes first
-	clientCert  atomic.Pointer[x509.Certificate] // set during a handshake
-}
-
-func newEndpointCheck(cfg clientv3.Config, endpoint string) *endpointCheck {
-	e := &endpointCheck{cfg: cfg, endpoint: endpoint}
-	e.report = EndpointReport{Endpoint: cause.Escape(cause.Redact(endpoint, endpoint)), Healthy: true}
-	for _, name := range stageNames {
-		e.report.Stages = append(e.report.Stages, Stage{Name: name, Result: StageNotChecked})
-	}
-	return e
+	// presented is the client's certificate. gRPC's goroutine sets it, in a handshake.
+	presented atomic.Pointer[x509.Certificate]
 }
 
 func (e *endpointCheck) run(ctx context.Context) {
@@ -109,7 +63,8 @@ func (e *endpointCheck) run(ctx context.Context) {
 		return
 	}
 	defer closeWithTimeout(cli)
-	if !e.connect(ctx, cli) {
+	connected := e.connect(ctx, cli)
+	if !connected {
 		return
 	}
 
@@ -123,24 +78,20 @@ func (e *endpointCheck) run(ctx context.Context) {
 
 func (e *endpointCheck) pass(stages ...stageID) {
 	for _, id := range stages {
-		e.record(id, StagePassed, "", "")
+		e.Outcomes[id] = Outcome{Passed: true}
 	}
 }
 
 func (e *endpointCheck) fail(id stageID, why, hint string) {
-	e.report.Healthy = false
-	e.record(id, StageFailed, why, hint)
+	e.Faulty = true
+	e.Outcomes[id] = Outcome{Failed: true, Cause: why, Hint: hint}
 }
 
 // markCanceled records that the caller canceled the check during stage id. The
 // endpoint is then not healthy, but no stage has failed.
 func (e *endpointCheck) markCanceled(id stageID, ctxErr error) {
-	e.report.Healthy = false
-	e.record(id, StageNotChecked, "the check was cut short: "+ctxErr.Error(), "")
-}
-
-func (e *endpointCheck) record(id stageID, result StageResult, why, hint string) {
-	e.report.Stages[id] = Stage{Name: stageNames[id], Result: result, Cause: cause.Escape(why), Hint: cause.Escape(hint)}
+	e.Faulty = true
+	e.Outcomes[id] = Outcome{Cause: "the check was cut short: " + ctxErr.Error()}
 }
 
 // quoteError returns the text of an untrusted error with secrets removed, since

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -18,7 +17,6 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
-	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
@@ -44,14 +42,16 @@ type rpcChecks struct {
 }
 
 func (r *rpcChecks) run(ctx context.Context) {
-	if !r.checkEtcd(ctx) {
+	isEtcd := r.checkEtcd(ctx)
+	if !isEtcd {
 		return
 	}
 	readErr := r.read(ctx)
-	if r.report.Stages[stageEtcd].Result == StageNotChecked && answeredByEtcd(readErr) {
+	if r.Outcomes[stageEtcd] == (Outcome{}) && answeredByEtcd(readErr) {
 		r.pass(stageEtcd)
 	}
-	if !r.checkLeader(ctx, readErr) || r.learner { // a learner refuses logins
+	hasLeader := r.checkLeader(ctx, readErr)
+	if !hasLeader || r.Learner { // a learner refuses logins
 		return
 	}
 	if r.cfg.Username != "" && r.cfg.Password != "" {
@@ -59,7 +59,7 @@ func (r *rpcChecks) run(ctx context.Context) {
 	} else {
 		r.checkOtherLogin(readErr)
 	}
-	if r.status == nil && r.report.Healthy {
+	if r.status == nil && !r.Faulty {
 		r.listAlarms(ctx)
 	}
 }
@@ -75,8 +75,14 @@ func (r *rpcChecks) withToken(ctx context.Context) context.Context {
 // answeredByEtcd reports whether etcd handled a request. A refusal of the user or
 // token counts, unless it came from a gateway.
 func answeredByEtcd(err error) bool {
-	class := errclass.Of(err)
-	return class == errclass.OK || class == errclass.StaleToken || class == errclass.Denied && errclass.Inspect(err).ServerText() != ""
+	switch v := errclass.Inspect(err); v.Class {
+	case errclass.OK, errclass.StaleToken:
+		return true
+	case errclass.Denied:
+		return v.ServerText() != ""
+	default:
+		return false
+	}
 }
 
 // checkEtcd runs the etcd stage, and reports whether later stages can run.
@@ -88,7 +94,7 @@ func (r *rpcChecks) checkEtcd(ctx context.Context) bool {
 	r.checkTLS(&p)
 	switch {
 	case answeredByEtcd(err):
-		r.report.RoundTrip = took
+		r.RoundTrip = took
 		r.pass(stageEtcd)
 		r.recordStatus(resp)
 		return true
@@ -116,8 +122,8 @@ func (r *rpcChecks) recordStatus(resp *pb.StatusResponse) {
 	}
 	r.status = resp
 	r.recordHeader(resp.Header)
-	r.learner = resp.IsLearner
-	r.report.Version = cause.Escape(truncate(resp.Version))
+	r.Learner = resp.IsLearner
+	r.Version = truncate(resp.Version)
 	if r.cfg.RejectOldCluster && compat.CheckVersion(resp.Version) != nil {
 		r.fail(stageEtcd, "the member is too old for RejectOldCluster", "upgrade etcd, or unset RejectOldCluster")
 	}
@@ -145,7 +151,7 @@ func (r *rpcChecks) listAlarms(ctx context.Context) {
 	case errors.Is(ctx.Err(), context.Canceled):
 		r.markCanceled(stageEtcd, ctx.Err())
 	default:
-		r.alarmsErr = r.quoteError(err, r.token)
+		r.AlarmsUnread = r.quoteError(err, r.token)
 	}
 }
 
@@ -155,7 +161,7 @@ func (r *rpcChecks) recordAlarms(alarms []string) {
 	}
 	slices.Sort(alarms)
 	alarms = slices.Compact(alarms) // each member may have raised it
-	r.report.Alarms = alarms
+	r.Alarms = alarms
 	r.fail(stageEtcd, "the cluster has raised an alarm: "+truncate(strings.Join(alarms, ", ")), alarmHint(alarms))
 }
 
@@ -171,9 +177,8 @@ func alarmHint(alarms []string) string {
 }
 
 func (r *rpcChecks) recordHeader(h *pb.ResponseHeader) {
-	if h.GetMemberId() != 0 && r.report.MemberID == "" {
-		r.report.MemberID = strconv.FormatUint(h.GetMemberId(), 16)
-		r.report.ClusterID = strconv.FormatUint(h.GetClusterId(), 16)
+	if r.Header == nil && h.GetMemberId() != 0 {
+		r.Header = h
 	}
 }
 
@@ -190,7 +195,7 @@ func (r *rpcChecks) read(ctx context.Context) error {
 	resp, err := pb.NewKVClient(r.conn).Range(ctx, &pb.RangeRequest{Key: []byte(healthKey), CountOnly: true})
 	r.recordHeader(resp.GetHeader())
 	if errclass.Is(err, rpctypes.Error(compat.ErrGRPCNotSupportedForLearner)) {
-		r.learner = true
+		r.Learner = true
 		_, err = r.getStatus(ctx)
 	}
 	return err
@@ -225,7 +230,7 @@ func (r *rpcChecks) checkPassword(ctx context.Context) {
 			r.retryStatus(r.withToken(ctx))
 		}
 	case errclass.Is(err, rpctypes.ErrAuthNotEnabled):
-		r.record(stageLogin, StageNotChecked, "auth is off, so etcd ignores the user and password", "")
+		r.Outcomes[stageLogin].Cause = "auth is off, so etcd ignores the user and password"
 	case errclass.Is(err, rpctypes.ErrAuthFailed):
 		hint := "check both; etcd does not say which is wrong"
 		if strings.Contains(r.cfg.Username, ":") {

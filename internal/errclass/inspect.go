@@ -24,7 +24,7 @@ func (v Classification) MaybeApplied() bool { return v.outcome == maybeApplied }
 
 // ServerText returns etcd's own words, or "" if the error is not one of etcd's.
 func (v Classification) ServerText() string {
-	if v.known == nil || !v.known.fromServer {
+	if !v.fromServer() {
 		return ""
 	}
 	return v.known.text
@@ -48,7 +48,8 @@ func (k *knownError) classification() Classification {
 	return Classification{Class: k.class, outcome: k.outcome, Code: k.status.Code(), known: k, Expired: expired}
 }
 
-func (v Classification) isPreface() bool { return v.known != nil && v.known.preface }
+func (v Classification) fromServer() bool { return v.known != nil && v.known.fromServer }
+func (v Classification) isPreface() bool  { return v.known != nil && v.known.preface }
 
 // join returns the classification of an error that has v and then w as its parts.
 func (v Classification) join(w Classification) Classification {

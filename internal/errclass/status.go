@@ -14,7 +14,7 @@ func Status(err error) *status.Status {
 		return status.New(codes.OK, "")
 	}
 	v := Inspect(err)
-	if v.known != nil && v.known.fromServer {
+	if v.fromServer() {
 		return v.known.status
 	}
 	if st, ok := status.FromError(err); ok && st.Code() == v.Code {
@@ -26,7 +26,7 @@ func Status(err error) *status.Status {
 // Wrap gives an error from etcd its status, and returns any other as it is.
 func Wrap(err error) error {
 	v := Inspect(err)
-	if v.known == nil || !v.known.fromServer || status.Code(err) == v.Code {
+	if !v.fromServer() || status.Code(err) == v.Code {
 		return err
 	}
 	return &statusError{err: err, class: v}

@@ -42,7 +42,9 @@ func knownIn(line string) Classification {
 		for i := range knownErrors {
 			k := &knownErrors[i]
 			j := strings.Index(line, k.text)
-			if j >= 0 && (j < at || j == at && len(k.text) > len(first.text)) {
+			isEarlier := j >= 0 && j < at
+			isLonger := j == at && len(k.text) > len(first.text)
+			if isEarlier || isLonger {
 				first, at = k, j
 			}
 		}
@@ -76,10 +78,12 @@ func inspectNetworkText(line string) (Classification, bool) {
 	neverSent := cause.ContainsAny(line, "transport: Error while dialing", "transport: authentication handshake failed",
 		"error reading server preface", "transport: failed to write client preface")
 
+	aboutCertificate := strings.Contains(line, "certificate")
+	refusedHandshake := strings.Contains(line, cause.AlertText) && (neverSent || aboutCertificate)
+
 	v := Classification{Class: Unavailable, outcome: outcome(!neverSent), Code: codes.Unavailable}
 	switch {
-	case cause.ContainsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"),
-		strings.Contains(line, cause.AlertText) && (neverSent || strings.Contains(line, "certificate")):
+	case cause.ContainsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"), refusedHandshake:
 		v.Class = TLS
 	case neverSent, cause.ContainsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"):
 	default:

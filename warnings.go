@@ -1,4 +1,4 @@
-package diagnose
+package etcdx
 
 import (
 	"crypto/x509"
@@ -8,91 +8,74 @@ import (
 	"time"
 
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/diagnose"
 )
 
 // expiryWarningPeriod is how long before a certificate expires the warning starts.
 const expiryWarningPeriod = 14 * 24 * time.Hour
 
-// warningsOf returns the warnings that finished checks call for, each once.
-func warningsOf(checks []*endpointCheck, now time.Time) []Warning {
-	var all []Warning
-	for _, e := range checks {
-		all = append(all, e.warnings(now)...)
-	}
-	all = append(all, mixedClusters(checks)...)
-
-	var distinct []Warning
-	for _, w := range all {
+// warn adds the warnings that r does not have yet.
+func (r *Report) warn(warnings ...Warning) {
+	for _, w := range warnings {
 		w.Cause = cause.Escape(w.Cause)
-		if !slices.Contains(distinct, w) {
-			distinct = append(distinct, w)
+		if !slices.Contains(r.Warnings, w) {
+			r.Warnings = append(r.Warnings, w)
 		}
 	}
-	return distinct
 }
 
-func (e *endpointCheck) warnings(now time.Time) []Warning {
+func endpointWarnings(name string, f diagnose.Findings, askedForTLS bool) []Warning {
 	var ws []Warning
-	name := e.report.Endpoint
-	if e.learner {
+	if f.Learner {
 		ws = append(ws, Warning{name, "the member is a learner, which refuses logins, writes, watches and most reads",
 			"promote it, or leave it out of the endpoints"})
 	}
-	if e.alarmsErr != "" {
-		ws = append(ws, Warning{name, "the cluster's alarms could not be read: " + e.alarmsErr, `run "etcdctl alarm list" as root`})
+	if f.AlarmsUnread != "" {
+		ws = append(ws, Warning{name, "the cluster's alarms could not be read: " + f.AlarmsUnread, `run "etcdctl alarm list" as root`})
 	}
-	if e.plain && (e.cfg.TLS != nil || cause.HasScheme(e.endpoint, "https")) {
+	if f.Plain && askedForTLS {
 		ws = append(ws, Warning{name, "TLS was asked for, but the connection is in plain text",
 			"the first endpoint decides on TLS for all: make it an https:// URL"})
 	}
-	for i, cert := range e.serverChain {
+	for i, cert := range f.Chain {
 		if i == 0 {
-			ws = append(ws, expiryWarning(name, "the server certificate", cert, now)...)
+			ws = append(ws, expiryWarning(name, "the server certificate", cert)...)
 		} else {
-			ws = append(ws, expiryWarning("", fmt.Sprintf("the CA certificate (%s)", cert.Subject), cert, now)...)
+			ws = append(ws, expiryWarning("", fmt.Sprintf("the CA certificate (%s)", cert.Subject), cert)...)
 		}
 	}
-	if cert := e.clientCert.Load(); cert != nil {
-		ws = append(ws, expiryWarning("", "the client certificate", cert, now)...)
+	if f.ClientCert != nil {
+		ws = append(ws, expiryWarning("", "the client certificate", f.ClientCert)...)
 	}
 	return ws
 }
 
-func expiryWarning(endpoint, whose string, cert *x509.Certificate, now time.Time) []Warning {
+func expiryWarning(endpoint, whose string, cert *x509.Certificate) []Warning {
 	switch end := cert.NotAfter; {
-	case end.Before(now):
+	case time.Now().After(end):
 		return []Warning{{endpoint, whose + " expired on " + cause.Date(end), "renew it, or check this machine's clock"}}
-	case end.Sub(now) <= expiryWarningPeriod:
+	case time.Until(end) <= expiryWarningPeriod:
 		return []Warning{{endpoint, whose + " expires on " + cause.Date(end), "renew it before then"}}
 	default:
 		return nil
 	}
 }
 
-// longestLived returns the chain that stays valid longest. While a CA is being
-// renewed, both the old and the new one may verify a server.
-func longestLived(chains [][]*x509.Certificate) []*x509.Certificate {
-	byExpiry := func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }
-	return slices.MaxFunc(chains, func(a, b []*x509.Certificate) int {
-		return byExpiry(slices.MinFunc(a, byExpiry), slices.MinFunc(b, byExpiry))
-	})
-}
-
 // mixedClusters warns if the endpoints belong to more than one cluster. If most
 // of those that told their cluster agree, it also names each of the others.
-func mixedClusters(checks []*endpointCheck) []Warning {
+func mixedClusters(reports []EndpointReport) []Warning {
 	var ids []string
 	endpoints := make(map[string][]string)
 	total := 0
-	for _, e := range checks {
-		id := e.report.ClusterID
+	for _, ep := range reports {
+		id := ep.ClusterID
 		if id == "" || id == "0" { // grpc-proxy leaves some headers without one
 			continue
 		}
 		if endpoints[id] == nil {
 			ids = append(ids, id)
 		}
-		endpoints[id] = append(endpoints[id], e.report.Endpoint)
+		endpoints[id] = append(endpoints[id], ep.Endpoint)
 		total++
 	}
 	if len(ids) < 2 {
