@@ -58,10 +58,20 @@ func skipProbes(next grpc.UnaryClientInterceptor) grpc.UnaryClientInterceptor {
 	}
 }
 
+func skipStreamProbes(next grpc.StreamClientInterceptor) grpc.StreamClientInterceptor {
+	return func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string,
+		streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+		if etcdx.IsProbe(ctx) {
+			return streamer(ctx, desc, cc, method, opts...)
+		}
+		return next(ctx, desc, cc, method, streamer, opts...)
+	}
+}
+
 func countCalls(cfg *clientv3.Config, metrics *grpcprom.ClientMetrics) {
 	cfg.DialOptions = append(cfg.DialOptions,
 		grpc.WithChainUnaryInterceptor(skipProbes(metrics.UnaryClientInterceptor())),
-		grpc.WithChainStreamInterceptor(metrics.StreamClientInterceptor()))
+		grpc.WithChainStreamInterceptor(skipStreamProbes(metrics.StreamClientInterceptor())))
 }
 
 type withoutProbes struct{ stats.Handler }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"testing"
 
@@ -89,18 +90,13 @@ func TestProbesStayOutOfMetricsAndTraces(t *testing.T) {
 		t.Error("the quorum check ended the caller's span")
 	}
 
-	started := func(metrics prometheus.Collector) map[string]float64 {
-		reg := prometheus.NewRegistry()
-		reg.MustRegister(metrics)
-		return series(t, reg, "grpc_client_started_total", "grpc_method")
-	}
 	want := map[string]float64{"Put": 1, "Range": 1}
-	for name, got := range map[string]map[string]float64{"go-grpc-middleware": started(current), "go-grpc-prometheus": started(archived)} {
+	for name, got := range map[string]map[string]float64{"go-grpc-middleware": started(t, current), "go-grpc-prometheus": started(t, archived)} {
 		if !maps.Equal(got, want) {
 			t.Errorf("%s counted %v, want %v", name, got, want)
 		}
 	}
-	if got := started(unfiltered); got["Range"] < 3 || got["Status"] < 1 {
+	if got := started(t, unfiltered); got["Range"] < 3 || got["Status"] < 1 {
 		t.Errorf("there were no probes to leave out: %v", got)
 	}
 	traced := make(map[string]float64)
@@ -110,4 +106,33 @@ func TestProbesStayOutOfMetricsAndTraces(t *testing.T) {
 	if want["parent"] = 1; !maps.Equal(traced, want) {
 		t.Errorf("otelgrpc traced %v, want %v", traced, want)
 	}
+}
+
+func TestALeasesQuorumReadsStayOutOfMetrics(t *testing.T) {
+	t.Parallel()
+	cfg := cluster.Start(t, cluster.Config{}).ClientConfig()
+	filtered, unfiltered := grpcprom.NewClientMetrics(), grpcprom.NewClientMetrics()
+	countCalls(&cfg, filtered)
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(unfiltered.StreamClientInterceptor()))
+	cli := start(t, cfg)
+	grant, err := cli.Grant(kit.Bounded(t), 6)
+	kit.Check(t, err)
+	renewals, err := cli.KeepAlive(kit.Bounded(t), grant.ID)
+	kit.Check(t, err)
+
+	for len(started(t, unfiltered)) < 2 { // until there is a stream that is not the keep-alive
+		if <-renewals == nil {
+			t.Fatal("no quorum read was sent as a stream")
+		}
+	}
+	if got := slices.Sorted(maps.Keys(started(t, filtered))); !slices.Equal(got, []string{"LeaseGrant", "LeaseKeepAlive"}) {
+		t.Errorf("counted %v", got)
+	}
+}
+
+// started counts the calls of each method.
+func started(t *testing.T, metrics prometheus.Collector) map[string]float64 {
+	reg := prometheus.NewRegistry()
+	reg.MustRegister(metrics)
+	return series(t, reg, "grpc_client_started_total", "grpc_method")
 }
