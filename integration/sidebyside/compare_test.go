@@ -11,20 +11,21 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
-// survivableOutage is how long a lease can go without an answer, wherever it is in
-// its cycle. That is two thirds of the TTL, less a margin for a crowded machine.
-const survivableOutage = leaseTTL / 2
+// bearableOutage is how long a lease must outlast the lack of any proof of a quorum.
+// That is two thirds of the TTL, less a margin for a crowded machine.
+const bearableOutage = leaseTTL*2/3 - 500*time.Millisecond
 
-// serverTimeout is how long etcd works on a request before it gives up.
-const serverTimeout = 7 * time.Second
+// serverTimeout returns how long etcd works on a request before it gives up.
+func serverTimeout() time.Duration { return 5*time.Second + 2**election }
 
 // allowed returns how long etcdx may take for what took clientv3 d. What comes
 // later than that counts as lost.
 func (r *round) allowed(d time.Duration) time.Duration {
 	// The round trips are for a reconnect or a login, which may hit only one side.
-	return 2*d + 3*r.plan.roundTrip + 5*time.Second
+	return 2*d + 3*slices.Max(r.plan.roundTrips) + 5*time.Second
 }
 
 // compareEvents waits for the last events, over links that are still slow.
@@ -62,55 +63,84 @@ func (r *round) compareEvents() {
 }
 
 func (r *round) compareCalls(elected bool) {
-	slowest := r.plain.slowest()
 	var lost []string
 	failed, plainFailed := 0, 0
 	for i, c := range r.ours.calls {
 		if c.err != nil {
 			failed++
 		}
-		switch took := c.ended.Sub(c.began); {
+		took, slowest := c.ended.Sub(c.began), r.plain.slowest(c.local)
+		outcomeUnknown := c.write && etcdx.MaybeApplied(c.err)
+		switch {
 		case r.plain.calls[i].err != nil:
 			plainFailed++
-		case c.write && etcdx.MaybeApplied(c.err) && r.metReset(c), elected:
-		case etcdx.IsTransient(c.err) && min(took, slowest) >= serverTimeout: // the member is overloaded
+		case outcomeUnknown && (elected || r.metReset(c)):
+		case etcdx.IsTransient(c.err) && min(took, slowest) >= serverTimeout(): // the member is overloaded
 		case errors.Is(c.err, rpctypes.ErrLeaseNotFound): // compareLeases judges that
 		case c.err != nil, took > r.allowed(slowest):
-			lost = append(lost, fmt.Sprintf("call %d, a %s, took %v and returned %v", i, c.name, took, c.err))
+			lost = append(lost, fmt.Sprintf("call %d, a %s (with a deadline: %t), took %v and returned %v", i, c.name, c.deadline, took, c.err))
 		}
 	}
 	r.t.Logf("failed calls, of %d: etcdx %d, clientv3 %d; the slowest: %v, %v", len(r.ours.calls), failed, plainFailed,
-		r.ours.slowest().Round(time.Millisecond), slowest.Round(time.Millisecond))
+		r.ours.slowest(false).Round(time.Millisecond), r.plain.slowest(false).Round(time.Millisecond))
 	r.report("calls", lost)
 }
 
-func (r *round) compareLeases(elected bool) {
-	lost, plainLost := r.lostLeases(r.ours), r.lostLeases(r.plain)
-	outage := max(r.plain.longestOutage(), r.plan.transferTime())
-	fair := plainLost == 0 && outage < survivableOutage && !elected
-	r.t.Logf("lost leases, of %d: etcdx %d, clientv3 %d; the longest outage: %v; compared: %t",
-		r.plan.leases, lost, plainLost, outage.Round(time.Millisecond), fair)
-	if lost > 0 && fair {
-		r.t.Errorf("etcdx lost %d leases, and clientv3 none", lost)
+// compareRequests limits what etcdx adds to the servers' load.
+func (r *round) compareRequests(elapsed time.Duration) {
+	probes, others := r.ours.requests.take()
+	_, plain := r.plain.requests.take()
+	r.t.Logf("requests in %v: etcdx %d and %d probes, clientv3 %d", elapsed.Round(time.Second), others, probes, plain)
+
+	// Each connection may get a new watch stream, a keep-alive stream and a login.
+	connections := len(r.ours.clients) * len(r.ours.links)
+	limit := plain*11/10 + 3*connections
+	if r.plan.singlesOut() {
+		limit += len(r.ours.calls) / 2 // copies of the reads that waited on a bad member
+	}
+	if others > limit {
+		r.t.Errorf("etcdx sent %d requests besides its probes, where %d would do", others, limit)
+	}
+	// With auth, a probe can take two requests.
+	if limit := 2 * connections * int(elapsed.Seconds()); probes > limit {
+		r.t.Errorf("etcdx sent %d probes, which is more than two a second on each connection", probes)
 	}
 }
 
-// lostLeases counts the leases that have expired, or the channels that have closed
-// if those are more.
-func (r *round) lostLeases(w *workload) int {
-	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
-	defer cancel()
-	expired := 0
-	for _, id := range w.leases {
-		resp, err := r.cluster.Admin().TimeToLive(ctx, id)
-		check(r.t, err)
-		if resp.TTL < 0 {
-			expired++
+func (r *round) compareLeases() {
+	var unexplained []string
+	lost, plainLost := 0, 0
+	for i, l := range r.ours.leases {
+		twin := r.plain.leases[i]
+		plainKept := !r.expired(twin) && r.plain.closedAt(twin).IsZero()
+		if !plainKept {
+			plainLost++
+		}
+		expired := r.expired(l)
+		closed := r.ours.closedAt(l)
+		if closed.IsZero() {
+			if expired {
+				r.t.Errorf("lease %d has expired, and etcdx has not closed its channel", i)
+			}
+			continue
+		}
+		lost++
+		if outage := r.witness.longestOutage(closed.Add(-leaseTTL), closed); plainKept && outage < bearableOutage {
+			unexplained = append(unexplained, fmt.Sprintf("lease %d closed after %v, although a quorum was proved at least every %v",
+				i, closed.Sub(r.witness.began), outage))
 		}
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return max(expired, w.closedLeases)
+	r.t.Logf("lost leases, of %d: etcdx %d, clientv3 %d; the longest outage: %v", r.plan.leases, lost, plainLost,
+		r.witness.longestOutage(r.witness.began, time.Now()).Round(time.Millisecond))
+	r.report("leases", unexplained)
+}
+
+func (r *round) expired(l *lease) bool {
+	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
+	defer cancel()
+	resp, err := r.cluster.Admin().TimeToLive(ctx, l.id)
+	kit.Check(r.t, err)
+	return resp.TTL < 0
 }
 
 func (r *round) report(what string, lost []string) {

@@ -3,11 +3,10 @@ package sidebyside
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
-
-	"github.com/etcdx/etcdx/integration/internal/cluster"
 )
 
 const (
@@ -19,9 +18,9 @@ const (
 // A plan is all that is random in one round.
 type plan struct {
 	watches, leases int
-	roundTrip       time.Duration
-	bytesPerSecond  int // or zero for no limit
-	largeValue      int // the size of one event, and of one Put
+	roundTrips      []time.Duration // by link
+	bytesPerSecond  int             // or zero for no limit
+	largeValue      int             // the size of one event, and of one Put
 	steps           []step
 }
 
@@ -29,49 +28,66 @@ type plan struct {
 type step struct {
 	at     time.Duration
 	action action
-	link   int // for pause and resume
+	target int // the link or the member, if the action has one
 }
 
 type action string
 
 const (
-	pause       action = "pause"
-	resume      action = "resume"
 	reset       action = "reset"
 	staleTokens action = "stale tokens"
+
+	pause  action = "pause link"
+	resume action = "resume link"
+
+	freeze  action = "freeze member"
+	thaw    action = "thaw member"
+	isolate action = "isolate member"
+	rejoin  action = "rejoin member"
+	kill    action = "kill member"
+	restart action = "restart member"
 )
 
+var undo = map[action]action{pause: resume, freeze: thaw, isolate: rejoin, kill: restart}
+
 // A kind adds the main impairment of a round to its plan.
-type kind func(p *plan, random *rand.Rand, links int)
+type kind func(p *plan, random *rand.Rand, s setup)
 
-var kinds = []kind{resets, pauses, thinLink, longRoundTrip}
+var kinds = []kind{resets, pauses, thinLink, longRoundTrip, lostQuorum, allMembersPause}
 
-func newPlan(random *rand.Rand, main kind, setup cluster.Config) plan {
+func newPlan(random *rand.Rand, main kind, s setup) plan {
 	p := plan{
 		watches:    between(random, 200, 400),
 		leases:     between(random, 20, 60),
-		roundTrip:  millis(random, 20, 120),
+		roundTrips: slices.Repeat([]time.Duration{millis(random, 20, 120)}, s.links()),
 		largeValue: between(random, 1_000, 200_000),
 	}
-	main(&p, random, setup.Size)
+	// In half of the rounds, the members are at different distances.
+	if random.IntN(2) == 0 {
+		for link := range p.roundTrips {
+			p.roundTrips[link] = millis(random, 0, 300)
+		}
+		p.roundTrips[random.IntN(s.links())] = 0
+	}
+	main(&p, random, s)
 	// In half of the rounds, a second impairment comes on top.
 	switch at := millis(random, 0, 7000); random.IntN(4) {
 	case 0:
 		p.steps = append(p.steps, step{at: at, action: reset})
 	case 1:
 		length := millis(random, 100, 1500)
-		for link := range setup.Size {
-			p.pause(link, at, length)
+		for link := range s.links() {
+			p.inflict(pause, link, at, length)
 		}
 	}
-	if setup.Auth && random.IntN(4) > 0 {
+	if s.auth && random.IntN(4) > 0 {
 		p.steps = append(p.steps, step{at: millis(random, 0, 7000), action: staleTokens})
 	}
 	slices.SortStableFunc(p.steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
 	return p
 }
 
-func resets(p *plan, random *rand.Rand, _ int) {
+func resets(p *plan, random *rand.Rand, _ setup) {
 	for range between(random, 1, 3) {
 		p.steps = append(p.steps, step{at: millis(random, 0, 8000), action: reset})
 	}
@@ -79,53 +95,74 @@ func resets(p *plan, random *rand.Rand, _ int) {
 
 // pauses stops one link after another, so that both clients are hit, whichever
 // member they are on.
-func pauses(p *plan, random *rand.Rand, links int) {
+func pauses(p *plan, random *rand.Rand, s setup) {
 	at := millis(random, 0, 500)
-	for _, link := range random.Perm(links) {
+	for _, link := range random.Perm(s.links()) {
 		length := millis(random, 2000, 2800)
-		p.pause(link, at, length)
+		p.inflict(pause, link, at, length)
 		at += length
 	}
 }
 
-func thinLink(p *plan, random *rand.Rand, _ int) {
+func thinLink(p *plan, random *rand.Rand, _ setup) {
 	p.bytesPerSecond = between(random, 12_000, 60_000)
 	p.largeValue = p.bytesPerSecond * between(random, 2, 5)
 }
 
-func longRoundTrip(p *plan, random *rand.Rand, _ int) {
-	p.roundTrip = millis(random, 500, 3500)
+func longRoundTrip(p *plan, random *rand.Rand, _ setup) {
+	more := millis(random, 500, 3200)
+	for link := range p.roundTrips {
+		p.roundTrips[link] += more
+	}
 	p.largeValue = 1_000 // or flow control would take many round trips
 }
 
-func (p *plan) pause(link int, at, length time.Duration) {
-	p.steps = append(p.steps, step{at, pause, link}, step{at + length, resume, link})
+// lostQuorum takes a majority away, for less or for more than a lease can bear.
+func lostQuorum(p *plan, random *rand.Rand, s setup) {
+	faults := []action{freeze, kill}
+	if s.members > 1 {
+		faults = append(faults, isolate)
+	}
+	fault, at, length := faults[random.IntN(len(faults))], millis(random, 0, 2000), millis(random, 2000, 7000)
+	for _, member := range random.Perm(s.members)[:s.members/2+1] {
+		p.inflict(fault, member, at, length)
+	}
 }
 
-// transferTime returns how long the large value can hold up a connection. A reset
-// starts it over, at once for the client that resumes its watch first.
-func (p plan) transferTime() time.Duration {
-	if p.bytesPerSecond == 0 {
-		return 0
-	}
-	size := p.largeValue
-	for _, step := range p.steps {
-		if step.action == reset {
-			size += p.largeValue
+// allMembersPause stops every member at once, as the hang of a shared disk or host does.
+func allMembersPause(p *plan, random *rand.Rand, s setup) {
+	for at := millis(random, 0, 2000); at < roundLength-2*time.Second; at += millis(random, 3000, 5000) {
+		length := millis(random, 500, 2500)
+		for member := range s.members {
+			p.inflict(freeze, member, at, length)
 		}
 	}
-	return time.Duration(size) * time.Second / time.Duration(p.bytesPerSecond)
+}
+
+func (p *plan) inflict(fault action, target int, at, length time.Duration) {
+	p.steps = append(p.steps, step{at, fault, target}, step{at + length, undo[fault], target})
+}
+
+// singlesOut reports whether a fault hits some members or links while it spares others.
+func (p plan) singlesOut() bool {
+	hit := make(map[step]int)
+	for _, s := range p.steps {
+		if undo[s.action] != "" {
+			hit[step{at: s.at, action: s.action}]++
+		}
+	}
+	return slices.ContainsFunc(slices.Collect(maps.Values(hit)), func(n int) bool { return n < len(p.roundTrips) })
 }
 
 func (p plan) String() string {
-	s := fmt.Sprintf("%d watches, %d leases, a value of %d B, a round trip of %v", p.watches, p.leases, p.largeValue, p.roundTrip)
+	s := fmt.Sprintf("%d watches, %d leases, a value of %d B, round trips of %v", p.watches, p.leases, p.largeValue, p.roundTrips)
 	if p.bytesPerSecond > 0 {
 		s += fmt.Sprintf(", %d B/s", p.bytesPerSecond)
 	}
 	for _, step := range p.steps {
 		s += fmt.Sprintf("; %v %s", step.at, step.action)
-		if step.action == pause || step.action == resume {
-			s += fmt.Sprintf(" link %d", step.link)
+		if step.action != reset && step.action != staleTokens {
+			s += fmt.Sprint(" ", step.target)
 		}
 	}
 	return s

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 const (
@@ -34,6 +35,7 @@ type round struct {
 	first       *pb.ResponseHeader // from before the round
 	history     map[string][]int64 // the revisions at which each watched key was written
 	resets      []time.Time
+	witness     *witness
 }
 
 func (r *round) run(ours, plain *side) {
@@ -49,21 +51,24 @@ func (r *round) run(ours, plain *side) {
 		}
 	}()
 	r.first, r.history = r.header(), make(map[string][]int64)
-	r.plain.timeOutages()
+	r.witness = startWitness(r.plain)
 	r.open()
 
+	began := time.Now()
 	for _, w := range r.both() {
-		w.shape(r.plan.roundTrip, r.plan.bytesPerSecond)
+		w.shape(r.plan)
+		w.requests.take()
 	}
 	r.play()
 	r.compareEvents()
 	for _, w := range r.both() {
 		w.callers.Wait()
-		w.shape(0, 0)
+		w.mend()
 	}
-	elected := r.header().RaftTerm != r.first.RaftTerm // as happens on a crowded machine
-	r.compareCalls(elected)
-	r.compareLeases(elected)
+	r.compareRequests(time.Since(began))
+	r.cluster.Leader()
+	r.compareCalls(r.header().RaftTerm != r.first.RaftTerm)
+	r.compareLeases()
 }
 
 func (r *round) both() []*workload { return []*workload{r.ours, r.plain} }
@@ -74,7 +79,7 @@ func (r *round) header() *pb.ResponseHeader {
 	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
 	defer cancel()
 	resp, err := r.cluster.Admin().Get(ctx, "key")
-	check(r.t, err)
+	kit.Check(r.t, err)
 	return resp.Header
 }
 
@@ -96,13 +101,14 @@ func (r *round) open() {
 	}
 	for range r.plan.leases {
 		for _, w := range r.both() {
-			check(r.t, cluster.Wait(patience, w.holdLease))
+			kit.Check(r.t, cluster.Wait(patience, w.holdLease))
 		}
 	}
 }
 
 // play runs the plan's steps beside the calls and the events.
 func (r *round) play() {
+	defer starve()()
 	start := time.Now()
 	var background sync.WaitGroup
 	defer background.Wait()
@@ -121,11 +127,12 @@ func (r *round) play() {
 		for n := range int(roundLength / tick) {
 			time.Sleep(time.Until(start.Add(time.Duration(n) * tick)))
 			for _, w := range r.both() {
-				w.start(get)
-				w.start(otherRequests[n%len(otherRequests)])
+				// Each kind of request comes with a deadline and without.
+				w.start(get, n, n%2 == 0)
+				w.start(otherRequests[n%len(otherRequests)], n, n%2 == 1)
 				switch {
 				case n == 10:
-					w.start(put(large))
+					w.start(put(large), n, true)
 				case n%10 == 5:
 					w.watch(r.key(n), r.first.Revision+1)
 				}
@@ -144,19 +151,27 @@ func (r *round) play() {
 }
 
 func (r *round) impair(s step) {
-	if s.action == reset {
+	if s.action == reset || s.action == kill {
 		r.resets = append(r.resets, time.Now())
 	}
-	for _, w := range r.both() {
-		switch s.action {
-		case pause:
-			w.links[s.link].Pause()
-		case resume:
-			w.links[s.link].Resume()
-		case reset:
-			for _, link := range w.links {
-				link.Reset()
-			}
+	switch member := r.cluster.Members[s.target]; s.action {
+	case freeze:
+		member.Freeze()
+	case thaw:
+		member.Thaw()
+	case isolate:
+		member.Isolate()
+	case rejoin:
+		member.Rejoin()
+	case kill:
+		member.Kill()
+	case restart:
+		if err := member.Restart(); err != nil {
+			r.t.Error(err)
+		}
+	default:
+		for _, w := range r.both() {
+			w.impair(s)
 		}
 	}
 }
@@ -183,7 +198,7 @@ func (r *round) write(value string, from, to int) {
 		ops = append(ops, clientv3.OpPut(r.key(i), value))
 	}
 	var resp *clientv3.TxnResponse
-	check(r.t, cluster.Wait(patience, func() (err error) {
+	kit.Check(r.t, cluster.Wait(patience, func() (err error) {
 		ctx, cancel := context.WithTimeout(r.t.Context(), patience)
 		defer cancel()
 		resp, err = r.cluster.Admin().Txn(ctx).

@@ -3,57 +3,68 @@ package sidebyside
 import (
 	"flag"
 	"fmt"
-	"log"
 	"math/rand/v2"
+	"runtime"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/goleak"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
-	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
-	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 var (
-	duration = flag.Duration("duration", 0, "start new rounds for this long; the default is one round for each setup")
-	seed     = flag.Uint64("seed", 1, "seed of the impairments and the workload")
+	duration  = flag.Duration("duration", 0, "start new rounds for this long; the default is one round for each setup")
+	seed      = flag.Uint64("seed", 1, "seed of the impairments and the workload")
+	election  = flag.Duration("election-timeout", cluster.ElectionTimeout(), "the members' election timeout")
+	grpcProxy = flag.Bool("grpc-proxy", false, "give each side grpc-proxies for its endpoints")
+	spinners  = flag.Int("starve", 0, "starve the clients: run on one thread, beside so many goroutines that spin")
 )
 
 // patience bounds each wait for something that must happen.
 const patience = time.Minute
 
-var setups = []cluster.Config{
-	{Size: 1},
-	{Size: 3},
-	{Size: 1, Auth: true, JWT: true},
-	{Size: 3, Auth: true, JWT: true},
+// A setup is a cluster, and the number of clients on each side.
+type setup struct {
+	members, clients int
+	auth             bool
 }
 
-func TestMain(m *testing.M) {
-	cluster.Main()
+var setups = []setup{
+	{members: 1, clients: 1},
+	{members: 3, clients: 1},
+	{members: 1, clients: 1, auth: true},
+	{members: 3, clients: 1, auth: true},
+	{members: 3, clients: 12},
+	{members: 3, clients: 12, auth: true},
+}
 
-	// The setups mostly wait, so all can run at once. The command line overrides this.
-	if err := flag.Set("test.parallel", fmt.Sprint(len(setups))); err != nil {
-		log.Fatal(err)
+// links returns the number of each client's endpoints.
+func (s setup) links() int {
+	if *grpcProxy {
+		return min(s.members, 2) // enough to move between
 	}
-	goleak.VerifyTestMain(m)
+	return s.members
 }
+
+func TestMain(m *testing.M) { kit.Main(m, len(setups)) }
 
 func TestEtcdxKeepsWhatClientv3Keeps(t *testing.T) {
 	if *duration == 0 {
 		cluster.Long(t)
 	}
-	if cluster.ThroughGRPCProxy() {
-		t.Skip("the test impairs the link to each member")
-	}
+	kit.SkipBehindProxy(t, "has a flag of its own here")
 	for i, setup := range setups {
-		t.Run(fmt.Sprintf("endpoints=%d,auth=%t", setup.Size, setup.Auth), func(t *testing.T) {
-			t.Parallel()
-			c := cluster.Start(t, setup)
-			ours, plain := newSide(t, c, newEtcdx), newSide(t, c, clientv3.New)
+		t.Run(fmt.Sprintf("members=%d,clients=%d,auth=%t", setup.members, setup.clients, setup.auth), func(t *testing.T) {
+			if *spinners == 0 {
+				t.Parallel()
+			}
+			c := cluster.Start(t, cluster.Config{Size: setup.members, Auth: setup.auth, JWT: setup.auth, ElectionTimeout: *election})
+			ours, plain := newSide(t, c, setup, newEtcdx), newSide(t, c, setup, kit.Clientv3)
 			random := rand.New(rand.NewPCG(*seed, uint64(i)))
 			for n, start := uint64(0), time.Now(); n == 0 || time.Since(start) < *duration && !t.Failed(); n++ {
 				// The setups are out of step, so that one round of each covers every kind.
@@ -69,37 +80,25 @@ func TestEtcdxKeepsWhatClientv3Keeps(t *testing.T) {
 
 func newEtcdx(cfg clientv3.Config) (*clientv3.Client, error) { return subject.New(cfg) }
 
-// A side is one of the two clients, with its own link to each member.
-type side struct {
-	*clientv3.Client
-	links []*proxy.Proxy
-}
-
-func newSide(t *testing.T, c *cluster.Fixture, newClient func(clientv3.Config) (*clientv3.Client, error)) *side {
-	s := new(side)
-	cfg := c.ClientConfig()
-	for i, m := range c.Members {
-		s.links = append(s.links, proxy.Start(t, m.Proxy.Addr()))
-		cfg.Endpoints[i] = "http://" + s.links[i].Addr()
+// starve keeps the process short of CPU until stop is called, if the flag asks for it.
+func starve() (stop func()) {
+	if *spinners == 0 {
+		return func() {}
 	}
-	var err error
-	s.Client, err = newClient(cfg)
-	check(t, err)
-	t.Cleanup(func() { _ = s.Close() })
-	return s
-}
-
-// shape sets the round trip of the side's links, and the bandwidth that they
-// share. Zero lifts either.
-func (s *side) shape(roundTrip time.Duration, bytesPerSecond int) {
-	var shared *proxy.Bottleneck
-	if bytesPerSecond > 0 {
-		shared = proxy.NewBottleneck(bytesPerSecond)
+	threads := runtime.GOMAXPROCS(1)
+	var (
+		stopped  atomic.Bool
+		spinning sync.WaitGroup
+	)
+	for range *spinners {
+		spinning.Go(func() {
+			for !stopped.Load() {
+			}
+		})
 	}
-	for _, link := range s.links {
-		link.Delay(roundTrip / 2)
-		link.Share(shared)
+	return func() {
+		stopped.Store(true)
+		spinning.Wait()
+		runtime.GOMAXPROCS(threads)
 	}
 }
-
-var check = etcdtest.Check

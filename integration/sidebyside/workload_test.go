@@ -10,34 +10,41 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 // A workload is what one side does in one round, and what came of it.
 type workload struct {
 	*side
 	ctx        context.Context // ends with the round
-	leases     []clientv3.LeaseID
-	background sync.WaitGroup // what runs until the round ends
+	background sync.WaitGroup  // what runs until the round ends
 	callers    sync.WaitGroup
 
-	mu           sync.Mutex
-	calls        []*call
-	watches      []*watch
-	closedLeases int
-	outage       time.Duration
+	mu      sync.Mutex
+	calls   []*call
+	watches []*watch
+	leases  []*lease
 }
 
 // A request is a call that both sides make.
 type request struct {
 	name  string
 	write bool
-	send  func(*workload, context.Context) error
+	local bool // it needs no quorum
+	send  func(context.Context, *workload, *clientv3.Client) error
 }
 
 type call struct {
 	request
+	deadline     bool
 	began, ended time.Time
 	err          error
+}
+
+type lease struct {
+	id     clientv3.LeaseID
+	closed time.Time // when its channel did
 }
 
 type watch struct {
@@ -47,47 +54,53 @@ type watch struct {
 	err       error // why it ended
 }
 
-var get = request{name: "Get", send: func(w *workload, ctx context.Context) error {
-	_, err := w.Get(ctx, "key")
-	return err
+var get = request{name: "Get", send: func(ctx context.Context, _ *workload, cli *clientv3.Client) error {
+	return kit.ErrOf(cli.Get(ctx, "key"))
 }}
 
 var otherRequests = []request{
 	put("small"),
-	{name: "read-only Txn", send: func(w *workload, ctx context.Context) error {
-		_, err := w.Txn(ctx).Then(clientv3.OpGet("key")).Commit()
-		return err
+	{name: "read-only Txn", send: func(ctx context.Context, _ *workload, cli *clientv3.Client) error {
+		return kit.ErrOf(cli.Txn(ctx).Then(clientv3.OpGet("key")).Commit())
 	}},
-	{name: "Delete", write: true, send: func(w *workload, ctx context.Context) error {
-		_, err := w.Delete(ctx, "written")
-		return err
+	{name: "Delete", write: true, send: func(ctx context.Context, _ *workload, cli *clientv3.Client) error {
+		return kit.ErrOf(cli.Delete(ctx, "written"))
 	}},
-	{name: "KeepAliveOnce", send: func(w *workload, ctx context.Context) error {
-		_, err := w.KeepAliveOnce(ctx, w.leases[0])
-		return err
+	{name: "KeepAliveOnce", send: func(ctx context.Context, w *workload, cli *clientv3.Client) error {
+		return kit.ErrOf(cli.KeepAliveOnce(ctx, w.leases[0].id))
+	}},
+	{name: "serializable Get", local: true, send: func(ctx context.Context, _ *workload, cli *clientv3.Client) error {
+		return kit.ErrOf(cli.Get(ctx, "key", clientv3.WithSerializable()))
 	}},
 }
 
 func put(value string) request {
-	return request{name: fmt.Sprintf("Put of %d B", len(value)), write: true, send: func(w *workload, ctx context.Context) error {
-		_, err := w.Put(ctx, "written", value)
-		return err
+	return request{name: fmt.Sprintf("Put of %d B", len(value)), write: true, send: func(ctx context.Context, _ *workload, cli *clientv3.Client) error {
+		return kit.ErrOf(cli.Put(ctx, "written", value))
 	}}
 }
 
-// start makes a call in the background.
-func (w *workload) start(r request) {
-	c := &call{request: r, began: time.Now()}
+// start makes a call in the background, through the client with this number. One that
+// shows no deadline still ends with the test's patience.
+func (w *workload) start(r request, client int, deadline bool) {
+	c := &call{request: r, deadline: deadline, began: time.Now()}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.calls = append(w.calls, c)
 	w.callers.Go(func() {
 		ctx, cancel := context.WithTimeout(w.ctx, patience)
 		defer cancel()
-		c.err = r.send(w, ctx)
+		if !deadline {
+			ctx = hideDeadline{ctx}
+		}
+		c.err = r.send(ctx, w, w.client(client))
 		c.ended = time.Now()
 	})
 }
+
+type hideDeadline struct{ context.Context }
+
+func (hideDeadline) Deadline() (time.Time, bool) { return time.Time{}, false }
 
 // watch follows key in the background. The channel that it returns is closed once
 // the watch has been confirmed, or has ended.
@@ -95,12 +108,13 @@ func (w *workload) watch(key string, fromRevision int64) <-chan struct{} {
 	record, opened := &watch{key: key}, make(chan struct{})
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	cli := w.client(len(w.watches))
 	w.watches = append(w.watches, record)
 	w.background.Go(func() {
 		confirm := sync.OnceFunc(func() { close(opened) })
 		defer confirm()
 		var err error
-		for resp := range w.Watch(w.ctx, key, clientv3.WithRev(fromRevision), clientv3.WithCreatedNotify()) {
+		for resp := range cli.Watch(w.ctx, key, clientv3.WithRev(fromRevision), clientv3.WithCreatedNotify()) {
 			confirm()
 			err = resp.Err()
 			w.mu.Lock()
@@ -118,52 +132,41 @@ func (w *workload) watch(key string, fromRevision int64) <-chan struct{} {
 
 // holdLease grants a lease, and keeps it alive in the background.
 func (w *workload) holdLease() error {
-	lease, err := w.Grant(w.ctx, int64(leaseTTL.Seconds()))
+	cli := w.client(len(w.leases))
+	granted, err := cli.Grant(w.ctx, int64(leaseTTL.Seconds()))
 	if err != nil {
 		return err
 	}
-	renewals, err := w.KeepAlive(w.ctx, lease.ID)
+	renewals, err := cli.KeepAlive(w.ctx, granted.ID)
 	if err != nil {
 		return err
 	}
-	w.leases = append(w.leases, lease.ID)
+	record := &lease{id: granted.ID}
+	w.leases = append(w.leases, record)
 	w.background.Go(func() {
 		for range renewals {
 		}
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		w.closedLeases++
+		record.closed = time.Now()
 	})
 	return nil
 }
 
-// timeOutages reads at each tick until the round ends. A read is timed from when
-// it was due, so that a stall of this process counts too.
-func (w *workload) timeOutages() {
-	w.background.Go(func() {
-		for due := time.Now(); w.ctx.Err() == nil; due = due.Add(tick) {
-			time.Sleep(time.Until(due))
-			w.background.Go(func() {
-				_ = get.send(w, w.ctx) // clientv3 retries it
-				w.mu.Lock()
-				defer w.mu.Unlock()
-				w.outage = max(w.outage, time.Since(due))
-			})
-		}
-	})
-}
-
-// longestOutage returns the longest wait that timeOutages has seen.
-func (w *workload) longestOutage() time.Duration {
+// closedAt returns when the channel of a lease closed, or zero.
+func (w *workload) closedAt(l *lease) time.Time {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.outage
+	return l.closed
 }
 
-// slowest returns the longest time that a call took.
-func (w *workload) slowest() (longest time.Duration) {
+// slowest returns the longest time that a call took, among those that need a quorum
+// or those that do not.
+func (w *workload) slowest(local bool) (longest time.Duration) {
 	for _, c := range w.calls {
-		longest = max(longest, c.ended.Sub(c.began))
+		if c.local == local {
+			longest = max(longest, c.ended.Sub(c.began))
+		}
 	}
 	return longest
 }
