@@ -1,5 +1,5 @@
 // Package bench measures what etcdx costs beside plain clientv3, against servers
-// in processes of their own and with no proxy between.
+// in processes of their own and with no proxy between, unless it is to add a delay.
 //
 // Run it with scripts/bench, which alternates the clients and prints benchstat's
 // tables. The script gives each client a fresh process, because the runtime

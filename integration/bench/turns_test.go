@@ -3,7 +3,6 @@ package bench
 import (
 	"slices"
 	"testing"
-	"time"
 )
 
 // takeTurns resolves differences that are smaller than the machine's noise. Three
@@ -15,7 +14,7 @@ import (
 //	etcdx-ratio        the median over ops
 //	etcdx-total-ratio  of the sums, which a rare stall would show in
 //	control-ratio      the median for a second plain client; off 1 by the method's error
-func takeTurns(b *testing.B, clock func() time.Duration, prepare func(kind) (turn func())) {
+func takeTurns[T ~int64](b *testing.B, clock func() T, prepare func(kind) (turn func())) {
 	const reference, control, subject = 0, 1, 2
 	turns := []func(){reference: prepare(plain), control: prepare(plain), subject: prepare(wrapped)}
 	// Read as a ring, this has each client follow each other once. The clients
