@@ -68,15 +68,10 @@ type group struct {
 	pool     *Pool
 	interval time.Duration
 
-	// The picker takes no lock, so it leaves what it has to say in these.
+	// A call that goes well takes no lock, so it leaves what it has to say in these.
 	firstTurn uint64
 	turns     [kinds]atomic.Uint64
-	called    stamp       // about when the latest call was made
-	repickAt  stamp       // when a call that is held wants to try again
-	wantProof atomic.Bool // a write has found the near members' proofs old
-	hurried   atomic.Bool // a call cannot wait for more votes on the cluster
-
-	noQuorum atomic.Bool
+	called    stamp // about when the latest call was made
 
 	mu sync.Mutex
 	// deferred has the resolver's endpoints while the Pool is held.
@@ -88,7 +83,9 @@ type group struct {
 	// and those that take no new calls but are still open.
 	conns    []*Conn
 	choosing time.Time // since when the cluster has been open to choice, or zero
+	hurried  bool      // a call cannot wait for more votes on that
 	picker   *picker
+	repickAt time.Time // when a call that is held wants to try again, or zero
 	changed  chan struct{}
 	news     []func() // for the reviewer to deliver, in order, under no lock
 }
@@ -158,7 +155,7 @@ func find(list []*endpoint, addrs []resolver.Address) *endpoint {
 
 // publish gives gRPC a new picker, which has the waiting calls try again.
 func (g *group) publish() {
-	g.repickAt.clear()
+	g.repickAt = time.Time{}
 	g.picker = g.newPicker()
 	g.cc.UpdateState(gbalancer.State{ConnectivityState: g.picker.state, Picker: g.picker})
 	g.broadcast()

@@ -120,8 +120,9 @@ func (c *Conn) shareHeader() {
 	}
 }
 
-// observe brings the record up to date with what calls and the meter have seen.
-func (c *Conn) observe(now time.Time) {
+// observe brings the record up to date with what calls and the meter have seen. paused is
+// set if this process has not run for a while, so that an answer may be waiting to be read.
+func (c *Conn) observe(paused bool, now time.Time) {
 	m := &c.health
 	m.Prove(c.proved.load(), now)
 	m.LastByte, m.BulkUntil = c.meter.lastByte.load(), time.Time{}
@@ -132,7 +133,7 @@ func (c *Conn) observe(now time.Time) {
 	// A probe that waits in an interceptor, or for a free stream, is no fault of the member.
 	picked := c.probePicked.Load()
 	m.Withheld = asked && (picked == 0 || !c.meter.wroteSince(picked-1))
-	if m.Withheld {
+	if m.Withheld || asked && paused && !c.verdict.Behind {
 		m.Asked = now
 	}
 }
@@ -145,28 +146,11 @@ type stamp struct{ sinceEpoch atomic.Int64 }
 var epoch = time.Now()
 
 func (s *stamp) store(t time.Time) { s.sinceEpoch.Store(int64(t.Sub(epoch))) }
-func (s *stamp) clear()            { s.sinceEpoch.Store(0) }
 
-// advance stores t, unless s is later.
+// advance stores t, unless s is later. Of two that race, the earlier may win.
 func (s *stamp) advance(t time.Time) {
-	s.storeIf(t, func(old, next int64) bool { return next > old })
-}
-
-// lower stores t, unless s is earlier. It reports whether it did.
-func (s *stamp) lower(t time.Time) bool {
-	return s.storeIf(t, func(old, next int64) bool { return next < old })
-}
-
-func (s *stamp) storeIf(t time.Time, better func(old, next int64) bool) bool {
-	next := int64(t.Sub(epoch))
-	for {
-		old := s.sinceEpoch.Load()
-		if old != 0 && !better(old, next) {
-			return false
-		}
-		if s.sinceEpoch.CompareAndSwap(old, next) {
-			return true
-		}
+	if t.After(s.load()) {
+		s.store(t)
 	}
 }
 

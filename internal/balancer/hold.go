@@ -81,9 +81,8 @@ func (k *pick) chooseUnidentified() (choice, error) {
 	if k.now.Before(limit) && !canCheckLater {
 		return k.holdUntil(limit)
 	}
-	if k.cluster == 0 && !k.g.hurried.Load() {
-		k.g.hurried.Store(true)
-		k.g.notify()
+	if k.cluster == 0 {
+		k.g.change(func() { k.g.hurried = true })
 	}
 	// A stray would acknowledge a write, and would learn the password from a login.
 	if route.Kind == Login || traitsOf[route.Kind].needsQuorum && k.endpoints > 1 {
@@ -99,12 +98,15 @@ func (k *pick) chooseProved() (choice, error) {
 	if k.g.fresh(c.Conn, k.now) || !c.Quick || k.endpoints == 1 {
 		return c, nil
 	}
-	k.g.wantProof.Store(true)
-	k.g.notify()
-	for _, other := range k.near {
-		if k.g.fresh(other.Conn, k.now) {
-			return other, nil
+	k.g.change(func() {
+		for _, other := range k.near {
+			if !k.g.fresh(other.Conn, k.now) && !other.probing {
+				other.health.Doubt(k.now)
+			}
 		}
+	})
+	if i := slices.IndexFunc(k.near, func(other choice) bool { return k.g.fresh(other.Conn, k.now) }); i >= 0 {
+		return k.near[i], nil
 	}
 	if limit := k.limit(); k.now.Before(limit) {
 		return k.holdUntil(limit)
@@ -158,11 +160,11 @@ func (k *pick) holdUntil(t time.Time) (choice, error) {
 }
 
 func (k *pick) repickBy(t time.Time) {
-	if k.g.interval == 0 {
-		return
-	}
-	wait := min(max(t.Sub(k.now), minRepick), maxRepick)
-	if k.g.repickAt.lower(k.now.Add(wait)) {
-		k.g.notify()
+	g, at := k.g, k.now.Add(min(max(t.Sub(k.now), minRepick), maxRepick))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.interval > 0 && (g.repickAt.IsZero() || at.Before(g.repickAt)) {
+		g.repickAt = at
+		g.notify()
 	}
 }

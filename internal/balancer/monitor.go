@@ -97,6 +97,9 @@ func (c *Conn) probe(q Question) {
 		}
 		c.shareHeader()
 		c.proved.advance(m.Proved)
+		if !g.repickAt.IsZero() {
+			g.repickAt = now // a call may be held for this very answer
+		}
 		if result.Outcome == health.Leaderless || result.Sent.Sub(began) > timeout {
 			m.LostProbe = now
 		}

@@ -30,8 +30,8 @@ var (
 	leaderProbeHeader = metadata.Join(probeHeader, requireLeader)
 )
 
-// A picker is an immutable view of the connections. Picking takes no shared lock and
-// allocates nothing.
+// A picker is an immutable view of the connections. A pick that holds no call takes no
+// shared lock, and allocates nothing.
 type picker struct {
 	g         *group
 	state     connectivity.State

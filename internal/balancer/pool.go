@@ -15,6 +15,7 @@ package balancer
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -89,7 +90,14 @@ func (p *Pool) Cluster() uint64 { return p.cluster.Load() }
 // NoQuorum reports whether every connected member is troubled.
 func (p *Pool) NoQuorum() bool {
 	g := p.current.Load()
-	return g != nil && g.noQuorum.Load()
+	if g == nil || g.interval == 0 {
+		return false
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return !slices.ContainsFunc(g.conns, func(c *Conn) bool {
+		return c.serves() && c.standing != health.Stray && !c.health.Troubled(time.Now())
+	})
 }
 
 // Secured reports whether the connections have transport security.
@@ -98,8 +106,7 @@ func (p *Pool) Secured() bool {
 	return g != nil && g.creds.Info().SecurityProtocol != "insecure"
 }
 
-// AskStatus has each member asked again who leads. It is for a client that has just
-// logged in, and so could not ask before.
+// AskStatus has each member asked again who leads.
 func (p *Pool) AskStatus() {
 	if g := p.current.Load(); g != nil {
 		g.change(func() {

@@ -84,7 +84,10 @@ type review struct {
 func (g *group) review(due, now time.Time) time.Time {
 	r := &review{group: g, now: now}
 	g.conns = slices.DeleteFunc(g.conns, func(c *Conn) bool { return c.ctx.Err() != nil && c.meter.closed.Load() })
-	r.observe(!due.IsZero() && now.Sub(due) > pauseSlack)
+	paused := !due.IsZero() && now.Sub(due) > pauseSlack
+	for _, c := range g.conns {
+		c.observe(paused, now)
+	}
 	r.chooseCluster()
 	r.judge()
 	for _, c := range g.conns {
@@ -97,11 +100,10 @@ func (g *group) review(due, now time.Time) time.Time {
 		r.report(e)
 	}
 
-	repickAt := g.repickAt.load()
-	if !g.newPicker().equal(g.picker) || !repickAt.IsZero() && !now.Before(repickAt) {
+	if repick := !g.repickAt.IsZero() && !now.Before(g.repickAt); repick || !g.newPicker().equal(g.picker) {
 		g.publish()
 	}
-	r.wakeBy(g.repickAt.load())
+	r.wakeBy(g.repickAt)
 	if r.demand.Calling {
 		r.wakeBy(now.Add(g.interval))
 	}
@@ -115,20 +117,6 @@ func (r *review) wakeBy(t time.Time) {
 	}
 }
 
-// observe updates the records. paused is set if this process has not run for a while.
-func (r *review) observe(paused bool) {
-	wantProof := r.wantProof.Swap(false)
-	for _, c := range r.conns {
-		c.observe(r.now)
-		if paused && !c.health.Asked.IsZero() && !c.verdict.Behind {
-			c.health.Asked = r.now // the answer may be waiting to be read
-		}
-		if wantProof && c.verdict.Near && !r.fresh(c, r.now) {
-			c.health.Doubt(r.now)
-		}
-	}
-}
-
 // chooseCluster settles which cluster the client uses, and which connections lead there.
 func (r *review) chooseCluster() {
 	ballots := make([]health.Ballot, len(r.endpoints))
@@ -139,7 +127,7 @@ func (r *review) chooseCluster() {
 		r.choosing = r.now
 	}
 	was, waited := r.pool.Cluster(), r.now.Sub(r.choosing)
-	if was == 0 && r.hurried.Load() {
+	if was == 0 && r.hurried {
 		waited = time.Hour
 	}
 	cluster, settled := health.Choose(was, ballots, waited)
@@ -194,10 +182,6 @@ func (r *review) judge() {
 		c.verdict = health.Judge(&c.health, peers, r.now)
 	}
 	r.demand = r.group.demand(r.now)
-	r.noQuorum.Store(r.interval > 0 && !slices.ContainsFunc(r.conns, func(c *Conn) bool {
-		return c.serves() && c.standing != health.Stray && !c.health.Troubled(r.now)
-	}))
-
 	for _, c := range r.conns {
 		if c.verdict.Behind || c.verdict.Lagging || !c.serves() && !c.occupied() {
 			continue

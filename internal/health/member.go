@@ -222,7 +222,7 @@ func (m *Member) RecordStatus(r Result, term uint64, now time.Time) {
 	if r.Outcome != Failed {
 		m.Identified = true
 	}
-	if m.StatusTerm != 0 {
+	if !m.NewTerm.IsZero() {
 		m.current = false // another leader means other round trips
 	}
 	m.StatusTerm, m.LeadsIn = max(term, m.Term), 0

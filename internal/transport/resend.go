@@ -24,6 +24,8 @@ const (
 	// resendReadFor is how long a Txn that only reads, and has no deadline, is sent
 	// again. Its last attempt may take 7 s more.
 	resendReadFor = 10 * time.Second
+	// moveLeaderAttempts leaves the members about half a second to say who leads.
+	moveLeaderAttempts = 6
 	// defaultReadAttempts is clientv3's default for MaxUnaryRetries.
 	defaultReadAttempts = 100
 )
@@ -68,8 +70,8 @@ func (r *resender) prepare(x *exchange, err error) bool {
 		x.call.Refused()
 		return time.Since(r.firstDropped) < resendDroppedFor
 	case x.route.Kind == balancer.MoveLeader && errclass.Is(err, rpctypes.ErrNotLeader):
-		// The leader is not known yet, or has changed. The members take turns.
-		return int(r.attempts) < len(x.c.endpoints())
+		x.c.pool.AskStatus() // the leader is not known yet, or has changed
+		return r.attempts < moveLeaderAttempts && len(x.c.endpoints()) > 1
 	case writes:
 		return false
 	case errclass.Is(err, rpctypes.ErrFutureRev):

@@ -58,6 +58,17 @@ func TestAHeldWriteWithNoDeadlineFailsAsNotApplied(t *testing.T) {
 	})
 }
 
+func TestANewClientsWriteWaitsOnlyForTheProbesThatAreOut(t *testing.T) {
+	for roundTrip, most := range map[time.Duration]time.Duration{time.Millisecond: 3, 40 * time.Millisecond: 2} {
+		withRig(t, "abc", func(r *rig) {
+			r.set("abc", slow(roundTrip))
+			if res := r.do(put, time.Minute); res.err != nil || res.took > most*roundTrip {
+				r.t.Errorf("over %v, got %v", roundTrip, res)
+			}
+		})
+	}
+}
+
 func TestWritesStopSoonAfterTheLeaderHasFailed(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		r.load(put, time.Second)
