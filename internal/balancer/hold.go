@@ -19,6 +19,9 @@ const (
 	// at most a quarter of its deadline.
 	maxHold       = 3 * time.Second
 	deadlineShare = 4
+	// maxProofWait takes its place when there is no sign of trouble. A probe that is
+	// overdue is such a sign, so this matters only if the probe cannot leave the client.
+	maxProofWait = 250 * time.Millisecond
 	// maxQuorumWait is how long a write with no deadline waits for a quorum. It covers
 	// an election at k3s's timing.
 	maxQuorumWait = 15 * time.Second
@@ -75,7 +78,7 @@ func (k *pick) choose() (choice, error) {
 
 // chooseUnidentified is for when no connection is known to lead to the client's cluster.
 func (k *pick) chooseUnidentified() (choice, error) {
-	route, limit := &k.call.route, k.limit()
+	route, limit := &k.call.route, k.limit(maxHold)
 	// A response shows its cluster as soon as a probe could, and a read can be repeated.
 	canCheckLater := k.cluster != 0 && !route.HasToken && !traitsOf[route.Kind].needsQuorum
 	if k.now.Before(limit) && !canCheckLater {
@@ -108,7 +111,7 @@ func (k *pick) chooseProved() (choice, error) {
 	if i := slices.IndexFunc(k.near, func(other choice) bool { return k.g.fresh(other.Conn, k.now) }); i >= 0 {
 		return k.near[i], nil
 	}
-	if limit := k.limit(); k.now.Before(limit) {
+	if limit := k.limit(maxProofWait); k.now.Before(limit) {
 		return k.holdUntil(limit)
 	}
 	return c, nil
@@ -117,7 +120,7 @@ func (k *pick) chooseProved() (choice, error) {
 // chooseInTrouble is for a write when no member is known to have a quorum. A follower
 // would forward it to a failed leader, and the caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
-	unprobed, leaderless, limit := k.with(health.Unprobed), k.with(health.NoElected), k.limit()
+	unprobed, leaderless, limit := k.with(health.Unprobed), k.with(health.NoElected), k.limit(maxHold)
 	switch {
 	case unprobed >= 0:
 		return k.all[unprobed], nil
@@ -138,8 +141,8 @@ func (k *pick) with(prospect health.Prospect) int {
 }
 
 // limit returns until when the call may be held although it might succeed.
-func (k *pick) limit() time.Time {
-	began, limit := k.call.began.load(), maxHold
+func (k *pick) limit(limit time.Duration) time.Time {
+	began := k.call.began.load()
 	if deadline, ok := k.ctx.Deadline(); ok {
 		limit = min(limit, deadline.Sub(began)/deadlineShare)
 	}

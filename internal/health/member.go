@@ -194,6 +194,9 @@ func (m *Member) Record(r Result, now time.Time) {
 		return // it stays asked
 	}
 	m.Hear(r.Header, now)
+	if m.Checked.IsZero() {
+		m.link = r.Took // the handshake may have been with a proxy next door
+	}
 	m.Outcome, m.Err, m.Checked, m.Asked = r.Outcome, r.Err, now, time.Time{}
 	switch {
 	case !r.Outcome.refuses():

@@ -105,7 +105,7 @@ func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 		v.Behind = v.Behind || m.OvertakenBy(peer, now)
 		slow = slow || m.slowerThan(peer)
 		// The peer's figures must be the newer, or all may have become slow since.
-		v.Lagging = v.Lagging || m.lags(peer, now) && peer.Checked.After(m.Checked)
+		v.Lagging = v.Lagging || m.lags(peer, now) && !peer.Checked.Before(m.Checked)
 	}
 	v.Rank = m.rank(slow, now)
 	return v
@@ -116,7 +116,7 @@ func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 func (m *Member) NeedsProofFrom(peer *Member, d Demand, now time.Time) bool {
 	since, troubled := m.trouble(now)
 	if !troubled {
-		return d.Occupied && m.lags(peer, now) && !peer.Checked.After(m.Checked)
+		return d.Occupied && m.lags(peer, now) && peer.Checked.Before(m.Checked)
 	}
 	hasWork := d.Calling || d.Occupied
 	return hasWork && !m.receiving(now) && peer.Proved.Before(latest(since, m.BulkUntil))

@@ -85,11 +85,12 @@ func TestOnlyAClientWithWorkToMoveProbesThePeersOfATroubledMember(t *testing.T) 
 func TestAMemberLagsOnlyByFiguresThatAreNewerThanItsOwn(t *testing.T) {
 	m, peer := healthy(500*ms), healthy(ms)
 	peers := []*Member{m, peer}
-	if Judge(m, peers, start).Lagging {
+	m.proves(0, 500*ms)
+	if Judge(m, peers, at(500*ms)).Lagging {
 		t.Error("it lags behind figures from before it became slow")
 	}
-	peer.proves(ms, 2*ms)
-	if !Judge(m, peers, at(2*ms)).Lagging {
+	peer.proves(501*ms, 502*ms)
+	if !Judge(m, peers, at(502*ms)).Lagging {
 		t.Error("it does not lag behind a peer that is still quick")
 	}
 }
