@@ -77,6 +77,8 @@ type Client struct {
 	tokens  tokenStore
 	hedges  stream.Budget
 	reading atomic.Pointer[stream.Cluster]
+	// listsFirst is set while a lease's quorum read is likely to need a MemberList, and no more.
+	listsFirst atomic.Bool
 }
 
 // New returns the state for a client that Start will build.
@@ -87,6 +89,7 @@ func New(cfg clientv3.Config, opts Options, errs Errors) *Client {
 		c.observed = event.NewQueue(event.PerLease(opts.Observer))
 	}
 	c.lifetime, c.end = context.WithCancel(context.Background())
+	c.listsFirst.Store(cfg.Password != "")
 	return c
 }
 

@@ -113,6 +113,7 @@ func (p *prober) readExactly(ctx context.Context) (*pb.ResponseHeader, error) {
 	route := balancer.Route{Only: p.conn, RequireLeader: true}
 	if p.conn != nil && (!p.conn.Gateway() || listsWithQuorum(p.conn)) {
 		header, err := p.listMembers(ctx, route)
+		p.c.listsFirst.Store(header != nil && listsWithQuorum(p.conn))
 		if header != nil || err != nil && !p.c.refusedForGood(err) {
 			return header, err
 		}
@@ -159,7 +160,7 @@ func (c *Client) Cluster() stream.Cluster {
 // matches stream.ErrReadRefused if another attempt would fail in the same way.
 func (c *Client) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	p := &prober{c: c, route: balancer.Route{Kind: balancer.Read, RequireLeader: true}, forLease: true, began: time.Now()}
-	header, err := p.readQuorum(ctx)
+	header, err := p.readForLease(ctx)
 	switch {
 	case err == nil && !admits(c.pool.Cluster(), header.GetClusterId()):
 		return stream.Cluster{}, errStrayMember
@@ -170,6 +171,20 @@ func (c *Client) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	default:
 		return stream.Cluster{}, err
 	}
+}
+
+// readForLease is readQuorum, but skips the Range that a user is likely to be refused.
+// A second round trip would halve the delay that a lease survives.
+func (p *prober) readForLease(ctx context.Context) (*pb.ResponseHeader, error) {
+	if p.c.listsFirst.Load() {
+		header, err := p.listMembers(ctx, p.route)
+		if header != nil && listsWithQuorum(p.conn) || memberFailed(err) {
+			return header, err
+		}
+		p.c.listsFirst.Store(false)
+		p.conn = nil
+	}
+	return p.readQuorum(ctx)
 }
 
 // CheckQuorum returns nil once a member has completed a quorum read that began
