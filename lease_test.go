@@ -46,24 +46,23 @@ func withNoRenewals(t *testing.T, dialTimeout time.Duration, test func(*testing.
 	})
 }
 
-func TestTheFirstWaitCountsFromTheGrantAndIsNoLongerThanClientv3s(t *testing.T) {
+func TestTheFirstWaitEndsWithTheGrantsTTLOrElseAsClientv3s(t *testing.T) {
 	for name, tc := range map[string]struct {
 		dialTimeout time.Duration
-		ttl         int64
-		want        time.Duration // from the sending of the Grant, which takes 1 s
+		id          clientv3.LeaseID // 1 is the one that is granted
+		want        time.Duration    // from the sending of the Grant, which takes 1 s
 	}{
-		"a short TTL":    {ttl: 3, want: 3 * time.Second},
-		"no DialTimeout": {ttl: 60, want: 6 * time.Second},
-		"a DialTimeout":  {ttl: 60, dialTimeout: 2 * time.Second, want: 4 * time.Second},
+		"granted here":   {id: 1, want: 60 * time.Second},
+		"no DialTimeout": {id: 2, want: 6 * time.Second},
+		"a DialTimeout":  {id: 2, dialTimeout: 2 * time.Second, want: 4 * time.Second},
 	} {
 		t.Run(name, func(t *testing.T) {
 			withNoRenewals(t, tc.dialTimeout, func(t *testing.T, cli *clientv3.Client) {
 				sent := time.Now()
-				grant, err := cli.Grant(t.Context(), tc.ttl)
-				if err != nil {
+				if _, err := cli.Grant(t.Context(), 60); err != nil {
 					t.Fatal(err)
 				}
-				ch, err := cli.KeepAlive(t.Context(), grant.ID)
+				ch, err := cli.KeepAlive(t.Context(), tc.id)
 				if _, open := <-ch; open || err != nil {
 					t.Fatalf("got %v, and a renewal: %t", err, open)
 				}

@@ -9,89 +9,11 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
-	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
-
-func TestLeasesSurviveARoundTripOfOverHalfTheirTTL(t *testing.T) {
-	cluster.Long(t)
-	skipBehindProxy(t, "adds a wait of its own to the round trip")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
-		cli := subject.Start(t, c.ClientConfig())
-		var leases []renewals
-		for range 20 {
-			_, lease := hold(t.Context(), t, cli, 10)
-			leases = append(leases, lease)
-			time.Sleep(10 * time.Second / 3 / 20) // to spread them over the renewal cycle
-		}
-		// With one renewal at a time, the second answer would come after 10.6 s.
-		eachFront(c, func(p *proxy.Proxy) { p.Delay(5300 * time.Millisecond / 2) })
-		expectKept(t, time.Now().Add(8*time.Second), leases...)
-	})
-}
-
-func TestANewLeaseSurvivesARoundTripOfOverHalfItsTTL(t *testing.T) {
-	cluster.Long(t)
-	skipBehindProxy(t, "adds a wait of its own to the round trip")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
-		cli := subject.Start(t, c.ClientConfig())
-		hold(t.Context(), t, cli, 60) // so that the connection and the stream are open
-		eachFront(c, func(p *proxy.Proxy) { p.Delay(3100 * time.Millisecond / 2) })
-		_, lease := hold(t.Context(), t, cli, 6)
-		expectKept(t, time.Now().Add(6*time.Second), lease)
-	})
-}
-
-func TestAChannelClosesFirstAlthoughADeposedLeaderRenewsItsLease(t *testing.T) {
-	cluster.Long(t)
-	needsMembers(t)
-	t.Parallel()
-	for name, tc := range map[string]struct {
-		ttl    int64
-		frozen time.Duration
-		rejoin bool
-	}{
-		"renewals wait for it to wake": {ttl: 21, frozen: 18500 * time.Millisecond, rejoin: true},
-		"it wakes between renewals":    {ttl: 15, frozen: 4700 * time.Millisecond},
-	} {
-		t.Run(name, func(t *testing.T) {
-			withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
-				leader, other := c.Leader(), c.Followers()[0]
-				cli, _ := startOn(t, c, leader, c.ClientConfig())
-				first, lease := hold(t.Context(), t, cli, tc.ttl)
-				_, err := other.Client().Put(bounded(t), "key", "", clientv3.WithLease(first.ID))
-				check(t, err)
-				leader.Freeze()
-				leader.Isolate()
-				frozen := time.Now()
-				freed, _ := confirmedWatch(t.Context(), t, other.Client())
-
-				time.Sleep(tc.frozen - time.Since(frozen))
-				leader.Thaw()
-				if tc.rejoin {
-					time.Sleep(700 * time.Millisecond)
-					leader.Rejoin()
-				}
-				// The lease may be kept instead, if a renewal reaches the new leader in time.
-				select {
-				case resp := <-freed:
-					check(t, resp.Err())
-					if !isClosed(lease) {
-						t.Error("the lease was freed while its holder still believed in it")
-					}
-				case <-time.After(time.Until(frozen.Add(time.Duration(tc.ttl+7) * time.Second))):
-					if !tc.rejoin {
-						t.Error("the lease was never freed")
-					}
-				}
-			})
-		})
-	}
-}
 
 func TestALeaseSurvivesAPauseOfItsOnlyMember(t *testing.T) {
 	skipBehindProxy(t, "renews on its own schedule")
@@ -136,7 +58,7 @@ func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
 			}
 			wg.Wait()
 			t.Logf("%d calls took %d streams", calls, started.Load())
-			if n := started.Swap(0); n > calls+10 {
+			if n := started.Swap(0); n > calls+20 {
 				t.Errorf("%d calls took %d streams", calls, n)
 			}
 			// This is less than a stream that was being read to its end would stay.

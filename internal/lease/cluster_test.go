@@ -72,6 +72,6 @@ func TestAHedgeThatReachesAnotherClusterIsIgnored(t *testing.T) {
 
 func TestAnotherClustersAcknowledgementRenewsNothing(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 6}, scriptedAnswer{ttl: 6, cluster: 2}), func(s *leaseScript) {
-		s.expectClosed(s.hold(s.t.Context(), 1), 2*time.Second, 3*time.Second, errclass.ErrClusterChanged)
+		s.expectClosed(s.hold(s.t.Context(), 1), time.Second, 2*time.Second, errclass.ErrClusterChanged)
 	})
 }

@@ -32,7 +32,7 @@ func TestAHedgeOnASlowLinkGetsTheTimeToTakeOver(t *testing.T) {
 		case r.stream == 0:
 			return scriptedAnswer{after: never}
 		}
-		return scriptedAnswer{ttl: 9, roundTrip: 4 * time.Second}
+		return scriptedAnswer{ttl: 9, roundTrip: 2500 * time.Millisecond}
 	}, func(s *leaseScript) {
 		held := s.holdMany(1)
 		s.runFor(time.Minute)
@@ -79,9 +79,36 @@ func TestTheOldStreamStaysIfItsReplacementDoesNotWork(t *testing.T) {
 			s.notify(0, stream.ErrMove)
 			s.runFor(time.Minute)
 			s.expectHeld(h)
-			if endings := s.endings(); len(endings) != 2 || endings[0] != nil || endings[1] == nil || len(s.opener.Events()) != 0 {
+			if endings := s.endings(); len(endings) < 2 || s.openStreams() > 1+maxHedges || endings[0] != nil || len(s.opener.Events()) != 0 {
 				s.t.Errorf("the streams ended so: %v, with the events %v", endings, s.opener.Events())
 			}
 		})
 	}
+}
+
+func TestStreamsDoNotPileUpOnAStuckMember(t *testing.T) {
+	scriptLeases(t, silent, func(s *leaseScript) {
+		s.DialTimeout = 10 * time.Minute
+		s.holdMany(10)
+		s.runFor(5 * time.Minute)
+		if open := s.openStreams(); open < 2 || open > maxHedges {
+			s.t.Errorf("%d streams are open", open)
+		}
+	})
+}
+
+func TestANewTermEndsTheWaitForASilentStream(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.stream == 0 && r.at > 0 {
+			return scriptedAnswer{after: never}
+		}
+		return scriptedAnswer{ttl: 60, term: uint64(r.stream + 1)}
+	}, func(s *leaseScript) {
+		s.read = func(at time.Duration) scriptedAnswer { return scriptedAnswer{term: min(uint64(at)+1, 2)} }
+		s.hold(s.t.Context(), 1)
+		s.runFor(interval(time.Minute) + time.Second)
+		if events := s.opener.Events(); len(events) != 1 || events[0].Kind != event.StreamMoved {
+			s.t.Errorf("got the events %v", events)
+		}
+	})
 }

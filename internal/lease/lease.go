@@ -1,5 +1,3 @@
-// Package lease keeps leases alive, and tells their holders before one can
-// expire. It knows nothing of members or tokens, which are the Opener's concern.
 package lease
 
 import (
@@ -7,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/stream"
@@ -50,12 +49,21 @@ type Config struct {
 	Main bool
 }
 
-// firstTimeout is the longest wait for a lease's first renewal, as in clientv3.
+// firstTimeout is clientv3's wait for a lease's first renewal.
 func (c *Config) firstTimeout() time.Duration {
 	if c.DialTimeout > 0 {
 		return c.DialTimeout + time.Second
 	}
 	return 5 * time.Second
+}
+
+// clusterOf returns the cluster of a lease that was granted or first renewed with
+// this header. It is unknown while the client is in the middle of a change.
+func (c *Config) clusterOf(header *pb.ResponseHeader) uint64 {
+	if differ(header.GetClusterId(), c.Opener.Cluster().ID) {
+		return 0
+	}
+	return header.GetClusterId()
 }
 
 // errHalted is what clientv3's KeepAlive returns after Close.
@@ -65,54 +73,84 @@ var errHalted = clientv3.ErrKeepAliveHalted{Reason: context.Canceled}
 type lessor struct {
 	Service
 	*Config
-	renewer *renewer
 
-	mu     sync.Mutex
-	shared map[string]*sharedRenewer // for KeepAliveOnce, by metadata
+	mu      sync.Mutex
+	closed  bool
+	renewer *renewer // the latest, which may have stopped; nil at first
 }
 
 // New returns a lease client with a keep-alive stream of its own.
-func New(service Service, cfg Config) clientv3.Lease {
-	return &lessor{Service: service, Config: &cfg, renewer: newRenewer(context.Background(), &cfg), shared: make(map[string]*sharedRenewer)}
-}
+func New(service Service, cfg Config) clientv3.Lease { return &lessor{Service: service, Config: &cfg} }
 
 func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
 	resp, sent, err := l.TimedGrant(ctx, ttl)
 	if err != nil {
 		return nil, err
 	}
-	l.Registry.recordGrant(resp.ID, l.clusterOf(resp.ResponseHeader), sent, resp.TTL, time.Now())
-	l.renewer.granted(resp.ResponseHeader, sent)
+	l.Registry.ledger.granted(resp.ID, ack{sent: sent, cluster: l.clusterOf(resp.ResponseHeader), term: resp.GetRaftTerm(), ttl: seconds(resp.TTL)})
 	return resp, nil
 }
 
 func (l *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
 	resp, err := l.Service.Revoke(ctx, id)
 	if err == nil {
-		l.Registry.forget(id)
 		for _, r := range l.Registry.active() {
-			r.revoked(id)
+			r.Update(func() { r.revoked(id) })
 		}
+		l.Registry.ledger.forget(id) // last, so that no answer on its way brings it back
 	}
 	return resp, err
 }
 
 func (l *lessor) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
-	if l.Client.Closed() {
-		l.renewer.halt()
+	ln := &listener{ch: make(chan *clientv3.LeaseKeepAliveResponse, clientv3.LeaseResponseChSize), slot: stream.ClaimCauseSlot(ctx)}
+	var settled <-chan struct{}
+	var r *renewer
+	for joined := false; !joined; {
+		r = l.renewerAfter(r)
+		if r == nil {
+			close(ln.ch)
+			return ln.ch, errHalted
+		}
+		joined = r.Update(func() { settled = r.join(ctx, id, ln) })
 	}
-	return l.renewer.listen(ctx, id, clientv3.LeaseResponseChSize)
+	if settled != nil {
+		select {
+		case <-settled:
+		case <-ctx.Done():
+			r.Update(func() { r.leave(ln, nil) }) // so that the channel is not returned open
+		}
+	}
+	return ln.ch, nil
+}
+
+// renewerAfter returns the renewer in use, or a new one if that is the one that the
+// caller has found stopped. After Close it returns nil.
+func (l *lessor) renewerAfter(stopped *renewer) *renewer {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed || l.Client.Closed() {
+		return nil
+	}
+	if l.renewer == stopped {
+		l.renewer = newRenewer(l.Config)
+	}
+	return l.renewer
 }
 
 // Close stops all renewals, and gives their streams a moment to end cleanly.
 func (l *lessor) Close() error {
-	l.renewer.halt()
-	if l.Main && l.Client.Closing() {
-		// Closing the connection would cancel the other lease clients' streams.
-		for _, r := range l.Registry.active() {
-			r.halt()
+	l.mu.Lock()
+	l.closed = true
+	own := l.renewer
+	l.mu.Unlock()
+	// Closing the connection would cancel the other lease clients' streams.
+	all := l.Main && l.Client.Closing()
+	for _, r := range l.Registry.active() {
+		if all || r == own {
+			r.Update(r.halt)
 		}
 	}
-	l.Registry.awaitDraining(closeWait)
+	l.Registry.awaitEnding()
 	return l.Service.Close()
 }

@@ -5,142 +5,148 @@ import (
 	"slices"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// expiredWait is how long KeepAlive blocks for a lease whose time has run out by
-// this client's count. It is likely gone, but another may have renewed it.
-const expiredWait = time.Second
-
-// A listener is one KeepAlive or KeepAliveOnce call.
+// A listener is one KeepAlive call.
 type listener struct {
-	ch          chan *clientv3.LeaseKeepAliveResponse
-	slot        *stream.CauseSlot
-	stop        func() bool // undoes the context.AfterFunc, if there is one
-	round       uint32      // the lease's, once the call had joined it
-	needsLeader bool
+	lease *lease
+	ch    chan *clientv3.LeaseKeepAliveResponse
+	slot  *stream.CauseSlot
+	stop  func() bool // undoes the context.AfterFunc, if there is one
 }
 
-// listen renews the lease now, and from then on until ctx ends.
-func (r *renewer) listen(ctx context.Context, id clientv3.LeaseID, buffer int) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
-	ln := &listener{
-		ch:          make(chan *clientv3.LeaseKeepAliveResponse, buffer),
-		slot:        stream.ClaimCauseSlot(ctx),
-		needsLeader: stream.RequiresLeader(ctx),
-	}
-	resolved, err := r.join(ctx, id, ln)
-	if resolved != nil {
-		// An open channel would report as alive a lease that may have expired.
-		select {
-		case <-resolved:
-		case <-ctx.Done():
-		}
-	}
-	return ln.ch, err
+// A start is a lease's state until its listeners have had a first response.
+type start struct {
+	// grace is how long that response is awaited, if the deadline is sooner or unknown.
+	grace time.Time
+	// settled, if not nil, is closed with the first response or with the channels.
+	// KeepAlive waits for it, since a channel must not be open past the deadline.
+	settled chan struct{}
+	// resp is the latest acknowledgement, or nil. It waits for a reading sent at needed.
+	resp   *response
+	needed time.Time
 }
 
-// join adds ln to the lease, and returns the lease's resolved channel.
-func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) (<-chan struct{}, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.halted {
-		close(ln.ch)
-		return nil, errHalted
-	}
+// join adds ln to a lease until ctx ends, and renews the lease now. If it returns a
+// channel, KeepAlive is to wait for that.
+func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) <-chan struct{} {
 	if ctx.Err() != nil {
 		close(ln.ch)
-		return nil, nil
+		return nil
 	}
-
 	now := time.Now()
 	l := r.leases[id]
 	if l == nil {
 		l = r.addLease(id, now)
 	}
-	l.listeners = append(l.listeners, ln)
-	if ctx.Done() != nil {
-		ln.stop = context.AfterFunc(ctx, func() {
-			r.update(func(time.Time) { r.closeListeners(l, nil, func(other *listener) bool { return other == ln }) })
-		})
+	ln.lease, l.listeners = l, append(l.listeners, ln)
+	if stream.RequiresLeader(ctx) {
+		r.strict[ln] = struct{}{}
 	}
-	if !l.due || r.once {
+	if ctx.Done() != nil {
+		ln.stop = context.AfterFunc(ctx, func() { r.Update(func() { r.leave(ln, nil) }) })
+	}
+	if !l.waiting {
 		r.renew(l, now)
 	}
-	ln.round = l.round
-	r.slowRetryAt = time.Time{} // this caller may have less time than the others
-	r.advance(now)
-	return l.resolved, nil
+	if l.start == nil {
+		return nil
+	}
+	return l.start.settled
 }
 
 func (r *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
-	validUntil, known := r.Registry.lookup(id)
-	l := &lease{id: id, cluster: known.cluster}
+	known := r.ledger.lookup(id)
+	l := &lease{id: id, cluster: known.cluster, term: known.term, ttl: known.ttl, deadline: known.deadline, start: new(start)}
+	switch wait := r.cfg.firstTimeout(); {
+	case known.ttl == 0:
+		l.start.grace = now.Add(wait)
+	case known.deadline.Sub(now) < min(known.ttl/2, wait):
+		// An answer may come too late for an open channel, as after a slow Grant, and the
+		// lease still be alive: the renewal arrives sooner, or another client has made one.
+		l.start.grace, l.start.settled = now.Add(wait), make(chan struct{})
+	}
 	r.leases[id] = l
-	if r.once {
-		l.interval = seconds(maxTTL)
-		l.deadline = now.Add(l.interval)
-		return l
-	}
-	r.Registry.add(r)
-	l.interval, l.deadline = firstInterval, now.Add(r.firstTimeout())
-	switch {
-	case validUntil.After(now.Add(timerStep + known.grantTook*5/4)):
-		l.deadline = earliest(l.deadline, validUntil)
-	case !validUntil.IsZero():
-		// If a renewal takes about as long as the Grant did, its answer comes too late
-		// for an open channel. It may still reach the server in time.
-		l.deadline = earliest(l.deadline, now.Add(max(expiredWait, 2*known.grantTook)))
-		l.interval, l.resolved = minInterval, make(chan struct{})
-	}
+	r.schedule.add(l)
 	return l
 }
 
-// closeListeners closes the listeners that match, for the reason why, which is
-// nil if they left. A lease with no listener is no longer renewed.
-func (r *renewer) closeListeners(l *lease, why error, match func(*listener) bool) {
-	l.listeners = slices.DeleteFunc(l.listeners, func(ln *listener) bool {
-		if !match(ln) {
-			return false
-		}
-		if ln.stop != nil {
-			ln.stop()
-		}
-		ln.slot.Set(why)
-		close(ln.ch)
-		return true
-	})
-	if len(l.listeners) > 0 || r.leases[l.id] != l {
+func (s *start) answered(a ack, resp *response) {
+	s.resp, s.needed = resp, a.sent.Add(-readGap(a.ttl))
+	if s.settled == nil {
+		s.grace = earliest(s.grace, a.expiry(a.sent))
+	}
+}
+
+// startIfConfirmed gives the listeners their first response, once it can be relied on.
+func (r *renewer) startIfConfirmed(l *lease, now time.Time) {
+	if r.reads.latest.sent.Before(l.start.needed) {
 		return
 	}
-	l.resolve()
-	r.clearDue(l)
-	delete(r.leases, l.id)
-	r.timers.remove(l)
-}
-
-func (r *renewer) drop(l *lease, why error) {
-	r.closeListeners(l, why, func(*listener) bool { return true })
-}
-
-func (r *renewer) dropAll(why error) {
-	for _, l := range r.leases {
-		r.drop(l, why)
+	l.deadline = r.ledger.lookup(l.id).deadline
+	if l.deadline.After(now) {
+		l.deliver(l.start.resp)
+		r.settle(l)
+		r.schedule.update(l)
 	}
 }
 
-// resolve lets the KeepAlive calls that block on l return.
-func (l *lease) resolve() {
-	if l.resolved != nil {
-		close(l.resolved)
-		l.resolved = nil
+// settle ends a lease's start.
+func (r *renewer) settle(l *lease) {
+	if l.start != nil && l.start.settled != nil {
+		close(l.start.settled)
+	}
+	l.start = nil
+	delete(r.unconfirmed, l)
+}
+
+// leave closes ln's channel, for the reason why, which is nil if its context has ended.
+// A lease with no listener is no longer renewed.
+func (r *renewer) leave(ln *listener, why error) {
+	l := ln.lease
+	i := slices.Index(l.listeners, ln)
+	if i < 0 {
+		return
+	}
+	l.listeners = slices.Delete(l.listeners, i, i+1)
+	delete(r.strict, ln)
+	if ln.stop != nil {
+		ln.stop()
+	}
+	ln.slot.Set(why)
+	close(ln.ch)
+	if l.ended() {
+		r.settle(l)
+		r.schedule.remove(l)
+		delete(r.leases, l.id)
+	}
+}
+
+func (l *lease) ended() bool { return len(l.listeners) == 0 }
+
+func (r *renewer) drop(l *lease, why error) {
+	for !l.ended() {
+		r.leave(l.listeners[0], why)
+	}
+}
+
+// endStrict closes the listeners that require a leader.
+func (r *renewer) endStrict() {
+	why := &uncertainError{rpctypes.ErrNoLeader}
+	for ln := range r.strict {
+		r.leave(ln, why)
+		if ln.lease.ended() {
+			r.addLoss(ln.lease, why)
+		}
 	}
 }
 
 // deliver passes a renewal to the listeners that have room for it.
-func (l *lease) deliver(resp *pb.LeaseKeepAliveResponse) {
+func (l *lease) deliver(resp *response) {
 	out := toClientv3(resp)
 	for _, ln := range l.listeners {
 		select {
@@ -150,6 +156,6 @@ func (l *lease) deliver(resp *pb.LeaseKeepAliveResponse) {
 	}
 }
 
-func toClientv3(resp *pb.LeaseKeepAliveResponse) *clientv3.LeaseKeepAliveResponse {
+func toClientv3(resp *response) *clientv3.LeaseKeepAliveResponse {
 	return &clientv3.LeaseKeepAliveResponse{ResponseHeader: resp.Header, ID: clientv3.LeaseID(resp.ID), TTL: resp.TTL}
 }

@@ -2,119 +2,120 @@ package lease
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/metadata"
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// A lateStream is a KeepAliveOnce call's own stream, when that needs a hedge.
-type lateStream struct {
-	attempt stream.Attempt
-	move    bool // another member is known to be healthy
-}
-
-// KeepAliveOnce renews on a stream of its own, as clientv3's does. If that is
-// late, the call also joins a renewer that hedges for all late calls with the
-// same metadata. The first hedge to be answered then carries all their renewals.
+// KeepAliveOnce renews on a stream of its own, as clientv3's does, and tries further
+// streams until one answers or ctx ends. No quorum read confirms the answer, so it
+// extends no deadline.
 func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
-	own := newRenewer(context.WithoutCancel(ctx), l.Config)
-	own.once, own.late = true, make(chan lateStream, 1)
-	defer own.halt()
-	direct := own.listenOnce(ctx, id)
-
-	var shared *renewer
-	var hedged onceResult
-	for {
-		select {
-		case resp := <-direct.ch:
-			return l.onceResponse(ctx, resp, direct.slot.Get())
-		case resp := <-hedged.ch:
-			return l.onceResponse(ctx, resp, hedged.slot.Get())
-		case late := <-own.late:
-			if shared == nil {
-				var leave func()
-				shared, leave = l.joinShared(ctx, late.attempt)
-				defer leave()
-				joined, cancel := context.WithCancel(ctx)
-				defer cancel()
-				hedged = shared.listenOnce(joined, id)
-			}
-			if late.move {
-				shared.update(func(now time.Time) {
-					if shared.standby {
-						shared.move(late.attempt, now)
-					}
-				})
-			}
-		}
+	if err := ctx.Err(); err != nil {
+		return nil, l.Client.WithDialCauses(err)
 	}
-}
+	o := &once{
+		cfg: l.Config, id: id, cluster: l.Registry.ledger.lookup(id).cluster,
+		needsLeader: stream.RequiresLeader(ctx), lateAt: time.Now().Add(minPatience), done: make(chan struct{}),
+	}
+	c := newCrew(ctx)
+	o.Supervisor = supervise(c, onceOpener{l.Opener, &l.Registry.onceHedges}, func(time.Duration) time.Duration { return minPatience }, o)
+	o.Update(o.Want)
+	select {
+	case <-o.done:
+	case <-ctx.Done():
+		o.Update(o.Stop)
+	}
+	l.Registry.dismiss(c)
 
-type onceResult struct {
-	ch   <-chan *clientv3.LeaseKeepAliveResponse
-	slot *stream.CauseSlot
-}
-
-func (r *renewer) listenOnce(ctx context.Context, id clientv3.LeaseID) onceResult {
-	ctx, slot := stream.WithCauseSlot(ctx)
-	ch, _ := r.listen(ctx, id, 1) // r is not halted while the call lasts
-	return onceResult{ch, slot}
-}
-
-// answerOnce ends the calls that began before a's renewal was sent.
-func (r *renewer) answerOnce(a ack) {
-	r.closeListeners(a.lease, nil, func(ln *listener) bool {
-		if ln.round <= a.round {
-			ln.ch <- toClientv3(a.resp)
-		}
-		return ln.round <= a.round
-	})
-}
-
-func (l *lessor) onceResponse(ctx context.Context, resp *clientv3.LeaseKeepAliveResponse, err error) (*clientv3.LeaseKeepAliveResponse, error) {
 	switch {
-	case resp != nil && resp.TTL > 0:
-		return resp, nil
-	case resp != nil:
-		return resp, l.Client.ToUserError(rpctypes.ErrLeaseNotFound)
-	case err != nil:
-		return nil, l.Client.ToUserError(errclass.Sentinel(err))
-	default:
+	case o.err != nil:
+		return nil, l.Client.ToUserError(errclass.Sentinel(o.err))
+	case o.resp == nil:
 		return nil, l.Client.WithDialCauses(ctx.Err())
+	case o.resp.TTL <= 0:
+		l.Registry.ledger.forget(id)
+		return toClientv3(o.resp), l.Client.ToUserError(rpctypes.ErrLeaseNotFound)
+	default:
+		return toClientv3(o.resp), nil
 	}
 }
 
-type sharedRenewer struct {
-	*renewer
-	calls int
+// onceOpener takes hedges from a budget of its own.
+type onceOpener struct {
+	stream.Opener
+	hedges *stream.Budget
 }
 
-// joinShared returns the renewer for late calls with ctx's metadata. It is
-// halted when the last of them has left.
-func (l *lessor) joinShared(ctx context.Context, prev stream.Attempt) (_ *renewer, leave func()) {
-	md, _ := metadata.FromOutgoingContext(ctx)
-	key := fmt.Sprintf("%q", map[string][]string(md))
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	shared := l.shared[key]
-	if shared == nil {
-		shared = &sharedRenewer{renewer: newRenewer(context.WithoutCancel(ctx), l.Config)}
-		shared.once, shared.standby, shared.prev = true, true, prev
-		l.shared[key] = shared
-	}
-	shared.calls++
-	return shared.renewer, func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if shared.calls--; shared.calls == 0 {
-			delete(l.shared, key)
-			shared.halt()
-		}
-	}
+func (o onceOpener) AllowHedge() bool { return o.hedges.Take(time.Now()) }
+
+// once is the stream.Engine of one KeepAliveOnce call.
+type once struct {
+	*stream.Supervisor
+	cfg         *Config
+	id          clientv3.LeaseID
+	cluster     uint64 // the lease's, or zero
+	needsLeader bool
+	lateAt      time.Time
+
+	done chan struct{} // closed once one of these is set
+	resp *response
+	err  error
 }
+
+// Step implements stream.Engine.
+func (o *once) Step(now time.Time) time.Time {
+	switch {
+	case differ(o.cluster, o.cfg.Opener.Cluster().ID):
+		o.Failed(errClusterGone)
+	case o.needsLeader && o.Leaderless(now):
+		o.Failed(rpctypes.ErrNoLeader)
+	case now.Before(o.lateAt):
+		return o.lateAt
+	default:
+		o.Doubt(errclass.ErrNotAcknowledged)
+	}
+	return time.Time{}
+}
+
+// Failed implements stream.Engine.
+func (o *once) Failed(err error) { o.finish(nil, err) }
+
+func (o *once) finish(resp *response, err error) {
+	o.resp, o.err = resp, err
+	o.Drain()
+	close(o.done)
+}
+
+// NewSession implements stream.Engine.
+func (o *once) NewSession(*stream.Stream) stream.Session[request, response] {
+	return &onceSession{once: o, unsent: []*request{{ID: int64(o.id)}}}
+}
+
+// A onceSession implements stream.Session, for a stream that carries one renewal.
+type onceSession struct {
+	once   *once
+	unsent []*request
+}
+
+func (s *onceSession) Requests() []*request {
+	requests := s.unsent
+	s.unsent = nil
+	return requests
+}
+
+func (s *onceSession) Receive(resp *response) bool {
+	if differ(s.once.cluster, resp.GetHeader().GetClusterId()) {
+		s.once.Failed(errClusterGone)
+	} else {
+		s.once.finish(resp, nil)
+	}
+	return false
+}
+
+func (*onceSession) Retired()         {}
+func (*onceSession) Ended(error) bool { return false }

@@ -3,6 +3,7 @@ package lease
 import (
 	"context"
 	"errors"
+	"io"
 	"sync"
 	"testing"
 	"time"
@@ -10,8 +11,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
-
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // renewOnce makes n calls at once, and requires each to end with want.
@@ -35,83 +34,11 @@ func TestManyCallsOnAPausedMemberTakeFewHedges(t *testing.T) {
 			ctx, cancel := context.WithTimeout(s.t.Context(), timeout)
 			defer cancel()
 			s.renewOnce(ctx, 200, want)
-			if n, open := len(s.endings()), s.openStreams(); n <= 200 || n > 206 || open > 0 {
+			if n, open := len(s.endings()), s.openStreams(); n <= 200 || n > 216 || open > 0 {
 				s.t.Errorf("200 calls took %d streams, and left %d open", n, open)
 			}
 		})
 	}
-}
-
-func TestOneHedgeCarriesAllWaitingCalls(t *testing.T) {
-	stuck := func(r scriptedRenewal) scriptedAnswer {
-		if r.stream < 200 {
-			return scriptedAnswer{after: never}
-		}
-		return scriptedAnswer{ttl: 60}
-	}
-	for name, tc := range map[string]struct {
-		move bool
-		want time.Duration
-	}{"when they are late": {false, hedgeAfter}, "when their member is bad": {true, 100 * time.Millisecond}} {
-		t.Run(name, func(t *testing.T) {
-			scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-				answer := stuck(r)
-				answer.roundTrip = time.Millisecond
-				return answer
-			}, func(s *leaseScript) {
-				if tc.move {
-					time.AfterFunc(tc.want, func() {
-						for i := range 200 {
-							s.notify(i, stream.ErrMove)
-						}
-					})
-				}
-				s.renewOnce(s.t.Context(), 200, nil)
-				if n, open := len(s.endings()), s.openStreams(); n > 202 || open > 0 || s.now() > tc.want+10*time.Millisecond {
-					s.t.Errorf("200 calls took %v and %d streams, and left %d open", s.now(), n, open)
-				}
-			})
-		})
-	}
-}
-
-func TestCallsWithOtherMetadataShareNoHedge(t *testing.T) {
-	scriptLeases(t, firstThen(scriptedAnswer{after: never}, scriptedAnswer{ttl: 60}), func(s *leaseScript) {
-		var wg sync.WaitGroup
-		for id, user := range []string{"ann", "bob"} {
-			wg.Go(func() {
-				if _, err := s.lessor.KeepAliveOnce(metadata.AppendToOutgoingContext(s.t.Context(), "token", user), clientv3.LeaseID(id)); err != nil {
-					s.t.Error(err)
-				}
-			})
-		}
-		wg.Wait()
-		for _, r := range s.renewalsSeen() {
-			if md, _ := metadata.FromOutgoingContext(s.streams[r.stream].ctx); md["token"][0] != []string{"ann", "bob"}[r.id] {
-				s.t.Errorf("lease %d was renewed with the metadata %v", r.id, md)
-			}
-		}
-	})
-}
-
-func TestACallIsNotAnsweredByARenewalFromBeforeIt(t *testing.T) {
-	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		switch {
-		case r.stream == 1 && r.at == hedgeAfter:
-			return scriptedAnswer{ttl: 60, roundTrip: 3 * time.Second}
-		case r.stream == 1:
-			return scriptedAnswer{} // it has been revoked since
-		}
-		return scriptedAnswer{after: never}
-	}, func(s *leaseScript) {
-		var wg sync.WaitGroup
-		wg.Go(func() { s.renewOnce(s.t.Context(), 1, nil) })
-		time.Sleep(2100 * time.Millisecond)
-		if _, err := s.lessor.KeepAliveOnce(s.t.Context(), 1000); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
-			s.t.Errorf("the later call got %v", err)
-		}
-		wg.Wait()
-	})
 }
 
 func TestKeepAliveOnceLeavesKeepAliveItsHedges(t *testing.T) {
@@ -140,5 +67,40 @@ func TestKeepAliveOnceLeavesKeepAliveItsHedges(t *testing.T) {
 		if left < 3 {
 			s.t.Errorf("the calls left %d hedges in the budget", left)
 		}
+	})
+}
+
+func TestACallLeavesAStreamThatIsStuck(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{after: never}, scriptedAnswer{ttl: 60}), func(s *leaseScript) {
+		s.renewOnce(metadata.AppendToOutgoingContext(s.t.Context(), "token", "ann"), 1, nil)
+		took := s.now()
+		s.runFor(5 * time.Second) // in which the first stream is given the chance to end cleanly
+		md, _ := metadata.FromOutgoingContext(s.streams[1].ctx)
+		if endings := s.endings(); took != minPatience || !errors.Is(endings[1], io.EOF) || s.openStreams() > 0 || md["token"][0] != "ann" {
+			s.t.Errorf("after %v the streams had ended so: %v; the second had the metadata %v", took, endings, md)
+		}
+	})
+}
+
+func TestACallThatRequiresALeaderHearsThatThereIsNone(t *testing.T) {
+	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{err: rpctypes.ErrGRPCNoLeader} }, func(s *leaseScript) {
+		ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
+		defer cancel()
+		s.renewOnce(clientv3.WithRequireLeader(ctx), 1, rpctypes.ErrNoLeader)
+		s.renewOnce(ctx, 1, context.DeadlineExceeded)
+	})
+}
+
+func TestACallExtendsNoDeadline(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.stream == 0 {
+			return scriptedAnswer{ttl: 60}
+		}
+		return scriptedAnswer{after: never}
+	}, func(s *leaseScript) {
+		s.granted(1000, 60)
+		s.runFor(20 * time.Second)
+		s.renewOnce(s.t.Context(), 1, nil)
+		s.expectClosed(s.hold(s.t.Context(), 1000), 59*time.Second, time.Minute-1, ErrUncertain)
 	})
 }

@@ -3,161 +3,303 @@ package lease
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
-	"github.com/etcdx/etcdx/internal/later"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// A renewer renews leases, and tells their listeners when one can no longer be
-// relied on. listener.go has its callers, schedule.go the times at which it
-// renews, failover.go its streams, and leadership.go how far it trusts an answer.
-//
-// It has no goroutine. Its timer, its streams and its callers each take the
-// lock, make their change and call advance, none of which blocks.
-type renewer struct {
-	*Config
-	ctx context.Context // gives the streams their metadata
-	// once is set for KeepAliveOnce, which has no deadline but its context's,
-	// and hears of each failure that retrying cannot mend.
-	once bool
-	// late, if set, is told that the stream is late, in place of a hedge.
-	late chan lateStream
+const (
+	// maxBackoff leaves a 5 s lease several attempts.
+	maxBackoff = 500 * time.Millisecond
+	// In a silence, hedges follow each other at a tenth of the time that the most
+	// urgent lease has left, within these limits.
+	minHedgeGap = 250 * time.Millisecond
+	maxHedgeGap = 2 * time.Second
+	maxHedges   = 12
+	// idleAfter keeps a stream open between one short session and the next.
+	idleAfter = time.Second
+	// reportGap is the least time between two reports of losses. They come in bursts,
+	// and the log gets a line for each report.
+	reportGap = 100 * time.Millisecond
+)
 
-	mu      later.Mutex
-	halted  bool
-	leases  map[clientv3.LeaseID]*lease
-	timers  timerQueue
-	timer   *time.Timer
-	timerAt time.Time
-	// losses are yet to be reported, and will not be before reportAt.
-	losses   []event.Event
-	reportAt time.Time
-	// bisections counts the streams that are looking for denied leases.
-	bisections int
-	streams
-	leaderChecks
+var errClusterGone = fmt.Errorf("%w: the lease belongs to one that the client no longer uses", errclass.ErrClusterChanged)
+
+type (
+	request  = pb.LeaseKeepAliveRequest
+	response = pb.LeaseKeepAliveResponse
+)
+
+// A renewer is the stream.Engine behind KeepAlive. It lasts from a lease client's first
+// lease until it has had none for a moment. Its supervisor's lock guards it.
+type renewer struct {
+	*stream.Supervisor
+	cfg    *Config
+	ledger *ledger
+	crew   *crew
+
+	leases      map[clientv3.LeaseID]*lease
+	unconfirmed map[*lease]struct{}    // whose first response waits for a reading
+	strict      map[*listener]struct{} // that require a leader
+	schedule    schedule
+	idleAt      time.Time // when to stop; zero while there are leases
+
+	sessions []*session // those that are not retired, oldest first
+	// carrier gets all renewals. It is the oldest session, or nil if there is none.
+	carrier *session
+	// silentAt is when the carrier will be in doubt. It is zero while no answer is owed.
+	silentAt time.Time
+
+	reads    quorumReads
+	losses   []event.Event // not yet reported
+	reportAt time.Time     // nor will they be before this
 }
 
 // A lease is one that has listeners.
 type lease struct {
 	id        clientv3.LeaseID
-	cluster   uint64 // zero if unknown
 	listeners []*listener
-	// deadline is when its listeners are told that it may be gone.
+	cluster   uint64        // zero if unknown
+	term      uint64        // of the latest acknowledgement
+	ttl       time.Duration // zero if unknown
+	// deadline is the ledger's, as of the last look. It is zero if there is none.
 	deadline time.Time
-	// resolved is set while KeepAlive blocks on a lease with no time left for an answer.
-	resolved chan struct{}
-	// interval is the time from an unanswered renewal to the next.
-	interval time.Duration
-	// round numbers its renewals. Copies of one on other streams share the number.
-	round uint32
-	// due is set until the latest round has been answered.
-	due          bool
-	acknowledged bool // at least once
-	timerEntry
+	start    *start // nil once the listeners have had a response
+
+	renewed  time.Time // when the latest renewal was due
+	waiting  bool      // for that renewal's answer
+	heldBack bool      // that renewal is still to be sent
+	queuedOn *session
+
+	// These are the schedule's.
+	wakeAt time.Duration
+	index  int
 }
 
-func newRenewer(ctx context.Context, cfg *Config) *renewer {
-	return &renewer{
-		Config: cfg,
-		// On a member with no leader, a stream then fails instead of waiting.
-		ctx:    clientv3.WithRequireLeader(ctx),
-		leases: make(map[clientv3.LeaseID]*lease),
-		timers: timerQueue{origin: time.Now()},
+// closesAt returns when the listeners are told that the lease may be gone.
+func (l *lease) closesAt() time.Time {
+	if l.start != nil {
+		return latest(l.deadline, l.start.grace)
+	}
+	return l.deadline
+}
+
+func byUrgency(a, b *lease) int { return a.closesAt().Compare(b.closesAt()) }
+
+func newRenewer(cfg *Config) *renewer {
+	r := &renewer{
+		cfg: cfg, ledger: &cfg.Registry.ledger, crew: newCrew(context.Background()),
+		leases:      make(map[clientv3.LeaseID]*lease),
+		unconfirmed: make(map[*lease]struct{}),
+		strict:      make(map[*listener]struct{}),
+		schedule:    schedule{origin: time.Now()},
+		reads:       newQuorumReads(),
+	}
+	r.Supervisor = supervise(r.crew, cfg.Opener, r.hedgeGap, r)
+	cfg.Registry.add(r)
+	return r
+}
+
+// supervise returns a supervisor of keep-alive streams. They require a leader, so that
+// on a member with none they fail instead of waiting.
+func supervise(c *crew, opener stream.Opener, hedgeGap func(time.Duration) time.Duration, e stream.Engine[request, response]) *stream.Supervisor {
+	return stream.NewSupervisor(clientv3.WithRequireLeader(c.ctx), stream.Config{
+		Opener:        opener,
+		Method:        compat.MethodLeaseKeepAlive,
+		MaxBackoff:    maxBackoff,
+		HedgeGap:      hedgeGap,
+		MaxCandidates: maxHedges,
+		Go:            c.Go,
+	}, e)
+}
+
+func (r *renewer) hedgeGap(time.Duration) time.Duration {
+	l, now := r.mostUrgent(), time.Now()
+	if l == nil || !r.silent(now) {
+		return minPatience
+	}
+	return min(max(l.closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
+}
+
+// mostUrgent returns the lease that closes first, or nil.
+func (r *renewer) mostUrgent() *lease {
+	if len(r.leases) == 0 {
+		return nil
+	}
+	return slices.MinFunc(r.schedule.leases, byUrgency)
+}
+
+// Step implements stream.Engine.
+func (r *renewer) Step(now time.Time) time.Time {
+	r.takeReading(now)
+	r.chooseCarrier(now)
+	next := r.runSchedule(now)
+	if r.Leaderless(now) {
+		r.endStrict()
+	}
+	next = earliest(next, r.reportIfDue(now))
+	if len(r.leases) == 0 {
+		return earliest(next, r.stopIfIdle(now))
+	}
+	r.idleAt = time.Time{}
+	r.Want()
+	return earliest(next, earliest(r.doubtIfSilent(now), r.rereadIfDue(now)))
+}
+
+// runSchedule renews and closes what is due, and returns when the next thing is.
+func (r *renewer) runSchedule(now time.Time) time.Time {
+	var timedOut error // one for all, so that they are reported together
+	for {
+		l, at := r.schedule.first()
+		if l == nil || at.After(now) {
+			return at
+		}
+		if !l.closesAt().After(now) {
+			l.deadline = r.ledger.lookup(l.id).deadline // a later reading may have moved it
+		}
+		switch {
+		case !l.closesAt().After(now):
+			if timedOut == nil {
+				timedOut = &uncertainError{r.lastFailure()}
+			}
+			r.lose(l, timedOut)
+		case r.schedule.nextRenewal(l.renewed, l.ttl).After(now):
+			r.schedule.update(l)
+		default:
+			r.renew(l, now)
+		}
 	}
 }
 
-// update runs change under the lock, and then all that follows from it.
-func (r *renewer) update(change func(now time.Time)) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	now := time.Now()
-	change(now)
-	r.advance(now)
+// lastFailure returns why renewals are not getting through.
+func (r *renewer) lastFailure() error {
+	if err := r.Err(); err != nil {
+		return errclass.Sentinel(err)
+	}
+	if r.reads.err != nil {
+		return errclass.Sentinel(r.reads.err)
+	}
+	return errclass.ErrNotAcknowledged
+}
+
+// renew has a renewal of l sent, and schedules the next.
+func (r *renewer) renew(l *lease, now time.Time) {
+	l.renewed, l.waiting = now, true
+	r.schedule.update(l)
+	r.silentAt = earliest(r.silentAt, now.Add(patience(l.ttl)))
+	if r.carrier != nil {
+		r.carrier.offer(l)
+	}
+}
+
+// chooseCarrier gives a new carrier the renewals that the last one left unanswered.
+func (r *renewer) chooseCarrier(now time.Time) {
+	previous := r.carrier
+	r.carrier = nil
+	if len(r.sessions) > 0 {
+		r.carrier = r.sessions[0]
+	}
+	if r.carrier == nil || r.carrier == previous {
+		return
+	}
+	waiting := slices.DeleteFunc(slices.Clone(r.schedule.leases), func(l *lease) bool { return !l.waiting })
+	slices.SortFunc(waiting, byUrgency)
+	for _, l := range waiting {
+		r.silentAt = earliest(r.silentAt, now.Add(patience(l.ttl)))
+		r.carrier.offer(l)
+	}
+}
+
+func (r *renewer) silent(now time.Time) bool { return !r.silentAt.IsZero() && !r.silentAt.After(now) }
+
+// doubtIfSilent returns when to look again, or zero.
+func (r *renewer) doubtIfSilent(now time.Time) time.Time {
+	if !r.silent(now) {
+		return r.silentAt
+	}
+	r.Doubt(errclass.ErrNotAcknowledged)
+	return time.Time{}
+}
+
+// acknowledged takes the answer to a renewal of l.
+func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
+	l.cluster, l.term, l.ttl = a.cluster, a.term, a.ttl
+	l.deadline = r.ledger.acknowledged(l.id, a)
+	if !a.sent.Before(l.renewed) && !r.reads.latest.outdates(a) {
+		l.waiting = false
+	}
+	r.reads.needed = latest(r.reads.needed, a.sent.Add(-readGap(a.ttl)))
+	if l.start != nil {
+		l.start.answered(a, resp)
+		r.unconfirmed[l] = struct{}{}
+		r.startIfConfirmed(l, now)
+	} else if l.deadline.After(now) {
+		l.deliver(resp)
+	}
+	r.schedule.update(l)
+}
+
+// Failed implements stream.Engine. Unless the cluster or the client has gone, Step asks
+// for another stream: the cause may be mended before the leases run out.
+func (r *renewer) Failed(err error) {
+	switch errclass.Of(err) {
+	case errclass.Closed:
+		r.halt()
+	case errclass.ClusterChanged:
+		current := r.cfg.Opener.Cluster().ID
+		for _, l := range r.leases {
+			if l.start == nil || differ(l.cluster, current) {
+				r.lose(l, errClusterGone)
+			}
+		}
+	}
 }
 
 // revoked ends a lease that this client has revoked.
 func (r *renewer) revoked(id clientv3.LeaseID) {
-	r.update(func(time.Time) {
-		if l := r.leases[id]; l != nil {
-			r.drop(l, rpctypes.ErrLeaseNotFound)
-		}
-	})
+	if l := r.leases[id]; l != nil {
+		r.drop(l, rpctypes.ErrLeaseNotFound)
+	}
 }
 
-// halt ends all leases and streams for good.
+// stopIfIdle is for a renewer with no leases. It returns when to look again, or zero.
+func (r *renewer) stopIfIdle(now time.Time) time.Time {
+	if r.idleAt.IsZero() {
+		r.idleAt = now.Add(idleAfter)
+	}
+	works := r.carrier != nil && r.carrier.stream.Primary() && r.silentAt.IsZero()
+	if works && now.Before(r.idleAt) {
+		return r.idleAt
+	}
+	r.halt()
+	return time.Time{}
+}
+
+// halt ends all leases and streams, and the renewer.
 func (r *renewer) halt() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.halted = true
-	r.reportLosses()
-	r.dropAll(errHalted)
-	r.drainAll()
-	r.cancelChecks()
-	r.Registry.remove(r)
-	if r.timer != nil {
-		r.timer.Stop()
-	}
-}
-
-// advance does all that is due, and sets the timer for what is next.
-func (r *renewer) advance(now time.Time) {
-	if r.halted {
-		return
-	}
-	var timedOut error
-	for l, at := r.timers.first(); l != nil && !at.After(now); l, at = r.timers.first() {
-		if r.timers.before(l.deadline) > now.Sub(r.timers.origin) {
-			r.renew(l, now)
-			continue
-		}
-		if timedOut == nil {
-			timedOut = &uncertainError{r.lastFailure()}
-		}
-		r.lose(l, timedOut)
-	}
-	if r.leaderWait.Over(now) {
-		r.leaderWait.Reset()
-		r.noLeader()
-	}
-
-	// Losses come in bursts, and the log gets a line for each report.
-	if len(r.losses) > 0 && !now.Before(r.reportAt) {
-		r.reportLosses()
-		r.reportAt = now.Add(timerStep)
-	}
-	next := earliest(r.manageStreams(now), r.leaderWait.Deadline())
-	if len(r.losses) > 0 {
-		next = earliest(next, r.reportAt)
-	}
-	_, first := r.timers.first()
-	r.wakeAt(earliest(next, first), now)
-}
-
-// noLeader closes the listeners that require a leader.
-func (r *renewer) noLeader() {
-	var why error = &uncertainError{rpctypes.ErrNoLeader}
-	if r.once {
-		why = rpctypes.ErrNoLeader
-	}
 	for _, l := range r.leases {
-		r.closeListeners(l, why, func(ln *listener) bool { return ln.needsLeader })
-		if len(l.listeners) == 0 {
-			r.addLoss(l, why)
-		}
+		r.drop(l, errHalted)
 	}
+	r.reportLosses()
+	r.reads.cancel()
+	r.Drain()
+	r.cfg.Registry.dismiss(r.crew)
+	r.cfg.Registry.remove(r) // last, so that Close finds one or the other
 }
 
 // lose ends a lease against its holder's will.
 func (r *renewer) lose(l *lease, why error) {
-	if len(l.listeners) > 0 {
-		r.drop(l, why)
-		r.addLoss(l, why)
-	}
+	r.drop(l, why)
+	r.addLoss(l, why)
 }
 
 func (r *renewer) addLoss(l *lease, why error) {
@@ -170,37 +312,26 @@ func (r *renewer) addLoss(l *lease, why error) {
 	r.losses = append(r.losses, event.Event{Kind: event.LeaseLost, Leases: []int64{int64(l.id)}, Err: why})
 }
 
+// reportIfDue returns when to look again, or zero.
+func (r *renewer) reportIfDue(now time.Time) time.Time {
+	if len(r.losses) == 0 {
+		return time.Time{}
+	}
+	if now.Before(r.reportAt) {
+		return r.reportAt
+	}
+	r.reportLosses()
+	r.reportAt = now.Add(reportGap)
+	return time.Time{}
+}
+
 func (r *renewer) reportLosses() {
+	var about *stream.Stream
+	if r.carrier != nil {
+		about = r.carrier.stream
+	}
 	for _, e := range r.losses {
-		r.report(r.primary, e)
+		r.Report(about, e)
 	}
 	r.losses = nil
-}
-
-// report publishes e once the lock is released. s may be nil. KeepAliveOnce
-// reports nothing, since its caller gets the error.
-func (r *renewer) report(s *renewalStream, e event.Event) {
-	switch {
-	case r.once:
-	case s == nil:
-		r.mu.Defer(func() { r.Opener.Report(nil, e) })
-	default:
-		r.mu.Defer(func() { r.Opener.Report(s.attempt, e) })
-	}
-}
-
-// wakeAt has advance run at t or before. It leaves an earlier timer alone,
-// since that is cheaper than moving it for each acknowledgement.
-func (r *renewer) wakeAt(t, now time.Time) {
-	if t.IsZero() || !r.timerAt.IsZero() && !r.timerAt.After(t) {
-		return
-	}
-	r.timerAt = t
-	if r.timer != nil {
-		r.timer.Reset(t.Sub(now))
-		return
-	}
-	r.timer = time.AfterFunc(t.Sub(now), func() {
-		r.update(func(time.Time) { r.timerAt = time.Time{} })
-	})
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
-func TestALeaseIsRenewedAtOnceAndThenAtAThirdOfItsTTL(t *testing.T) {
+func TestALeaseIsRenewedAtOnceAndThenBeforeAThirdOfItsTTL(t *testing.T) {
 	scriptLeases(t, promptly(30), func(s *leaseScript) {
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(35 * time.Second)
@@ -26,7 +26,7 @@ func TestALeaseIsRenewedAtOnceAndThenAtAThirdOfItsTTL(t *testing.T) {
 			s.t.Fatalf("got the renewals %v", seen)
 		}
 		for i := 1; i < len(seen); i++ {
-			if gap := seen[i].at - seen[i-1].at; gap < 10*time.Second || gap > 11*time.Second || seen[i].stream != 0 {
+			if gap := seen[i].at - seen[i-1].at; gap != 9500*time.Millisecond || seen[i].stream != 0 {
 				s.t.Errorf("got the renewals %v", seen)
 			}
 		}
@@ -152,7 +152,7 @@ func TestOneRefusalIsNotTakenForAClusterWithNoLeader(t *testing.T) {
 func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 	scriptLeases(t, promptly(3), func(s *leaseScript) {
 		unreadCtx, stopUnread := context.WithCancel(s.t.Context())
-		unread, _ := s.listen(unreadCtx, 1, 16)
+		unread, _ := s.KeepAlive(unreadCtx, 1)
 		first, second := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 1)
 		s.runFor(time.Minute)
 		first.cancel()
@@ -180,18 +180,17 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 	})
 }
 
-func TestHaltingWaitsOnlyBrieflyForAnUnresponsiveMember(t *testing.T) {
+func TestCloseWaitsOnlyBrieflyForAnUnresponsiveMember(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(2 * time.Second)
-		s.halt()
+		_ = s.Close()
 		s.expectClosed(h, 2*time.Second, 2*time.Second, errHalted)
-		s.Registry.awaitDraining(closeWait)
 		synctest.Wait()
 		if took := time.Since(s.start) - 2*time.Second; took >= time.Second || slices.Contains(s.endings(), nil) {
 			s.t.Errorf("after %v the streams had ended so: %v", took, s.endings())
 		}
-		ch, err := s.listen(s.t.Context(), 1, 1)
+		ch, err := s.KeepAlive(s.t.Context(), 1)
 		if _, open := <-ch; open || !errors.Is(err, errHalted) {
 			s.t.Errorf("afterwards, got %v and a channel that is open: %t", err, open)
 		}

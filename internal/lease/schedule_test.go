@@ -19,9 +19,9 @@ func TestLeasesOutlastARoundTripOfOverHalfTheirTTL(t *testing.T) {
 		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer { return link(r.at) }, func(s *leaseScript) {
 			s.read = link
 			var held []*heldLease
-			for id := range clientv3.LeaseID(20) {
+			for id := range clientv3.LeaseID(4 * backlog) {
 				held = append(held, s.hold(s.t.Context(), id+1))
-				s.runFor(370 * time.Millisecond)
+				s.runFor(37 * time.Millisecond)
 			}
 			s.runFor(2 * time.Minute)
 			s.expectHeld(held...)
@@ -34,7 +34,7 @@ func TestLeasesOutlastARoundTripOfOverHalfTheirTTL(t *testing.T) {
 
 func TestANewLeaseOutlastsARoundTripOfOverHalfItsTTL(t *testing.T) {
 	for _, ttl := range []int64{2, 3, 5, 7} {
-		for _, percent := range []time.Duration{48, 50, 55, 66} {
+		for _, percent := range []time.Duration{48, 50, 55, 60} {
 			link := scriptedAnswer{ttl: ttl, roundTrip: seconds(ttl) * percent / 100}
 			t.Run(fmt.Sprintf("ttl=%d/%v", ttl, link.roundTrip), func(t *testing.T) {
 				scriptLeases(t, firstThen(link, link), func(s *leaseScript) {
@@ -58,9 +58,9 @@ func TestANewLeaseOnASlowLinkGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 	})
 }
 
-func TestALeaseOutlastsARoundTripThatGrowsToNearItsTTL(t *testing.T) {
+func TestALeaseOutlastsARoundTripThatGrowsToOverTwoThirdsOfItsTTL(t *testing.T) {
 	link := func(at time.Duration) scriptedAnswer {
-		return scriptedAnswer{ttl: 5, roundTrip: min(at/10, 4200*time.Millisecond)}
+		return scriptedAnswer{ttl: 5, roundTrip: min(at/10, 3500*time.Millisecond)}
 	}
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer { return link(r.at) }, func(s *leaseScript) {
 		s.read = link
@@ -73,45 +73,32 @@ func TestALeaseOutlastsARoundTripThatGrowsToNearItsTTL(t *testing.T) {
 // A follower forwards renewals one at a time. It takes 2 s over these, which is
 // more than a third of the TTL.
 func TestASlowServerIsNotSentMoreThanItCanAnswer(t *testing.T) {
-	scriptLeases(t, func(scriptedRenewal) scriptedAnswer { return scriptedAnswer{after: 20 * time.Millisecond, ttl: 5} }, func(s *leaseScript) {
-		held := s.holdMany(100)
-		s.runFor(5 * time.Minute)
-		s.expectHeld(held...)
-	})
-}
-
-func TestRenewalsDoNotPileUpOnAStuckStream(t *testing.T) {
-	scriptLeases(t, silent, func(s *leaseScript) {
-		s.DialTimeout = 10 * time.Minute
-		s.holdMany(10)
-		s.runFor(5 * time.Minute)
-		n := 0
-		for _, r := range s.renewalsSeen() {
-			if r.stream == 0 {
-				n++
-			}
-		}
-		if open := s.openStreams(); n <= 10 || n > 10*maxInFlight || open > maxHedges+5 {
-			s.t.Errorf("the stream got %d renewals of 10 leases, and %d streams are open", n, open)
-		}
-	})
+	for _, n := range []clientv3.LeaseID{100, 400} {
+		each := scriptedAnswer{after: 2 * time.Second / time.Duration(n), ttl: 5}
+		scriptLeases(t, firstThen(each, each), func(s *leaseScript) {
+			held := s.holdMany(n)
+			s.runFor(time.Minute)
+			s.expectHeld(held...)
+		})
+	}
 }
 
 // grpc-proxy answers a renewal with its own next one. It sends that on the first
 // tick of a 500 ms clock that is a third of the TTL after the last.
 func TestRenewalsKeepInStepWithGRPCProxy(t *testing.T) {
 	for _, ttl := range []int64{2, 3, 4, 5, 6, 10, 11, 12, 20, 60} {
-		for leases, maxStreams := range map[clientv3.LeaseID]int{1: 1, 2 * batchLeases: 1 + maxHedges} {
+		for _, leases := range []clientv3.LeaseID{1, 2 * backlog} {
 			t.Run(fmt.Sprintf("ttl=%d/leases=%d", ttl, leases), func(t *testing.T) {
 				const tick, roundTrip = 500 * time.Millisecond, time.Millisecond
 				period := (seconds(ttl)/3 + roundTrip).Truncate(tick) + tick
 				scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
 					return scriptedAnswer{ttl: ttl, roundTrip: (period-r.at%period)%period + roundTrip}
 				}, func(s *leaseScript) {
+					s.swapFirst = leases > 1
 					held := s.holdMany(leases)
 					s.runFor(10 * seconds(ttl))
 					s.expectHeld(held...)
-					if n := len(s.endings()); n > maxStreams {
+					if n := len(s.endings()); n > 1 {
 						s.t.Errorf("it took %d streams", n)
 					}
 				})

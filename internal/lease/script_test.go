@@ -17,14 +17,14 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
 // A leaseScript plays the server for a renewer, on synctest's clock.
 type leaseScript struct {
-	*renewer
-	lessor *lessor
+	*lessor
 	t      *testing.T
 	start  time.Time
 	opener *streamtest.Opener
@@ -35,6 +35,8 @@ type leaseScript struct {
 	read func(at time.Duration) scriptedAnswer
 	// grantRoundTrip is how long a Grant takes.
 	grantRoundTrip time.Duration
+	// swapFirst has a stream answer its first two renewals out of order.
+	swapFirst bool
 
 	mu      sync.Mutex
 	streams []*scriptedStream
@@ -68,9 +70,7 @@ func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, tes
 		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{} }
 		client := scriptedClient{script: s}
 		s.lessor = New(client, Config{Client: client, Opener: s.opener, Registry: new(Registry)}).(*lessor)
-		s.renewer = s.lessor.renewer
-		defer s.Registry.awaitDraining(closeWait)
-		defer s.halt()
+		defer func() { _ = s.Close() }()
 		test(s)
 	})
 }
@@ -91,6 +91,7 @@ type scriptedClient struct {
 func (scriptedClient) ToUserError(err error) error    { return err }
 func (scriptedClient) WithDialCauses(err error) error { return err }
 func (scriptedClient) Closed() bool                   { return false }
+func (scriptedClient) Close() error                   { return nil }
 
 func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	s := c.script
@@ -98,13 +99,13 @@ func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) 
 	s.reads++
 	s.mu.Unlock()
 	answer := s.read(s.now())
-	if !stream.Sleep(ctx, answer.roundTrip+answer.after) {
+	if !retry.Sleep(ctx, answer.roundTrip+answer.after) {
 		return stream.Cluster{}, ctx.Err()
 	}
-	if answer.err != nil && !stream.ActionFor(answer.err, false).Retries() {
-		return stream.Cluster{}, stream.ErrReadRefused
+	if answer.err != nil {
+		return stream.Cluster{}, answer.err
 	}
-	return stream.Cluster{Term: answer.header().GetRaftTerm()}, answer.err
+	return stream.Cluster{ID: s.opener.Cluster().ID, Term: answer.header().GetRaftTerm()}, nil
 }
 
 // TimedGrant grants the ID that equals the TTL, in the client's cluster.
@@ -116,7 +117,7 @@ func (c scriptedClient) TimedGrant(_ context.Context, ttl int64) (*clientv3.Leas
 
 // granted records a Grant that was sent at the start.
 func (s *leaseScript) granted(id clientv3.LeaseID, ttl int64) {
-	s.Registry.record(id, 1, s.start, ttl, time.Now())
+	s.Registry.ledger.granted(id, ack{sent: s.start, cluster: 1, term: 1, ttl: seconds(ttl)})
 }
 
 type scriptedStream struct {
@@ -126,6 +127,8 @@ type scriptedStream struct {
 	attempt  *streamtest.Attempt
 	number   int
 	requests chan scriptedRenewal
+	sent     int
+	first    scriptedRenewal
 	over     bool
 	ended    error // guarded by script.mu
 }
@@ -144,7 +147,15 @@ func (s *scriptedStream) SendMsg(m any) error {
 	s.script.mu.Lock()
 	s.script.seen = append(s.script.seen, r)
 	s.script.mu.Unlock()
+	s.sent++
+	if s.sent == 1 && s.script.swapFirst {
+		s.first = r
+		return nil
+	}
 	s.requests <- r
+	if s.sent == 2 && s.script.swapFirst {
+		s.requests <- s.first
+	}
 	return nil
 }
 
@@ -168,7 +179,7 @@ func (s *scriptedStream) RecvMsg(m any) (err error) {
 			return io.EOF
 		}
 		answer := s.script.answer(r)
-		if stream.Sleep(s.ctx, max(r.at+answer.roundTrip-s.script.now(), 0)+answer.after) {
+		if retry.Sleep(s.ctx, max(r.at+answer.roundTrip-s.script.now(), 0)+answer.after) {
 			s.over = answer.last
 			resp := m.(*pb.LeaseKeepAliveResponse)
 			resp.Header, resp.ID, resp.TTL = answer.header(), int64(r.id), answer.ttl
@@ -190,7 +201,7 @@ func (s *leaseScript) hold(ctx context.Context, id clientv3.LeaseID) *heldLease 
 	h := &heldLease{closed: make(chan time.Duration, 1)}
 	ctx, h.cancel = context.WithCancel(ctx)
 	ctx, h.slot = stream.WithCauseSlot(ctx)
-	ch, err := s.listen(ctx, id, 16)
+	ch, err := s.KeepAlive(ctx, id)
 	if err != nil {
 		s.t.Fatal(err)
 	}

@@ -104,15 +104,3 @@ func Signal(wake chan<- struct{}) {
 	default:
 	}
 }
-
-// Sleep waits for d, and reports whether ctx is still alive.
-func Sleep(ctx context.Context, d time.Duration) bool {
-	if d <= 0 {
-		return ctx.Err() == nil
-	}
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}

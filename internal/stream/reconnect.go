@@ -3,8 +3,6 @@ package stream
 import (
 	"errors"
 	"io"
-	"math/rand/v2"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
@@ -55,29 +53,4 @@ func ActionFor(err error, needsLogin bool) Action {
 	default:
 		return Fatal
 	}
-}
-
-const (
-	// FirstBackoff is short, because the next attempt goes to another member.
-	FirstBackoff   = 20 * time.Millisecond
-	electionLength = 4 * time.Second
-)
-
-// Backoff spaces out attempts. The zero value is ready to use.
-type Backoff struct{ ceiling, total time.Duration }
-
-// Next returns the wait after err: a random one, in the upper half of a ceiling
-// that doubles up to limit. workedFor is how long ago the stream that failed got
-// its first response, or zero if it got none.
-func (b *Backoff) Next(err error, workedFor, limit time.Duration) time.Duration {
-	if workedFor > steadyAfter {
-		*b = Backoff{}
-	}
-	if b.total < electionLength && errclass.Of(err) == errclass.LeaderChange {
-		limit = min(limit, electionBackoff)
-	}
-	b.ceiling = min(max(2*b.ceiling, FirstBackoff), limit)
-	wait := b.ceiling/2 + rand.N(b.ceiling/2)
-	b.total += wait
-	return wait
 }

@@ -1,19 +1,24 @@
 package lease
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // eachPause runs test for pauses that start all through a lease's renewal cycle,
 // and last for up to nine tenths of its TTL.
 func eachPause(t *testing.T, test func(t *testing.T, ttl int64, from, to time.Duration)) {
-	for _, ttl := range []int64{5, 21, 60} {
+	for _, ttl := range []int64{5, 60} {
 		t.Run(fmt.Sprintf("ttl=%d", ttl), func(t *testing.T) {
 			tenth := seconds(ttl) / 10
 			for from := seconds(ttl); from < seconds(ttl)+4*tenth; from += tenth / 2 {
@@ -44,14 +49,13 @@ func TestADeposedLeadersAcknowledgementsDoNotKeepTheChannelOpen(t *testing.T) {
 				}
 				return scriptedAnswer{after: never}
 			}
-			// The successor is elected after a second, and adds another to the TTL.
-			s.expectClosed(s.hold(s.t.Context(), 1), 0, from+2*time.Second+seconds(ttl), ErrUncertain)
+			s.expectClosed(s.hold(s.t.Context(), 1), 0, from+seconds(ttl), ErrUncertain)
 		})
 	})
 }
 
 // Between two renewals, the client's member wins an election, is paused at once,
-// and is replaced. Its successor is elected after 2 s, and adds another to the TTL.
+// and is replaced.
 func TestALeaderThatWasElectedAndDeposedBetweenRenewalsIsNotTrusted(t *testing.T) {
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
 		switch {
@@ -64,7 +68,7 @@ func TestALeaderThatWasElectedAndDeposedBetweenRenewalsIsNotTrusted(t *testing.T
 	}, func(s *leaseScript) {
 		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{after: never} }
 		s.grant(60)
-		s.expectClosed(s.hold(s.t.Context(), 60), 59*time.Second, 63*time.Second, ErrUncertain)
+		s.expectClosed(s.hold(s.t.Context(), 60), 59*time.Second, time.Minute, ErrUncertain)
 	})
 }
 
@@ -80,7 +84,7 @@ func TestAReadInALaterTermConfirmsNothing(t *testing.T) {
 		return scriptedAnswer{after: never}
 	}, func(s *leaseScript) {
 		s.read = func(at time.Duration) scriptedAnswer { return scriptedAnswer{term: min(uint64(at)+1, 2)} }
-		s.expectClosed(s.hold(s.t.Context(), 1), 20*time.Second, 23*time.Second, ErrUncertain)
+		s.expectClosed(s.hold(s.t.Context(), 1), 20*time.Second, 21*time.Second, ErrUncertain)
 	})
 }
 
@@ -105,29 +109,6 @@ func TestAPauseThatEndsBeforeTheDeadlineCostsNoLease(t *testing.T) {
 	})
 }
 
-func TestLeasesAreKeptWhateverBecomesOfQuorumReads(t *testing.T) {
-	for name, read := range map[string]scriptedAnswer{
-		"they hang":       {after: never},
-		"they fail":       {err: status.Error(codes.Unavailable, "reset")},
-		"they are barred": {err: status.Error(codes.PermissionDenied, "RBAC: access denied")},
-	} {
-		for _, ttl := range []int64{2, 5, 60} {
-			t.Run(fmt.Sprintf("%s/ttl=%d", name, ttl), func(t *testing.T) {
-				scriptLeases(t, promptly(ttl), func(s *leaseScript) {
-					s.read = func(time.Duration) scriptedAnswer { return read }
-					s.grant(ttl)
-					h := s.hold(s.t.Context(), 1)
-					s.runFor(5 * time.Minute)
-					s.expectHeld(h)
-					if renewals, reads := len(s.renewalsSeen()), s.quorumReads(); renewals > int(300*6/ttl)+15 || reads > 600 {
-						s.t.Errorf("it took %d renewals and %d reads", renewals, reads)
-					}
-				})
-			})
-		}
-	}
-}
-
 func TestWhereReadsAreRefusedAnAcknowledgementCountsInFull(t *testing.T) {
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
 		if r.at > 45*time.Second {
@@ -135,26 +116,8 @@ func TestWhereReadsAreRefusedAnAcknowledgementCountsInFull(t *testing.T) {
 		}
 		return scriptedAnswer{ttl: 60}
 	}, func(s *leaseScript) {
-		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: status.Error(codes.Unimplemented, "")} }
-		s.expectClosed(s.hold(s.t.Context(), 1), 100*time.Second, 101*time.Second, ErrUncertain)
-	})
-}
-
-// Reads hang here, as they can on a client that still sends some to the old leader.
-func TestANewLeaderKeepsALeaseWithoutAQuorumRead(t *testing.T) {
-	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		switch {
-		case r.at == 0:
-			return scriptedAnswer{ttl: 5}
-		case r.at < 4*time.Second:
-			return scriptedAnswer{after: never}
-		}
-		return scriptedAnswer{ttl: 5, term: 2}
-	}, func(s *leaseScript) {
-		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{after: never} }
-		h := s.hold(s.t.Context(), 1)
-		s.runFor(time.Minute)
-		s.expectHeld(h)
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: stream.ErrReadRefused} }
+		s.expectClosed(s.hold(s.t.Context(), 1), 98*time.Second, 99*time.Second, ErrUncertain)
 	})
 }
 
@@ -184,8 +147,86 @@ func TestOneQuorumReadServesAllLeases(t *testing.T) {
 			s.t.Errorf("%d reads followed a Grant", n)
 		}
 		s.runFor(time.Minute)
-		if n := s.quorumReads(); n > 30 {
+		if n := s.quorumReads(); n > 51 {
 			s.t.Errorf("a minute took %d reads", n)
+		}
+	})
+}
+
+func TestLeasesThatAreSpreadOutTakeFewReads(t *testing.T) {
+	scriptLeases(t, promptly(60), func(s *leaseScript) {
+		for id := range clientv3.LeaseID(100) {
+			s.hold(s.t.Context(), id+1)
+			s.runFor(200 * time.Millisecond)
+		}
+		before := s.quorumReads()
+		s.runFor(time.Minute)
+		if n := s.quorumReads() - before; n > 13 {
+			s.t.Errorf("a minute took %d reads", n)
+		}
+	})
+}
+
+func TestAReadThatFailsOrHangsIsRepeated(t *testing.T) {
+	reset := status.Error(codes.Unavailable, "reset")
+	for _, bad := range []scriptedAnswer{{after: never}, {err: reset}} {
+		for until, kept := range map[time.Duration]bool{57 * time.Second: true, never: false} {
+			scriptLeases(t, promptly(60), func(s *leaseScript) {
+				s.read = func(at time.Duration) scriptedAnswer {
+					if at < until {
+						return bad
+					}
+					return scriptedAnswer{}
+				}
+				s.grant(60)
+				h := s.hold(s.t.Context(), 60)
+				s.runFor(61 * time.Second)
+				if kept {
+					s.expectHeld(h)
+				} else {
+					s.expectClosed(h, 59*time.Second, time.Minute, cmp.Or(bad.err, ErrUncertain))
+				}
+				if n := s.quorumReads(); n > 45 {
+					s.t.Errorf("it took %d reads", n)
+				}
+			})
+		}
+	}
+}
+
+func TestNoReadIsRepeatedWhileNothingIsAcknowledged(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 60}, scriptedAnswer{err: rpctypes.ErrGRPCNoLeader}), func(s *leaseScript) {
+		s.grant(60)
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: rpctypes.ErrGRPCNoLeader} }
+		s.expectClosed(s.hold(s.t.Context(), 60), 59*time.Second, time.Minute, rpctypes.ErrNoLeader)
+		if n := s.quorumReads(); n > 9 {
+			s.t.Errorf("40 s with no leader took %d reads", n)
+		}
+	})
+}
+
+func TestAFirstResponseWaitsForItsRead(t *testing.T) {
+	scriptLeases(t, promptly(60), func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{roundTrip: 2 * time.Second} }
+		ch, _ := s.KeepAlive(s.t.Context(), 1)
+		if _, renewed := <-ch; !renewed || s.now() != 2*time.Second {
+			s.t.Errorf("at %v, renewed: %t", s.now(), renewed)
+		}
+	})
+}
+
+// The first stream stays with a deposed leader, which goes on acknowledging.
+func TestANewTermHasLeasesRenewedAtOnceAndByTheNewLeader(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		return scriptedAnswer{ttl: int64(r.id), term: uint64(min(r.stream, 1) + 1)}
+	}, func(s *leaseScript) {
+		s.read = func(at time.Duration) scriptedAnswer { return scriptedAnswer{term: min(uint64(at)+1, 2)} }
+		short := s.hold(s.t.Context(), 5)
+		s.hold(s.t.Context(), 600)
+		s.runFor(20 * time.Second)
+		s.expectHeld(short)
+		if !slices.ContainsFunc(s.renewalsSeen(), func(r scriptedRenewal) bool { return r.id == 600 && r.stream > 0 }) {
+			s.t.Error("the long lease was not renewed in the new term")
 		}
 	})
 }

@@ -3,23 +3,21 @@ package lease
 import (
 	"context"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-func TestTheFirstRenewalIsAwaitedNoLongerThanTheGrantLasts(t *testing.T) {
+func TestTheFirstRenewalIsAwaitedForAsLongAsTheGrantLasts(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
 		s.granted(1, 3)
 		s.granted(2, 60)
 		s.runFor(time.Second)
 		short, long, foreign := s.hold(s.t.Context(), 1), s.hold(s.t.Context(), 2), s.hold(s.t.Context(), 3)
 		s.expectClosed(short, 2800*time.Millisecond, 3*time.Second-1, ErrUncertain)
-		for _, h := range []*heldLease{long, foreign} {
-			s.expectClosed(h, 6*time.Second, 6*time.Second, ErrUncertain)
-		}
+		s.expectClosed(foreign, 6*time.Second, 6*time.Second, ErrUncertain)
+		s.expectClosed(long, 59*time.Second, time.Minute-1, ErrUncertain)
 	})
 }
 
@@ -39,10 +37,10 @@ func TestAnExpiredLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 		// The loss of lease 2 is remembered too.
 		for _, id := range []clientv3.LeaseID{1, 2, 2} {
 			began := time.Now()
-			ch, err := s.listen(s.t.Context(), id, 1)
+			ch, err := s.KeepAlive(s.t.Context(), id)
 			select {
 			case _, renewed := <-ch:
-				if took := time.Since(began); err != nil || renewed != (id == 1) || took > expiredWait {
+				if took := time.Since(began); err != nil || renewed != (id == 1) || took > s.firstTimeout() {
 					s.t.Errorf("lease %d: got %v after %v, renewed: %t", id, err, took, renewed)
 				}
 			default:
@@ -59,14 +57,12 @@ func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
 			s.runFor(time.Second)
 			h.cancel()
 		},
-		"after there was no leader": func(s *leaseScript) {
-			s.expectClosed(s.hold(clientv3.WithRequireLeader(s.t.Context()), 1), 0, 4*time.Second, rpctypes.ErrNoLeader)
-		},
 		"after another lease client was closed": func(s *leaseScript) {
-			s.holdElsewhere(1).halt()
+			_ = s.holdElsewhere(1).Close()
 		},
 		"while another lease client holds it": func(s *leaseScript) {
-			s.t.Cleanup(s.holdElsewhere(1).halt)
+			other := s.holdElsewhere(1)
+			s.t.Cleanup(func() { _ = other.Close() })
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -78,10 +74,10 @@ func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
 	}
 }
 
-// holdElsewhere has a second renewer of the same client hold a lease for a second.
-func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) *renewer {
-	other := newRenewer(context.Background(), s.Config)
-	if _, err := other.listen(context.Background(), id, 1); err != nil {
+// holdElsewhere has a second lease client hold a lease for a second.
+func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) clientv3.Lease {
+	other := New(s.Service, *s.Config)
+	if _, err := other.KeepAlive(context.Background(), id); err != nil {
 		s.t.Fatal(err)
 	}
 	s.runFor(time.Second)
@@ -109,42 +105,16 @@ func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 	})
 }
 
-// Renewals on different streams can be answered in any order.
-func TestAnOlderRenewalDoesNotShortenWhatTheRegistryKnows(t *testing.T) {
-	var registry Registry
-	now := time.Now()
-	newer := expiry(now, 60)
-	registry.record(1, 1, now, 60, now)
-	registry.record(1, 1, now.Add(-time.Second), 60, now)
-	if got, _ := registry.lookup(1); !got.Equal(newer) {
-		t.Errorf("the deadline moved by %v", got.Sub(newer))
-	}
-}
-
-func TestTheRegistryForgetsLeasesThatHaveRunOut(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var registry Registry
-		for id := range clientv3.LeaseID(10000) {
-			registry.record(id, 1, time.Now(), 5, time.Now())
-			time.Sleep(time.Second)
-		}
-		newest, _ := registry.lookup(9999)
-		if n := len(registry.known); n > 200 || newest.IsZero() {
-			t.Errorf("the registry has %d entries for 65 live or recent leases, or lost the newest", n)
-		}
-	})
-}
-
-func TestTheRegistryForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
+func TestTheLedgerForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3600}, scriptedAnswer{ttl: 0}), func(s *leaseScript) {
-		s.expectClosed(s.hold(s.t.Context(), 1), 20*time.Minute, 21*time.Minute, rpctypes.ErrLeaseNotFound)
-		if known, _ := s.Registry.lookup(1); !known.IsZero() {
-			s.t.Error("the lease is still in the registry")
+		s.expectClosed(s.hold(s.t.Context(), 1), 19*time.Minute, 20*time.Minute, rpctypes.ErrLeaseNotFound)
+		if s.Registry.ledger.lookup(1).ttl != 0 {
+			s.t.Error("the lease is still in the ledger")
 		}
 	})
 }
 
-func TestTheRegistryFollowsAShorterTTL(t *testing.T) {
+func TestTheLedgerFollowsAShorterTTL(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3}, scriptedAnswer{after: never}), func(s *leaseScript) {
 		s.granted(1, 60)
 		first := s.hold(s.t.Context(), 1)

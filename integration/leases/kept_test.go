@@ -1,0 +1,262 @@
+package leases
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/integration/internal/subject"
+)
+
+// This test starves the whole process, so it runs alone, and past the harness's proxies.
+func TestLeasesAreKeptInAStarvedProcess(t *testing.T) {
+	cluster.Long(t)
+	c := cluster.Start(t, cluster.Config{})
+	cfg := c.ClientConfig()
+	cfg.Endpoints = []string{c.Members[0].DirectEndpoint()}
+	leases := holdSpread(t, subject.Start(t, cfg), 20, 5)
+
+	procs := runtime.GOMAXPROCS(1)
+	var spinners sync.WaitGroup
+	end := time.Now().Add(15 * time.Second)
+	for range 40 {
+		spinners.Go(func() {
+			for time.Now().Before(end) {
+			}
+		})
+	}
+	spinners.Wait()
+	runtime.GOMAXPROCS(procs)
+	expectKept(t, c, 0, leases...)
+}
+
+func TestLeasesAreKeptBesideReadsThatFillTheLink(t *testing.T) {
+	long(t)
+	c := cluster.Start(t, cluster.Config{})
+	kit.Check(t, kit.ErrOf(c.Admin().Put(kit.Bounded(t), "large", strings.Repeat("x", 1e6))))
+	cli := subject.Start(t, c.ClientConfig())
+	leases := holdSpread(t, cli, 20, 5)
+	c.Members[0].Proxy.Throttle(1e6)
+
+	ctx, stop := context.WithCancel(t.Context())
+	var readers sync.WaitGroup
+	defer readers.Wait()
+	defer stop()
+	for range 3 {
+		readers.Go(func() {
+			for ctx.Err() == nil {
+				_, _ = cli.Get(ctx, "large")
+			}
+		})
+	}
+	expectKept(t, c, 20*time.Second, leases...)
+}
+
+func TestShortLeasesAreKeptThroughGRPCProxy(t *testing.T) {
+	long(t)
+	c := cluster.Start(t, cluster.Config{})
+	cfg := c.ClientConfig()
+	cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
+	core, logs := observer.New(zap.InfoLevel)
+	cfg.Logger = zap.New(core)
+	defer func() {
+		for _, line := range logs.All() {
+			t.Log(line.Time.Format(time.StampMilli), line.Message, line.ContextMap())
+		}
+	}()
+	var leases []held
+	for _, n := range []int{1, 20, 100} {
+		leases = append(leases, holdSpread(t, subject.Start(t, cfg), n, 3)...)
+	}
+	expectKept(t, c, 25*time.Second, leases...)
+}
+
+// holdReplies returns cfg with all that the client reads held back while gate is locked.
+func holdReplies(cfg clientv3.Config, gate *sync.RWMutex) clientv3.Config {
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
+		return gatedConn{conn, gate}, err
+	}))
+	return cfg
+}
+
+type gatedConn struct {
+	net.Conn
+	gate *sync.RWMutex
+}
+
+func (c gatedConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.gate.RLock()
+	defer c.gate.RUnlock()
+	return n, err
+}
+
+func TestRepliesThatAreHeldOnceCostNoMoreLeasesThanWithClientv3(t *testing.T) {
+	long(t)
+	c := cluster.Start(t, cluster.Config{})
+	var ours, theirs atomic.Int64
+	var runs sync.WaitGroup
+	for _, ttl := range []int64{2, 3, 8} {
+		for _, percent := range []time.Duration{45, 55, 65, 80} {
+			runs.Go(func() {
+				t.Run(fmt.Sprintf("ttl=%d/held=%d%%", ttl, percent), func(t *testing.T) {
+					var gate sync.RWMutex
+					cfg := holdReplies(c.ClientConfig(), &gate)
+					plain, leases := holdSpread(t, kit.Clientv3.Start(t, cfg), 10, ttl), holdSpread(t, subject.Start(t, cfg), 10, ttl)
+					time.Sleep(rand.N(seconds(ttl) / 2))
+					gate.Lock()
+					time.Sleep(seconds(ttl) * percent / 100)
+					gate.Unlock()
+					time.Sleep(seconds(ttl))
+					t.Logf("closed %d, and clientv3 %d", countClosed(leases), countClosed(plain))
+					if percent <= 65 { // beyond two thirds, closing is the price of never closing late
+						ours.Add(int64(countClosed(leases)))
+						theirs.Add(int64(countClosed(plain)))
+					}
+				})
+			})
+		}
+	}
+	runs.Wait()
+	if ours.Load() > theirs.Load() {
+		t.Errorf("%d channels were closed, and %d of clientv3's", ours.Load(), theirs.Load())
+	}
+}
+
+func TestLeasesAreKeptWhenAThinLinkPausesUnderALargeEvent(t *testing.T) {
+	long(t)
+	c := cluster.Start(t, cluster.Config{Size: 3})
+	cli := subject.Start(t, c.ClientConfig())
+	watch := kit.Watch(t, cli, "large")
+	leases := holdSpread(t, cli, 20, 8)
+	link := proxy.NewBottleneck(12e3)
+	for _, m := range c.Members {
+		m.Proxy.Share(link)
+	}
+	value := strings.Repeat("x", 60e3)
+	kit.Check(t, kit.ErrOf(c.Admin().Put(kit.Bounded(t), "large", value)))
+	time.Sleep(500 * time.Millisecond)
+	for _, m := range c.Members {
+		m.Proxy.Pause()
+	}
+	time.Sleep(1500 * time.Millisecond)
+	for _, m := range c.Members {
+		m.Proxy.Resume()
+	}
+	kit.ExpectEvent(t, watch, value)
+	expectKept(t, c, 8*time.Second, leases...)
+}
+
+func TestLeasesAreKeptWhileALimiterHoldsAllUnaryCalls(t *testing.T) {
+	long(t)
+	for _, auth := range []bool{false, true} {
+		t.Run(fmt.Sprintf("auth=%t", auth), func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Auth: auth})
+			var exhausted atomic.Bool
+			cfg := configFor(c, auth)
+			cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
+				func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+					if exhausted.Load() {
+						<-ctx.Done()
+					}
+					return invoker(ctx, method, req, reply, cc, opts...)
+				}))
+			leases := holdSpread(t, subject.Start(t, cfg), 6, 5)
+			exhausted.Store(true)
+			time.Sleep(6 * time.Second)
+			c.Members[0].Proxy.Pause()
+			time.Sleep(3 * time.Second)
+			c.Members[0].Proxy.Resume()
+			expectKept(t, c, 6*time.Second, leases...)
+		})
+	}
+}
+
+func TestKeepAliveMayBeginInAnOutage(t *testing.T) {
+	long(t)
+	t.Run("with time left", func(t *testing.T) {
+		t.Parallel()
+		c := cluster.Start(t, cluster.Config{})
+		cfg := c.ClientConfig()
+		cfg.DialTimeout = 0 // clientv3 then gives a first renewal 5 s
+		cli := subject.Start(t, cfg)
+		id := grant(t, cli, 25)
+		c.Members[0].Proxy.Pause()
+		h := keep(t.Context(), t, cli, id)
+		time.Sleep(8 * time.Second)
+		c.Members[0].Proxy.Resume()
+		kit.Receive(t, h.renewals)
+	})
+	t.Run("on a lease that another client has been renewing", func(t *testing.T) {
+		t.Parallel()
+		c := cluster.Start(t, cluster.Config{})
+		cli := subject.Start(t, c.ClientConfig())
+		id := grant(t, cli, 5)
+		ctx, handOver := context.WithCancel(t.Context())
+		defer handOver()
+		keep(ctx, t, c.Admin(), id)
+		time.Sleep(6 * time.Second)
+		c.Members[0].Proxy.Pause()
+		resume := time.AfterFunc(1500*time.Millisecond, c.Members[0].Proxy.Resume)
+		defer resume.Stop()
+		h := keep(t.Context(), t, cli, id)
+		kit.Receive(t, h.renewals)
+		handOver()
+		expectKept(t, c, 6*time.Second, h)
+	})
+}
+
+func TestALeaseThatRequiresALeaderOutlastsASlowElection(t *testing.T) {
+	long(t)
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: 5 * time.Second})
+	var leases []held
+	for range 3 {
+		cli := subject.Start(t, c.ClientConfig())
+		for _, ttl := range []int64{60, 30} { // a renewal of the second falls into the outage
+			leases = append(leases, keep(clientv3.WithRequireLeader(t.Context()), t, cli, grant(t, cli, ttl)))
+			kit.Receive(t, leases[len(leases)-1].renewals)
+		}
+	}
+	for _, m := range c.Members {
+		m.Isolate()
+	}
+	time.Sleep(12 * time.Second)
+	for _, m := range c.Members {
+		m.Rejoin()
+	}
+	c.Leader()
+	expectKept(t, c, 2*time.Second, leases...)
+}
+
+func TestManyLeasesAreKeptOnALinkSlowerThanHalfTheirTTL(t *testing.T) {
+	long(t)
+	for _, auth := range []bool{false, true} {
+		t.Run(fmt.Sprintf("auth=%t", auth), func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Auth: auth})
+			cli := subject.Start(t, configFor(c, auth))
+			leases := holdSpread(t, cli, 200, 6)
+			c.Members[0].Proxy.Delay(3300 * time.Millisecond / 2)
+			// This one's Grant leaves it less time than a renewal takes.
+			leases = append(leases, hold(t, cli, 6))
+			expectKept(t, c, 12*time.Second, leases...)
+		})
+	}
+}
