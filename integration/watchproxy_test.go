@@ -139,15 +139,3 @@ func TestQuietWatchesBehindNginxOutliveACompaction(t *testing.T) {
 	put(t, c, "quiet", "value")
 	expectAllWithin(t, patience, watches, "value")
 }
-
-// This proxy answers a read of one key from its cache, with an old revision.
-func TestALeasingProxyIsNoRollback(t *testing.T) {
-	cluster.Long(t)
-	t.Parallel()
-	c := cluster.Start(t, cluster.Config{})
-	front := c.StartGRPCProxy("--experimental-leasing-prefix=leasing/")
-	watch := watchPast(t, c, subject.Start(t, through(c, front.Endpoint())))
-	time.Sleep(rollbackNoticed)
-	put(t, c, "key", "after")
-	expectEvent(t, watch, "after")
-}

@@ -37,8 +37,6 @@ type Request struct {
 	// under no lock, from any goroutine, and must not block. It gets:
 	//
 	//   - ErrMove, at growing intervals, for as long as that holds;
-	//   - rpctypes.ErrGRPCNoLeader, if the context requires a leader and for
-	//     some seconds no reachable member has had one;
 	//   - the error of each login that failed inside Open and will be retried,
 	//     and nil when a login has succeeded, which takes a leader.
 	Notify func(error)

@@ -126,41 +126,21 @@ func (e *engine) answer(n int) {
 	synctest.Wait()
 }
 
-func (e *engine) expectOpen(want ...int) {
-	e.t.Helper()
-	var open []int
-	for i, p := range e.dialed() {
-		if p.Err() == nil {
-			open = append(open, i)
-		}
-	}
-	if !slices.Equal(open, want) {
-		e.t.Fatalf("the streams %v are open, want %v", open, want)
-	}
-}
-
-func (e *engine) expectReports(want ...event.Kind) {
-	e.t.Helper()
-	if got := e.opener.Kinds(); !slices.Equal(got, want) {
-		e.t.Errorf("reported %v, want %v", got, want)
-	}
-}
-
 func TestTheFirstHedgeToAnswerTakesOverAndTheOthersEndCleanly(t *testing.T) {
 	supervise(t, func(e *engine) {
 		time.Sleep(time.Second)
 		e.do(func() { e.Doubt(errLate) })
 		time.Sleep(2 * hedgeGap)
-		e.expectOpen(0, 1, 2, 3)
+		e.opener.ExpectOpen(e.t, 0, 1, 2, 3)
 		e.answer(2)
 		time.Sleep(time.Minute)
-		e.expectOpen(2)
+		e.opener.ExpectOpen(e.t, 2)
 		for _, n := range []int{0, 1, 3} {
 			if err := e.dialed()[n].Err(); !errors.Is(err, io.EOF) {
 				e.t.Errorf("stream %d ended with %v", n, err)
 			}
 		}
-		e.expectReports(event.StreamMoved)
+		e.opener.ExpectReports(e.t, event.StreamMoved)
 	})
 }
 
@@ -169,15 +149,15 @@ func TestAnAnswerEndsAnEnginesDoubtButNotAMove(t *testing.T) {
 		time.Sleep(time.Second)
 		e.do(func() { e.Doubt(errLate) })
 		e.answer(0)
-		e.expectOpen(0)
-		e.expectReports()
+		e.opener.ExpectOpen(e.t, 0)
+		e.opener.ExpectReports(e.t)
 
 		e.dialed()[0].Attempt.Notify(stream.ErrMove)
 		e.answer(0)
-		e.expectOpen(0, 2)
+		e.opener.ExpectOpen(e.t, 0, 2)
 		e.answer(2)
-		e.expectOpen(2)
-		e.expectReports(event.StreamMoved)
+		e.opener.ExpectOpen(e.t, 2)
+		e.opener.ExpectReports(e.t, event.StreamMoved)
 	})
 }
 
@@ -189,7 +169,7 @@ func TestHedgesKeepToTheBudgetAndSpareTheOldest(t *testing.T) {
 		if last < 60 || last > 70 {
 			e.t.Errorf("a minute took %d hedges, want a burst of 10 and then one a second", last)
 		}
-		e.expectOpen(0, 1, 2, last-1, last)
+		e.opener.ExpectOpen(e.t, 0, 1, 2, last-1, last)
 	})
 }
 
@@ -198,7 +178,7 @@ func TestAMoveNeedsNoBudget(t *testing.T) {
 		for e.opener.AllowHedge() {
 		}
 		e.dialed()[0].Attempt.Notify(stream.ErrMove)
-		e.expectOpen(0, 1)
+		e.opener.ExpectOpen(e.t, 0, 1)
 	})
 }
 
@@ -214,13 +194,13 @@ func TestAnOutageIsReportedOnceAndCostsFewStreams(t *testing.T) {
 		time.Sleep(maxBackoff)
 		last := len(e.dialed()) - 1
 		e.answer(last)
-		e.expectReports(event.StreamInterrupted, event.StreamResumed)
+		e.opener.ExpectReports(e.t, event.StreamInterrupted, event.StreamResumed)
 
 		// Once a stream has worked for a while, the backoff starts over.
 		time.Sleep(time.Minute)
 		e.dialed()[last].Break(io.EOF)
 		time.Sleep(50 * time.Millisecond)
-		e.expectOpen(last + 1)
+		e.opener.ExpectOpen(e.t, last+1)
 	})
 }
 
@@ -228,9 +208,9 @@ func TestAMendedFailureIsFollowedAtOnceAndUnreported(t *testing.T) {
 	supervise(t, func(e *engine) {
 		for n := range 20 {
 			e.dialed()[n].Break(errMended)
-			e.expectOpen(n + 1)
+			e.opener.ExpectOpen(e.t, n+1)
 		}
-		e.expectReports()
+		e.opener.ExpectReports(e.t)
 	})
 }
 
@@ -251,7 +231,7 @@ func TestALastingFailureIsLeftToTheEngine(t *testing.T) {
 			})
 			e.failDials(nil)
 			e.do(e.Want)
-			e.expectOpen(wantStreams)
+			e.opener.ExpectOpen(e.t, wantStreams)
 		})
 	}
 }

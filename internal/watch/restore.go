@@ -47,9 +47,9 @@ func (m *mark) compare(s *pb.StatusResponse) lineage {
 }
 
 // checkRestore ends the watches if the cluster has been restored since the group's mark,
-// and then releases f's session. It reports whether the mark still stands, and runs
-// without the lock.
-func (f *feed) checkRestore() (stands bool) {
+// and then releases f's session. It runs without the lock, and fails if the status
+// cannot be had.
+func (f *feed) checkRestore() error {
 	g := f.group
 	release := func() { f.stream.Update(f.session.resume) }
 	defer release()
@@ -58,11 +58,11 @@ func (f *feed) checkRestore() (stands bool) {
 	var m *mark
 	f.stream.Update(func() { m = g.mark })
 	if m == nil {
-		return false
+		return nil
 	}
 	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool { return m.compare(s) != unproven })
 	if err != nil || m.compare(status) == continued {
-		return true
+		return err
 	}
 
 	// After --mark-compacted, the server itself ends every watch.
@@ -87,5 +87,5 @@ func (f *feed) checkRestore() (stands bool) {
 			g.rolledBack(func(w *watch) bool { return w.begun }, why)
 		}
 	})
-	return false
+	return nil
 }

@@ -122,27 +122,14 @@ func (s *script) dialed() (n int) {
 	return n
 }
 
-// expectOpen requires just these streams to be open.
 func (s *script) expectOpen(want ...int) {
 	s.t.Helper()
-	var open []int
-	s.do(func() {
-		for i, candidate := range s.streams {
-			if candidate.Err() == nil {
-				open = append(open, i)
-			}
-		}
-	})
-	if !slices.Equal(open, want) {
-		s.t.Fatalf("the streams %v are open, want %v", open, want)
-	}
+	s.opener.ExpectOpen(s.t, want...)
 }
 
 func (s *script) expectReports(want ...event.Kind) {
 	s.t.Helper()
-	if got := s.opener.Kinds(); !slices.Equal(got, want) {
-		s.t.Errorf("reported %v, want %v", got, want)
-	}
+	s.opener.ExpectReports(s.t, want...)
 }
 
 // read returns what ch has to give now.

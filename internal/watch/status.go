@@ -28,34 +28,47 @@ const (
 // inquire finds out what f's stream does not show: whether the cluster has been
 // restored, and whether progress replies can be trusted. It runs without the lock.
 func (f *feed) inquire() {
-	ctx, cluster := f.stream.Context(), f.group.owner.cfg.Opener.Cluster
-	f.checkRestore()
+	ctx := f.stream.Context()
+	_ = f.checkRestore() // a stream with a stale token is replaced, and the next checks again
 	select {
 	case <-f.answered:
 	case <-ctx.Done():
 	}
-	if !retry.Sleep(ctx, statusDelay) || !f.learnMember() {
+	if !retry.Sleep(ctx, statusDelay) {
 		return
 	}
+	if marked := f.learnMember(); marked {
+		f.pollForRestore()
+	}
+}
 
-	// A restore ends a member's streams, but not grpc-proxy's.
-	for checked := cluster().Revision; retry.Sleep(ctx, statusInterval); {
-		var kind serverKind
-		f.stream.Update(func() { kind = f.session.kind })
-		if kind == kindMember {
+// pollForRestore checks from time to time, while the store changes. A restore ends a
+// member's streams, but not grpc-proxy's.
+func (f *feed) pollForRestore() {
+	g := f.group
+	checked := g.owner.cfg.Opener.Cluster().Revision
+	for retry.Sleep(f.stream.Context(), statusInterval) {
+		var direct, marked bool
+		f.stream.Update(func() { direct, marked = f.session.kind == kindMember, g.mark != nil })
+		switch revision := g.owner.cfg.Opener.Cluster().Revision; {
+		case direct:
 			return
-		}
-		if revision := cluster().Revision; revision != checked {
+		case revision == checked:
+		case marked:
+			if err := f.checkRestore(); err != nil {
+				return // etcd would log each further use of a token that has expired
+			}
 			checked = revision
-			if !f.checkRestore() {
-				f.learnMember()
+		default:
+			if marked := f.learnMember(); !marked {
+				return
 			}
 		}
 	}
 }
 
 // learnMember asks for the member's version, and gives the group a mark if it lacks
-// one. It reports whether the server has a raft index to show.
+// one. It reports whether the server has given one, now or before.
 func (f *feed) learnMember() bool {
 	g := f.group
 	var member uint64
@@ -85,7 +98,7 @@ func (f *feed) learnMember() bool {
 			g.mark = &mark{cluster: first.Header.ClusterId, index: first.RaftAppliedIndex, revision: second.Header.Revision}
 		})
 	}
-	return true
+	return err == nil
 }
 
 func memberOf(s *pb.StatusResponse) uint64 { return s.GetHeader().GetMemberId() }

@@ -72,6 +72,30 @@ func TestAnIdleStreamIsAskedForItsStatusSeldom(t *testing.T) {
 	}
 }
 
+func TestAProxyIsAskedAgainOnlyUntilTheTokenIsStale(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.proxy = true
+		s.readQuorum(true)
+		s.watch("key")
+		callsInAMinute := func() (n int) {
+			s.do(func() { s.statusCalls = 0 })
+			for range 60 {
+				s.wait(time.Second)
+				s.put("other")
+			}
+			s.do(func() { n = s.statusCalls })
+			return n
+		}
+		if n := callsInAMinute(); n < 5 || n > 8 {
+			s.t.Errorf("a busy minute took %d calls", n)
+		}
+		s.change(func() { s.statusErr = rpctypes.ErrGRPCInvalidAuthToken })
+		if n := callsInAMinute(); n != 1 {
+			s.t.Errorf("%d calls carried the stale token", n)
+		}
+	})
+}
+
 func TestOnlyAnIndexThatHasNotKeptUpShowsARestore(t *testing.T) {
 	m := mark{cluster: 1, index: 500, revision: 100}
 	for name, tc := range map[string]struct {

@@ -4,6 +4,7 @@ import (
 	"strings"
 
 	"github.com/etcdx/etcdx/integration/internal/certs"
+	"github.com/etcdx/etcdx/integration/internal/port"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 )
 
@@ -19,14 +20,20 @@ type GRPCProxy struct {
 // Endpoint returns the URL that reaches the grpc-proxy through its Proxy.
 func (g *GRPCProxy) Endpoint() string { return g.endpoint }
 
+// reserveFront returns a port for a process that serves clients, and a proxy to it.
+func (c *Cluster) reserveFront() (*port.Port, *proxy.Proxy, error) {
+	listen, err := c.reservePort()
+	if err != nil {
+		return nil, nil, err
+	}
+	front, err := c.adopt(proxy.New(listen.Addr()))
+	return listen, front, err
+}
+
 // StartGRPCProxy starts a grpc-proxy, which closes with the cluster, and waits
 // until it serves. The flags are passed to it last.
 func (c *Cluster) StartGRPCProxy(flags ...string) (*GRPCProxy, error) {
-	listen, err := c.reservePort()
-	if err != nil {
-		return nil, err
-	}
-	front, err := c.adopt(proxy.New(listen.Addr()))
+	listen, front, err := c.reserveFront()
 	if err != nil {
 		return nil, err
 	}

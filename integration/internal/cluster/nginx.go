@@ -62,11 +62,7 @@ func (c *Cluster) StartNginx() (*Nginx, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: nginx is not installed", errors.ErrUnsupported)
 	}
-	listen, err := c.reservePort()
-	if err != nil {
-		return nil, err
-	}
-	front, err := c.adopt(proxy.New(listen.Addr()))
+	listen, front, err := c.reserveFront()
 	if err != nil {
 		return nil, err
 	}

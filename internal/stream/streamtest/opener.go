@@ -6,6 +6,8 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"testing"
+	"testing/synctest"
 	"time"
 
 	"google.golang.org/grpc"
@@ -30,6 +32,7 @@ type Opener struct {
 	cluster stream.Cluster
 	events  []event.Event
 	logins  int
+	pipes   []context.Context // each ends with its Pipe
 }
 
 // An Attempt is a stream.Attempt.
@@ -74,12 +77,34 @@ func (o *Opener) Events() []event.Event {
 	return slices.Clone(o.events)
 }
 
-// Kinds returns the kind of each event that was reported.
-func (o *Opener) Kinds() (kinds []event.Kind) {
+// ExpectReports requires just these kinds of event to have been reported, in order.
+func (o *Opener) ExpectReports(t testing.TB, want ...event.Kind) {
+	t.Helper()
+	var got []event.Kind
 	for _, e := range o.Events() {
-		kinds = append(kinds, e.Kind)
+		got = append(got, e.Kind)
 	}
-	return kinds
+	if !slices.Equal(got, want) {
+		t.Errorf("reported %v, want %v", got, want)
+	}
+}
+
+// ExpectOpen requires just these pipes to be open, once the synctest bubble is at rest.
+// They are numbered from 0.
+func (o *Opener) ExpectOpen(t testing.TB, want ...int) {
+	t.Helper()
+	synctest.Wait()
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	var open []int
+	for i, pipe := range o.pipes {
+		if pipe.Err() == nil {
+			open = append(open, i)
+		}
+	}
+	if !slices.Equal(open, want) {
+		t.Fatalf("the streams %v are open, want %v", open, want)
+	}
 }
 
 // Logins returns how often a failure has called for a login.

@@ -29,6 +29,9 @@ type Pipe[Req, Resp protoadapt.MessageV1] struct {
 func NewPipe[Req, Resp protoadapt.MessageV1](ctx context.Context, a *Attempt, handle func(Req)) *Pipe[Req, Resp] {
 	p := &Pipe[Req, Resp]{Attempt: a, handle: handle, responses: make(chan Resp, pipeSize)}
 	p.ctx, p.Break = context.WithCancelCause(ctx)
+	a.opener.mu.Lock()
+	defer a.opener.mu.Unlock()
+	a.opener.pipes = append(a.opener.pipes, p.ctx)
 	return p
 }
 
