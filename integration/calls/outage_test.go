@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
@@ -120,4 +121,41 @@ func TestASessionStartsSoonAfterAFrozenLeaderIsReplaced(t *testing.T) {
 	case <-time.After(4 * time.Second):
 		t.Error("a session is still waiting, long after the election")
 	}
+}
+
+func TestALearnerServesSerializableReadsWhileTheVotersAreSilent(t *testing.T) {
+	kit.NeedsMembers(t)
+	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
+		c := cluster.Start(t, cluster.Config{})
+		cli := kind.Start(t, kit.Through(c.ClientConfig(), c.Members[0], c.AddLearner()))
+		kit.Eventually(t, func() error { return kit.ErrOf(put(kit.Bounded(t), cli)) })
+
+		c.Members[0].Freeze()
+		for _, read := range []call{get(clientv3.WithSerializable()), get(clientv3.WithSerializable(), clientv3.WithPrefix())} {
+			for range 3 {
+				kit.Eventually(t, func() error { return kit.ErrOf(read(kit.Within(t, 500*time.Millisecond), cli)) })
+			}
+		}
+	})
+}
+
+func TestWithNoQuorumAFutureRevisionIsStillRefused(t *testing.T) {
+	kit.NeedsMembers(t)
+	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
+		c := cluster.Start(t, cluster.Config{Size: 3})
+		cli := kind.Start(t, c.ClientConfig())
+		c.Members[1].Kill()
+		c.Members[2].Kill()
+		kit.Eventually(t, func() error {
+			if c.Metric(c.Members[0], "etcd_server_has_leader") > 0 {
+				return errors.New("the member still has a leader")
+			}
+			return nil
+		})
+
+		_, err := get(clientv3.WithSerializable(), clientv3.WithRev(1000))(kit.Within(t, 2*kit.Brief), cli)
+		if !errors.Is(err, rpctypes.ErrFutureRev) {
+			t.Errorf("got %v", err)
+		}
+	})
 }

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
@@ -246,4 +247,37 @@ func TestPartsThatKnowOnlyTheProgramsCallsWork(t *testing.T) {
 			})
 		})
 	}
+}
+
+// clientv3's calls to the frozen member give up their places at their deadlines.
+func TestProbesOfAFrozenMemberLeaveRoomInALimitOnCallsInFlight(t *testing.T) {
+	kit.NeedsMembers(t)
+	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
+		c := cluster.Start(t, cluster.Config{Size: 3})
+		places := make(chan struct{}, 2)
+		cfg := c.ClientConfig()
+		intercept(&cfg, func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			select {
+			case places <- struct{}{}:
+				defer func() { <-places }()
+				return invoke(ctx, method, req, reply, cc, opts...)
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		})
+		cli := kind.Start(t, cfg)
+		kit.CheckWorks(t, cli)
+
+		c.Followers()[0].Freeze()
+		failedInARow := 0
+		for began := time.Now(); time.Since(began) < idleFor+kit.Brief; time.Sleep(100 * time.Millisecond) {
+			failedInARow++
+			if _, err := cli.Get(kit.Within(t, time.Second), "key", clientv3.WithPrefix()); err == nil {
+				failedInARow = 0
+			}
+			if failedInARow == len(c.Members) {
+				t.Fatalf("%d reads in a row failed, although two members work", failedInARow)
+			}
+		}
+	})
 }

@@ -141,3 +141,21 @@ func TestShortLivedClientsLeaveNoTraceOnTheServer(t *testing.T) {
 		}
 	})
 }
+
+func TestAnIdleWatchLeavesNoTraceOnceARefreshedTokenHasExpired(t *testing.T) {
+	kit.NeedsMembers(t)
+	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
+		c := cluster.Start(t, cluster.Config{Auth: true, JWT: true, TokenTTL: shortToken})
+		m, cli := c.Members[0], kind.Start(t, c.ClientConfig())
+		kit.Watch(t, cli, "key")
+		// A change to auth has the next call log in again.
+		newUser(t, c.Cluster)
+		kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "other", "v")))
+
+		before := tollOn(t, c, m)
+		time.Sleep(idleFor)
+		if lines := tollOn(t, c, m).linesSince(before); len(lines) > 0 {
+			t.Errorf("etcd logged %d lines, first: %.400s", len(lines), lines[0])
+		}
+	})
+}
