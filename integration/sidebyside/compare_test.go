@@ -90,20 +90,20 @@ func (r *round) compareCalls(elected bool) {
 func (r *round) compareRequests(elapsed time.Duration) {
 	probes, others := r.ours.requests.take()
 	_, plain := r.plain.requests.take()
-	r.t.Logf("requests in %v: etcdx %d and %d probes, clientv3 %d", elapsed.Round(time.Second), others, probes, plain)
+	r.t.Logf("requests in %v: etcdx %d and %d probes, clientv3 %d", elapsed.Round(time.Second), others.total(), probes.total(), plain.total())
 
 	// Each connection may get a new watch stream, a keep-alive stream and a login.
 	connections := len(r.ours.clients) * len(r.ours.links)
-	limit := plain*11/10 + 3*connections
+	limit := plain.total()*11/10 + 3*connections
 	if r.plan.singlesOut() {
 		limit += len(r.ours.calls) / 2 // copies of the reads that waited on a bad member
 	}
-	if others > limit {
-		r.t.Errorf("etcdx sent %d requests besides its probes, where %d would do", others, limit)
+	if others.total() > limit {
+		r.t.Errorf("besides its probes, etcdx sent more than %d requests: %v; clientv3 sent %v", limit, others, plain)
 	}
 	// With auth, a probe can take two requests.
-	if limit := 2 * connections * int(elapsed.Seconds()); probes > limit {
-		r.t.Errorf("etcdx sent %d probes, which is more than two a second on each connection", probes)
+	if limit := 2 * connections * int(elapsed.Seconds()); probes.total() > limit {
+		r.t.Errorf("etcdx sent more than two probes a second on each connection: %v", probes)
 	}
 }
 

@@ -2,7 +2,8 @@ package sidebyside
 
 import (
 	"context"
-	"sync/atomic"
+	"path"
+	"sync"
 	"testing"
 	"time"
 
@@ -24,7 +25,7 @@ type side struct {
 }
 
 func newSide(t *testing.T, c *cluster.Fixture, setup setup, kind kit.Kind) *side {
-	s := new(side)
+	s := &side{requests: requestCounter{probes: counts{}, others: counts{}}}
 	cfg := c.ClientConfig()
 	cfg.Endpoints, cfg.DialOptions = nil, []grpc.DialOption{grpc.WithStatsHandler(&s.requests)}
 	for _, m := range c.Members[:setup.links()] {
@@ -74,24 +75,44 @@ func (s *side) impair(step step) {
 
 // A requestCounter is a stats handler. It counts the calls and streams that go out on
 // a connection, whoever made them, apart from the witness's.
-type requestCounter struct{ probes, others atomic.Int64 }
+type requestCounter struct {
+	mu             sync.Mutex
+	probes, others counts
+}
+
+// counts are by method.
+type counts map[string]int
+
+func (c counts) total() (sum int) {
+	for _, n := range c {
+		sum += n
+	}
+	return sum
+}
 
 func (*requestCounter) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
 func (*requestCounter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
 func (*requestCounter) HandleConn(context.Context, stats.ConnStats)                       {}
 
 func (c *requestCounter) HandleRPC(ctx context.Context, s stats.RPCStats) {
-	if _, sent := s.(*stats.OutHeader); !sent || ctx.Value(witnessKey{}) != nil {
+	out, sent := s.(*stats.OutHeader)
+	if !sent || ctx.Value(witnessKey{}) != nil {
 		return
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if etcdx.IsProbe(ctx) {
-		c.probes.Add(1)
+		c.probes[path.Base(out.FullMethod)]++
 	} else {
-		c.others.Add(1)
+		c.others[path.Base(out.FullMethod)]++
 	}
 }
 
 // take returns the counts, and starts them afresh.
-func (c *requestCounter) take() (probes, others int) {
-	return int(c.probes.Swap(0)), int(c.others.Swap(0))
+func (c *requestCounter) take() (probes, others counts) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	probes, others = c.probes, c.others
+	c.probes, c.others = counts{}, counts{}
+	return probes, others
 }
