@@ -1,11 +1,37 @@
-// Package recipe has four loops that programs on etcd otherwise write by hand.
+// Package recipe has the loops that programs on etcd otherwise write by hand.
 //
-//   - [ListWatch] keeps a copy of the keys under a prefix.
+//   - [ListWatch] and [ListWatchKey] keep a copy of a prefix, or of one key.
 //   - [Register] keeps a key in etcd while the program runs.
-//   - [Campaign] elects a leader.
-//   - [Once] commits a transaction at most once, through lost replies.
+//   - [NewResolver] gives gRPC the addresses under a prefix.
+//   - [Campaign] elects a leader, and [Leaders] tells who it is.
+//   - [Lock] takes a lock.
+//   - [Once] commits a transaction or a read-modify-write exactly once.
 //
 // Give them a client from etcdx.New. They go through its KV, Watcher and Lease
 // fields, so put a namespace on all three. With auth on, the user needs
 // permission only on the keys that a recipe is given.
+//
+// # How they work
+//
+// Every key that a recipe writes for itself is on a lease of its own, and every
+// write is guarded by a key's revision. So a write can be sent again, and one that
+// arrives late does nothing. A write that is unanswered after 0.4 s is sent again
+// beside the first, but only once etcdx.CheckQuorum has shown that the cluster
+// answers, and later the larger it is. Reads and grants are left to the client,
+// which races them itself.
+//
+// Campaign and Lock share one queue: each candidate writes a key, and watches the
+// one created just before it. A leader that leaves wakes only the next in line.
+//
+// ListWatch reads pages at one revision, of 500 keys at first and then of up to
+// 8 MB, and watches from there. Leaders and the resolver are built on it. A silent
+// watch proves nothing, so all readers on a client share one quorum read every 2 s.
+// One that has no answer in 4 s is an outage. The watch resumes after it, but the
+// cluster may have been restored meanwhile and have passed the same revisions
+// again. So each reader compares the number of its keys and the newest of them with
+// etcd's, and lists again only if they differ.
+//
+// A Once's receipt is a key that exists before a transaction is sent. An attempt
+// writes only if the receipt is unchanged, and overwrites it with which branch ran.
+// So one attempt applies at most, and the others read the outcome.
 package recipe

@@ -7,7 +7,6 @@ import (
 	"io"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -26,16 +25,13 @@ func (e *codedError) GRPCStatus() *status.Status { return status.New(e.code, e.t
 // errClientClosed has gRPC's text for the case, which makes it etcdx.ClassClosed.
 var errClientClosed = &codedError{codes.Canceled, "grpc: the client connection is closing"}
 
-func emptyKeyError(what string) error {
-	return fmt.Errorf("recipe: %s is empty: %w", what, rpctypes.ErrEmptyKey)
+// invalid returns an error for bad input.
+func invalid(format string, args ...any) error {
+	return &codedError{codes.InvalidArgument, "recipe: " + fmt.Sprintf(format, args...)}
 }
 
-// ended returns an error if ctx has ended or c is closed.
-func ended(ctx context.Context, c *clientv3.Client) error {
-	if ctx.Err() == nil && c.Ctx().Err() != nil {
-		return errClientClosed
-	}
-	return ctx.Err()
+func emptyKeyError(what string) error {
+	return fmt.Errorf("recipe: %s is empty: %w", what, rpctypes.ErrEmptyKey)
 }
 
 // retryable reports whether another attempt may fare better, provided that the

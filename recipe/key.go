@@ -12,6 +12,7 @@ import (
 var (
 	errKeyChanged = errors.New("the key was deleted or overwritten")
 	errWatchEnded = errors.New("the watch ended")
+	errBadReply   = errors.New("the reply to a transaction does not answer its operations")
 )
 
 // unchanged is true while key has this ModRevision, which is 0 for an absent key.
@@ -26,24 +27,58 @@ type reading struct {
 	revision int64
 }
 
-// readingOf takes a reading from a transaction whose last operation is a Get.
-func readingOf(resp *clientv3.TxnResponse) reading {
-	r := reading{revision: resp.Header.Revision}
-	if kvs := resp.Responses[len(resp.Responses)-1].GetResponseRange().GetKvs(); len(kvs) > 0 {
-		r.kv = kvs[0]
+func (r reading) modRevision() int64 {
+	if r.kv == nil {
+		return 0
+	}
+	return r.kv.ModRevision
+}
+
+// after returns the reading that a watch's events lead to. It skips those that r has.
+func (r reading) after(events []*clientv3.Event) reading {
+	for _, ev := range events {
+		switch {
+		case ev.Kv.ModRevision <= r.revision:
+		case ev.Type == clientv3.EventTypeDelete:
+			r = reading{nil, ev.Kv.ModRevision}
+		default:
+			r = reading{ev.Kv, ev.Kv.ModRevision}
+		}
 	}
 	return r
 }
 
+// readingOf takes a reading from a transaction whose last operation is a Get.
+func readingOf(resp *clientv3.TxnResponse) (reading, error) {
+	if resp.Header == nil || len(resp.Responses) == 0 {
+		return reading{}, errBadReply
+	}
+	last := resp.Responses[len(resp.Responses)-1]
+	return reading{firstOf(last.GetResponseRange().GetKvs()), resp.Header.Revision}, nil
+}
+
+func firstOf(kvs []*mvccpb.KeyValue) *mvccpb.KeyValue {
+	if len(kvs) == 0 {
+		return nil
+	}
+	return kvs[0]
+}
+
 // putIf writes key on l if it has this ModRevision, and reads it either way.
 func putIf(ctx context.Context, c *clientv3.Client, key, value string, l *lease, modRevision int64) (reading, error) {
-	return retry(ctx, c, func(ctx context.Context) (reading, error) {
-		put, get := clientv3.OpPut(key, value, clientv3.WithLease(l.id)), clientv3.OpGet(key)
+	put, get := clientv3.OpPut(key, value, clientv3.WithLease(l.id)), clientv3.OpGet(key)
+	return write(ctx, c, len(key)+len(value), func(ctx context.Context) (reading, error) {
 		resp, err := c.Txn(ctx).If(unchanged(key, modRevision)).Then(put, get).Else(get).Commit()
 		if err != nil {
 			return reading{}, err
 		}
-		return readingOf(resp), nil
+		at, err := readingOf(resp)
+		// Only a key that was deleted before the comparison can be absent.
+		mayBeAbsent := modRevision != 0 && !resp.Succeeded
+		if err == nil && at.kv == nil && !mayBeAbsent {
+			return at, errBadReply
+		}
+		return at, err
 	})
 }
 
@@ -52,13 +87,26 @@ func putIf(ctx context.Context, c *clientv3.Client, key, value string, l *lease,
 func awaitChange(ctx context.Context, c *clientv3.Client, key string, revision int64) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	for resp := range c.Watch(ctx, key, clientv3.WithRev(revision+1)) {
+	changes := watchAfter(ctx, c, key, revision)
+	for {
+		resp, open := <-changes
 		if len(resp.Events) > 0 {
 			return errKeyChanged
 		}
-		if err := resp.Err(); err != nil {
-			return fmt.Errorf("%w: %w", errWatchEnded, err)
+		if err := watchError(&resp, open); err != nil {
+			return err
 		}
 	}
-	return errWatchEnded
+}
+
+// watchError takes what a watch's channel gave, and says why the watch is over, if it is.
+func watchError(resp *clientv3.WatchResponse, open bool) error {
+	switch {
+	case !open:
+		return errWatchEnded
+	case resp.Err() != nil:
+		return fmt.Errorf("%w: %w", errWatchEnded, resp.Err())
+	default:
+		return nil
+	}
 }

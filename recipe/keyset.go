@@ -3,8 +3,10 @@ package recipe
 import (
 	"cmp"
 	"context"
+	"errors"
 	"hash/maphash"
 	"slices"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -22,47 +24,118 @@ const (
 	pageBytes     = 8 << 20
 )
 
+var errKeysLeftOut = errors.New("the server's pages have fewer keys than it counted")
+
+// A span is a range of keys as etcd takes it.
+type span struct {
+	start, end string // end is empty for one key
+}
+
+func prefixSpan(prefix string) span {
+	return span{cmp.Or(prefix, "\x00"), clientv3.GetPrefixRangeEnd(prefix)}
+}
+
+// probe returns a range within s that is cheap to count.
+func (s span) probe(ctx context.Context) *probe {
+	p := &probe{values: context.WithoutCancel(ctx), start: s.start, end: s.start + "\x00"}
+	if s.end != "" {
+		p.start = strings.TrimPrefix(s.start+"etcdx", "\x00") // kine on PostgreSQL refuses that byte
+		p.end = clientv3.GetPrefixRangeEnd(p.start)
+	}
+	return p
+}
+
 // A keySet knows which keys the reader of a ListWatch has, and in what state.
 type keySet struct {
-	start, end string
-	seed       maphash.Seed
-	sums       map[string]uint64
-	pageKeys   int64 // the size of the next listing's first page
+	span
+	seed     maphash.Seed
+	marks    map[string]mark
+	pageKeys int64 // the size of the next listing's first page
+}
+
+// A mark stands for one state of a key.
+type mark struct {
+	modRevision int64
+	// sum covers the value too, because a restored cluster uses revisions again.
+	sum uint64
 }
 
 // A listing is etcd's keys at one revision, and how the reader's differ.
 type listing struct {
 	header *pb.ResponseHeader
-	sums   map[string]uint64
+	count  int64 // as the first page gave it
+	marks  map[string]mark
 	events []*clientv3.Event
 }
 
-func newKeySet(prefix string) *keySet {
-	return &keySet{
-		start: cmp.Or(prefix, "\x00"), end: clientv3.GetPrefixRangeEnd(prefix),
-		seed: maphash.MakeSeed(), pageKeys: firstPageKeys,
-	}
+func newKeySet(s span) *keySet {
+	return &keySet{span: s, seed: maphash.MakeSeed(), pageKeys: firstPageKeys}
 }
 
-// sum covers the value too, because a restored cluster uses revisions again.
-func (s *keySet) sum(kv *mvccpb.KeyValue) uint64 {
-	return maphash.Bytes(s.seed, kv.Value) ^ maphash.Comparable(s.seed, [...]int64{kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease})
+func (s *keySet) markOf(kv *mvccpb.KeyValue) mark {
+	return mark{kv.ModRevision, maphash.Bytes(s.seed, kv.Value) ^ maphash.Comparable(s.seed, [...]int64{kv.CreateRevision, kv.Version, kv.Lease})}
+}
+
+// matches reports whether etcd, at revision or now if that is 0, has as many keys
+// as s and the same newest one. Any put changes the newest, and deletes alone change
+// the number. It says no if etcd cannot tell.
+func (s *keySet) matches(ctx context.Context, c *clientv3.Client, revision int64) bool {
+	resp, err := persist(ctx, c, func(ctx context.Context) (*clientv3.GetResponse, error) {
+		return c.Get(ctx, s.start, clientv3.WithRange(s.end), clientv3.WithRev(revision),
+			clientv3.WithSort(clientv3.SortByModRevision, clientv3.SortDescend), clientv3.WithLimit(1))
+	})
+	if err != nil || resp.Count != int64(len(s.marks)) {
+		return false
+	}
+	if len(resp.Kvs) == 0 {
+		return len(s.marks) == 0
+	}
+	newest := resp.Kvs[0]
+	for _, m := range s.marks {
+		if m.modRevision > newest.ModRevision {
+			return false
+		}
+	}
+	return s.marks[string(newest.Key)] == s.markOf(newest)
 }
 
 func (s *keySet) apply(events []*clientv3.Event) {
 	for _, ev := range events {
 		if ev.Type == clientv3.EventTypeDelete {
-			delete(s.sums, string(ev.Kv.Key))
+			delete(s.marks, string(ev.Kv.Key))
 		} else {
-			s.sums[string(ev.Kv.Key)] = s.sum(ev.Kv)
+			s.marks[string(ev.Kv.Key)] = s.markOf(ev.Kv)
 		}
 	}
 }
 
-// list reads all keys at the current revision. It leaves s.sums as it is.
+// list reads all keys at the current revision. It leaves s.marks as it is.
 func (s *keySet) list(ctx context.Context, kv clientv3.KV) (*listing, error) {
+	l, err := s.readPages(ctx, kv)
+	if err == nil && !l.complete() {
+		// kine takes "\x00" for "no end" only in the first page, so make that the only one.
+		s.pageKeys = 2 * l.count
+		l, err = s.readPages(ctx, kv)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !l.complete() {
+		return nil, errKeysLeftOut
+	}
+	s.pageKeys = firstPageKeys
+	s.addDeletes(l)
+	return l, nil
+}
+
+func (l *listing) complete() bool { return int64(len(l.marks)) >= l.count }
+
+func (s *keySet) readPages(ctx context.Context, kv clientv3.KV) (*listing, error) {
 	var l listing
 	from, limit, mayGrow := s.start, s.pageKeys, true
+	if s.end == "" {
+		limit = 1 // kine refuses any more for one key
+	}
 	for {
 		page, err := kv.Get(ctx, from, clientv3.WithRange(s.end), clientv3.WithLimit(limit), clientv3.WithRev(l.header.GetRevision()))
 		switch {
@@ -75,14 +148,13 @@ func (s *keySet) list(ctx context.Context, kv clientv3.KV) (*listing, error) {
 		case err != nil:
 			return nil, err
 		case l.header == nil:
-			l.header, l.sums = page.Header, make(map[string]uint64, page.Count)
+			l.header, l.count = cmp.Or(page.Header, new(pb.ResponseHeader)), page.Count
+			l.marks = make(map[string]mark, page.Count)
 		case clusterChanged(l.header, page.Header):
 			return nil, etcdx.ErrClusterChanged
 		}
 		size := s.addPuts(&l, page.Kvs)
-		if !page.More {
-			s.pageKeys = firstPageKeys
-			s.addDeletes(&l)
+		if !page.More || len(page.Kvs) == 0 {
 			return &l, nil
 		}
 		from = string(page.Kvs[len(page.Kvs)-1].Key) + "\x00"
@@ -95,9 +167,9 @@ func (s *keySet) list(ctx context.Context, kv clientv3.KV) (*listing, error) {
 // addPuts returns the size of the keys and values.
 func (s *keySet) addPuts(l *listing, kvs []*mvccpb.KeyValue) (size int) {
 	for _, kv := range kvs {
-		key, sum := string(kv.Key), s.sum(kv)
-		l.sums[key] = sum
-		if old, ok := s.sums[key]; !ok || old != sum {
+		key, m := string(kv.Key), s.markOf(kv)
+		l.marks[key] = m
+		if old, ok := s.marks[key]; !ok || old != m {
 			l.events = append(l.events, &clientv3.Event{Type: clientv3.EventTypePut, Kv: kv})
 		}
 		size += len(kv.Key) + len(kv.Value)
@@ -108,8 +180,8 @@ func (s *keySet) addPuts(l *listing, kvs []*mvccpb.KeyValue) (size int) {
 // addDeletes gives each delete the listing's revision, since its own is unknown.
 func (s *keySet) addDeletes(l *listing) {
 	var gone []string
-	for key := range s.sums {
-		if _, ok := l.sums[key]; !ok {
+	for key := range s.marks {
+		if _, ok := l.marks[key]; !ok {
 			gone = append(gone, key)
 		}
 	}
@@ -123,7 +195,7 @@ func (s *keySet) addDeletes(l *listing) {
 // clusterChanged compares the headers of two quorum reads, one made after the
 // other.
 func clusterChanged(before, after *pb.ResponseHeader) bool {
-	return after.Revision < before.Revision || otherCluster(before.ClusterId, after.ClusterId)
+	return after.GetRevision() < before.Revision || otherCluster(before.ClusterId, after.GetClusterId())
 }
 
 // otherCluster compares two cluster IDs. grpc-proxy leaves some zero.

@@ -55,7 +55,7 @@ type Once struct {
 
 // NewOnce returns a Once that keeps its receipts under receiptPrefix, where the
 // user needs permission to read and write. Programs may share the prefix. It
-// makes no call to etcd, so a bad prefix is reported by Commit.
+// makes no call to etcd, so a bad prefix is reported by Commit and Update.
 //
 // There is a receipt for each commit that runs at the same time as others, up to
 // 256; further commits wait. They go with Close, or a minute after the client.
@@ -75,8 +75,8 @@ func NewOnce(c *clientv3.Client, receiptPrefix string) *Once {
 // etcdx.MaybeApplied tells as for a Txn. The outcome stays unknown if ctx ends
 // first, or if a reply is lost and the receipt expires before it can be read.
 func (o *Once) Commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (Outcome, error) {
-	if o.prefix == "" {
-		return Outcome{}, emptyKeyError("the receipt prefix")
+	if err := o.check(); err != nil {
+		return Outcome{}, err
 	}
 	if hasEmptyKey(cmps, then, otherwise) {
 		return Outcome{}, emptyKeyError("a key in the transaction")
@@ -88,18 +88,37 @@ func (o *Once) Commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise 
 	return outcome, nil
 }
 
-// Close removes the receipts, and makes later commits fail. One that is still
-// running may be left with an unknown outcome. If etcd has not answered in 5 s
-// Close returns an error, and the removal goes on in the background until the
-// client is closed.
+// Close makes later commits fail, and removes the receipts once those that are
+// running have returned. If that takes over 5 s it returns an error, and the
+// removal goes on in the background until the client is closed.
 func (o *Once) Close() error {
+	o.mu.Lock()
 	o.cancel()
-	if l := o.currentLease(); l != nil {
-		if err := l.revokeWithin(closeWait); err != nil {
-			return fmt.Errorf("recipe: removing the receipts under %q: %w", o.prefix, err)
-		}
+	o.revokeIfDone()
+	l := o.lease
+	o.mu.Unlock()
+	if l == nil {
+		return nil
+	}
+	if err := l.awaitRevokedFor(closeWait); err != nil {
+		return fmt.Errorf("recipe: removing the receipts under %q: %w", o.prefix, err)
 	}
 	return nil
+}
+
+// revokeIfDone removes the receipts if o is closed and no commit has one. It needs o.mu.
+func (o *Once) revokeIfDone() {
+	unused := len(o.idle) == o.receipts
+	if unused && o.lease != nil && o.ctx.Err() != nil {
+		o.lease.startRevoke()
+	}
+}
+
+func (o *Once) check() error {
+	if o.prefix == "" {
+		return emptyKeyError("the receipt prefix")
+	}
+	return checkClient(o.c, partKV, partLease)
 }
 
 func hasEmptyKey(cmps []clientv3.Cmp, then, otherwise []clientv3.Op) bool {
@@ -119,15 +138,19 @@ func (o *Once) commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise 
 	}
 	r := o.takeReceipt()
 	defer o.returnReceipt(r)
+	if o.ctx.Err() != nil {
+		return Outcome{}, errOnceClosed // Close may have seen r unused
+	}
 	for {
 		// An attempt that hangs against an expired receipt would be left in doubt.
 		if r.key == "" || r.lapses != o.lapses.Load() {
-			if err := o.create(ctx, r); err != nil {
+			if err := o.prepare(ctx, r); err != nil {
 				return Outcome{}, fmt.Errorf("creating a receipt under %q: %w", o.prefix, err)
 			}
 		}
 		outcome, err := r.send(ctx, o.c, cmps, then, otherwise)
-		if errors.Is(err, errInDoubt) || !errors.Is(err, errReceiptGone) && !errors.Is(err, errOvertaken) {
+		receiptMoved := errors.Is(err, errReceiptGone) || errors.Is(err, errOvertaken)
+		if !receiptMoved || errors.Is(err, errInDoubt) {
 			return outcome, err
 		}
 	}
@@ -162,12 +185,13 @@ func (o *Once) takeReceipt() *receipt {
 func (o *Once) returnReceipt(r *receipt) {
 	o.mu.Lock()
 	o.idle = append(o.idle, r)
+	o.revokeIfDone()
 	o.mu.Unlock()
 	<-o.commits
 }
 
-// create puts r's key on a lease that is alive, or reads it if it is still there.
-func (o *Once) create(ctx context.Context, r *receipt) error {
+// prepare puts r's key on a lease that is alive, or reads it if it is still there.
+func (o *Once) prepare(ctx context.Context, r *receipt) error {
 	lapses := o.lapses.Load()
 	var gone *lease
 	for {
@@ -184,7 +208,7 @@ func (o *Once) create(ctx context.Context, r *receipt) error {
 		if err != nil {
 			return err
 		}
-		r.key, r.lease, r.lapses = key, l.id, lapses
+		r.key, r.lapses = key, lapses
 		r.createRevision, r.modRevision, r.version = at.kv.CreateRevision, at.kv.ModRevision, at.kv.Version
 		return nil
 	}
@@ -207,7 +231,7 @@ func (o *Once) leaseAfter(ctx context.Context, gone *lease) (*lease, error) {
 		return l, nil
 	}
 	// etcd checks the permissions for a branch that does not run, too.
-	_, err := retry(ctx, o.c, func(ctx context.Context) (*clientv3.TxnResponse, error) {
+	_, err := write(ctx, o.c, len(o.prefix), func(ctx context.Context) (*clientv3.TxnResponse, error) {
 		key := o.prefix + "0"
 		return o.c.Txn(ctx).If(unchanged(key, -1)).Then(clientv3.OpPut(key, "")).Commit()
 	})
@@ -231,7 +255,7 @@ func (o *Once) leaseAfter(ctx context.Context, gone *lease) (*lease, error) {
 
 // renew keeps l alive until it is known to be gone, since it may survive an outage.
 func (o *Once) renew(l *lease) {
-	var pause backoff
+	var pause pacer
 	for {
 		held, release, err := etcdx.LeaseContext(o.ctx, o.c, l.id)
 		if err == nil {
@@ -240,7 +264,10 @@ func (o *Once) renew(l *lease) {
 			release()
 		}
 		o.lapses.Add(1)
-		if beyondRenewal(err) || sleep(o.ctx, o.c, pause.next()) != nil {
+		if beyondRenewal(err) {
+			return
+		}
+		if err := pause.wait(o.ctx, o.c); err != nil {
 			return
 		}
 	}

@@ -35,8 +35,7 @@ type receipt struct {
 	uses   int64 // tells this commit's value from earlier ones
 
 	key    string // empty if it has to be created
-	lease  clientv3.LeaseID
-	lapses int64 // the Once's count when the key was created or checked
+	lapses int64  // the Once's count when the key was created or checked
 	// These are as last seen in etcd.
 	createRevision, modRevision, version int64
 }
@@ -48,8 +47,9 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 	r.uses++
 	use := strconv.FormatInt(r.uses, 10)
 	ranThen, ranOtherwise := use+" then", use+" else"
-	write := func(value string) []clientv3.Op {
-		return []clientv3.Op{clientv3.OpPut(r.key, value, clientv3.WithLease(r.lease))}
+	// Naming the lease would have etcd check the user's permission on every receipt.
+	record := func(value string) []clientv3.Op {
+		return []clientv3.Op{clientv3.OpPut(r.key, value, clientv3.WithIgnoreLease())}
 	}
 	guard, read := []clientv3.Cmp{unchanged(r.key, r.modRevision)}, []clientv3.Op{clientv3.OpGet(r.key)}
 
@@ -58,11 +58,11 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 	// servers, such as 3.5.21, leave nested writes out of the quota.
 	x := exchange{c: c, nested: slices.ContainsFunc(otherwise, func(op clientv3.Op) bool { return !op.IsGet() })}
 	if x.nested {
-		otherwise = []clientv3.Op{clientv3.OpTxn(guard, slices.Concat(otherwise, write(ranOtherwise)), read)}
+		otherwise = []clientv3.Op{clientv3.OpTxn(guard, slices.Concat(otherwise, record(ranOtherwise)), read)}
 	} else {
 		otherwise = slices.Concat(otherwise, read)
 	}
-	got, err := x.send(ctx, slices.Concat(guard, cmps), slices.Concat(then, write(ranThen)), otherwise)
+	got, err := x.send(ctx, slices.Concat(guard, cmps), slices.Concat(then, record(ranThen)), otherwise)
 	if err != nil {
 		return Outcome{}, x.failure(err)
 	}
@@ -74,7 +74,7 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 		if !x.mayHaveApplied.Load() {
 			return outcome, nil
 		}
-		if got, err = x.send(ctx, guard, write(ranOtherwise), read); err != nil {
+		if got, err = x.send(ctx, guard, record(ranOtherwise), read); err != nil {
 			return Outcome{}, x.failure(err)
 		}
 	}
@@ -117,12 +117,12 @@ type reply struct {
 }
 
 func (x *exchange) send(ctx context.Context, cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (reply, error) {
-	return retry(ctx, x.c, func(ctx context.Context) (got reply, err error) {
+	return write(ctx, x.c, sizeOf(cmps, then, otherwise), func(ctx context.Context) (got reply, err error) {
 		x.waiting.Add(1)
 		resp, err := x.c.Txn(ctx).If(cmps...).Then(then...).Else(otherwise...).Commit()
 		others := x.waiting.Add(-1)
 		if err == nil {
-			got = x.parse(resp)
+			got, err = x.parse(resp)
 		}
 		switch {
 		case got.wrote || etcdx.MaybeApplied(err):
@@ -134,14 +134,31 @@ func (x *exchange) send(ctx context.Context, cmps []clientv3.Cmp, then, otherwis
 	})
 }
 
-func (x *exchange) parse(resp *clientv3.TxnResponse) reply {
-	if x.nested && !resp.Succeeded {
-		resp.Responses = resp.Responses[0].GetResponseTxn().Responses
+func (x *exchange) parse(resp *clientv3.TxnResponse) (reply, error) {
+	if x.nested && !resp.Succeeded && len(resp.Responses) > 0 {
+		resp.Responses = resp.Responses[0].GetResponseTxn().GetResponses()
+	}
+	at, err := readingOf(resp)
+	if err != nil {
+		return reply{}, err
 	}
 	last := len(resp.Responses) - 1
-	got := reply{resp: resp, wrote: resp.Responses[last].GetResponsePut() != nil, found: readingOf(resp).kv}
+	got := reply{resp: resp, wrote: resp.Responses[last].GetResponsePut() != nil, found: at.kv}
 	resp.Responses = resp.Responses[:last]
-	return got
+	return got, nil
+}
+
+// sizeOf adds up the keys and values in a transaction.
+func sizeOf(cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (size int) {
+	for i := range cmps {
+		size += len(cmps[i].KeyBytes()) + len(cmps[i].ValueBytes())
+	}
+	for _, ops := range [][]clientv3.Op{then, otherwise} {
+		for _, op := range ops {
+			size += len(op.KeyBytes()) + len(op.ValueBytes()) + sizeOf(op.Txn())
+		}
+	}
+	return size
 }
 
 // failure keeps the refusal of one attempt from being taken for that of all.

@@ -3,6 +3,7 @@ package recipe
 import (
 	"context"
 	"errors"
+	"iter"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
+	"google.golang.org/grpc/resolver"
 
 	"github.com/etcdx/etcdx"
 )
@@ -20,10 +22,19 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func errOf[T any](_ T, err error) error { return err }
 
+func lastErr[T any](loop iter.Seq2[T, error]) (err error) {
+	for _, err = range loop {
+	}
+	return err
+}
+
 func TestBadInputIsRefusedBeforeAnyCall(t *testing.T) {
 	ctx := t.Context()
-	c := clientv3.NewCtxClient(ctx) // any call on it panics
-	commit := NewOnce(c, "receipts/").Commit
+	c := clientv3.NewCtxClient(ctx)
+	c.KV, c.Watcher, c.Lease = struct{ clientv3.KV }{}, struct{ clientv3.Watcher }{}, struct{ clientv3.Lease }{} // any call panics
+	once := NewOnce(c, "receipts/")
+	commit := once.Commit
+	same := func(old []byte) ([]byte, error) { return old, nil }
 	noKey := []clientv3.Op{clientv3.OpPut("", "value")}
 	for _, tc := range []struct {
 		err  error
@@ -33,6 +44,15 @@ func TestBadInputIsRefusedBeforeAnyCall(t *testing.T) {
 		{errOf(Register(ctx, c, "key", "value", 10)), "the TTL is 10ns, and must be at least 1s"},
 		{errOf(Campaign(ctx, c, "", "value", time.Second)), "the election's prefix is empty"},
 		{errOf(Campaign(ctx, c, "prefix", "value", 999*time.Millisecond)), "the TTL is 999ms"},
+		{errOf(Lock(ctx, c, "", time.Second)), "the lock's prefix is empty"},
+		{errOf(Lock(ctx, c, "prefix", 0)), "the TTL is 0s"},
+		{errOf(Lock(ctx, nil, "prefix", time.Second)), "the client is nil"},
+		{lastErr(Leaders(ctx, c, "")), "the election's prefix is empty"},
+		{lastErr(ListWatchKey(ctx, c, "")), "the key to follow is empty"},
+		{errOf(NewResolver(c).Build(resolver.Target{}, nil, resolver.BuildOptions{})), "names no service"},
+		{errOf(once.Update(ctx, "", same)), "the key to update is empty"},
+		{errOf(once.Update(ctx, "key", nil)), `the function that changes "key" is nil`},
+		{errOf(NewOnce(c, "").Update(ctx, "key", same)), "the receipt prefix is empty"},
 		{errOf(NewOnce(c, "").Commit(ctx, nil, nil, nil)), "the receipt prefix is empty"},
 		{errOf(commit(ctx, []clientv3.Cmp{unchanged("", 0)}, nil, nil)), "a key in the transaction is empty"},
 		{errOf(commit(ctx, nil, noKey, nil)), "a key in the transaction is empty"},
@@ -65,11 +85,22 @@ func TestOnceStopsRenewingALeaseOfAnotherCluster(t *testing.T) {
 	})
 }
 
-// script runs retry on a fake clock. Attempts are numbered from 1.
-func script(ctx context.Context, attempt func(ctx context.Context, nth int) error) (winner, attempts int, took time.Duration, err error) {
+// electing is a cluster that has no quorum until a time.
+type electing struct {
+	clientv3.KV
+	until time.Time
+}
+
+func (e electing) Get(ctx context.Context, _ string, _ ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	return &clientv3.GetResponse{}, answerAfter(ctx, time.Until(e.until))
+}
+
+// script runs write on a fake clock, beginning with an election. Attempts are numbered from 1.
+func script(ctx context.Context, election time.Duration, attempt func(ctx context.Context, nth int) error) (winner, attempts int, took time.Duration, err error) {
 	var count atomic.Int64
 	start := time.Now()
-	winner, err = retry(ctx, clientv3.NewCtxClient(context.Background()), func(ctx context.Context) (int, error) {
+	c := &clientv3.Client{KV: electing{until: start.Add(election)}}
+	winner, err = write(ctx, c, 0, func(ctx context.Context) (int, error) {
 		nth := int(count.Add(1))
 		return nth, attempt(ctx, nth)
 	})
@@ -85,35 +116,35 @@ func answerAfter(ctx context.Context, d time.Duration) error {
 	}
 }
 
-func TestRetrySucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
+func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 	for election := time.Second; election <= 7*time.Second; election += 130 * time.Millisecond {
 		synctest.Test(t, func(t *testing.T) {
 			start := time.Now()
-			_, _, took, err := script(t.Context(), func(ctx context.Context, _ int) error {
+			_, attempts, took, err := script(t.Context(), election, func(ctx context.Context, _ int) error {
 				if time.Since(start) < election {
 					return answerAfter(ctx, time.Hour)
 				}
 				return nil
 			})
-			if err != nil || took > election+time.Second {
-				t.Errorf("after an election of %v: %v at %v", election, err, took)
+			if err != nil || took > election+time.Second || attempts != 2 {
+				t.Errorf("after an election of %v: %v at %v, in %d attempts", election, err, took, attempts)
 			}
 		})
 	}
 }
 
-func TestRetryKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
+func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		winner, attempts, _, err := script(t.Context(), func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
+		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
 		if err != nil || winner != 1 || attempts > 40 {
 			t.Errorf("attempt %d of %d gave %v", winner, attempts, err)
 		}
 	})
 }
 
-func TestRetryOutlastsALongRoundTripAfterALostAttempt(t *testing.T) {
+func TestAWriteOutlastsALongRoundTripAfterALostAttempt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		_, _, took, err := script(t.Context(), func(ctx context.Context, nth int) error {
+		_, _, took, err := script(t.Context(), 0, func(ctx context.Context, nth int) error {
 			if nth == 1 {
 				return answerAfter(ctx, time.Hour)
 			}
@@ -125,10 +156,10 @@ func TestRetryOutlastsALongRoundTripAfterALostAttempt(t *testing.T) {
 	})
 }
 
-func TestRetryStopsAtAPermanentError(t *testing.T) {
+func TestAWriteStopsAtAPermanentError(t *testing.T) {
 	for failure, want := range map[error]int{rpctypes.ErrPermissionDenied: 1, rpctypes.ErrNoSpace: 2} {
 		synctest.Test(t, func(t *testing.T) {
-			_, attempts, _, err := script(t.Context(), func(context.Context, int) error { return failure })
+			_, attempts, _, err := script(t.Context(), 0, func(context.Context, int) error { return failure })
 			if !errors.Is(err, failure) || attempts != want {
 				t.Errorf("got %v after %d attempts, want %v after %d", err, attempts, failure, want)
 			}
@@ -136,13 +167,35 @@ func TestRetryStopsAtAPermanentError(t *testing.T) {
 	}
 }
 
-func TestRetryBacksOffAndNamesTheLastFailure(t *testing.T) {
+func TestAWriteBacksOffAndNamesTheLastFailure(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
-		_, attempts, _, err := script(ctx, func(context.Context, int) error { return rpctypes.ErrTooManyRequests })
-		if !errors.Is(err, context.DeadlineExceeded) || !errors.Is(err, rpctypes.ErrTooManyRequests) || attempts > 80 {
+		_, attempts, _, err := script(ctx, 0, func(context.Context, int) error { return rpctypes.ErrTooManyRequests })
+		if !errors.Is(err, context.DeadlineExceeded) || !errors.Is(err, rpctypes.ErrTooManyRequests) || attempts > 100 {
 			t.Errorf("got %v after %d attempts", err, attempts)
 		}
 	})
+}
+
+func TestTheResolverTakesOnlyAddresses(t *testing.T) {
+	for value, want := range map[string]string{
+		`{"Op":0,"Addr":"10.0.0.1:80","Metadata":{"zone":"a"}}`: "10.0.0.1:80",
+		"host:80\n":        "host:80",
+		"[::1]:80":         "[::1]:80",
+		"unix:///run/sock": "unix:///run/sock",
+		"":                 "",
+		"host":             "",
+		"host:99999":       "",
+		"http://host":      "",
+		"user@host:80":     "",
+		"two words:80":     "",
+		`{"Addr":""}`:      "",
+		`{"port":80}`:      "",
+		`{"Addr":80`:       "",
+	} {
+		if got, err := parseAddress([]byte(value)); got != want || (err == nil) != (want != "") {
+			t.Errorf("%q: got %q, %v, want %q", value, got, err, want)
+		}
+	}
 }

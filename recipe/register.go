@@ -1,6 +1,7 @@
 package recipe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,29 +13,44 @@ import (
 	"github.com/etcdx/etcdx"
 )
 
+// ErrKeyTaken matches [Registration.Err] while the key is on another lease, or on none.
+var ErrKeyTaken = errors.New("someone else holds the key")
+
 var (
-	errKeyTaken           = errors.New("someone else holds the key")
 	errRegistrationClosed = errors.New("the registration was closed")
+	errSetAgain           = errors.New("the lease lapsed during the write")
 )
 
 // A Registration keeps one key in etcd. Its methods are safe for concurrent use.
 type Registration struct {
-	c          *clientv3.Client
-	key, value string
-	ttl        time.Duration
+	c   *clientv3.Client
+	key string
+	ttl time.Duration
 
 	stop    context.CancelCauseFunc
 	started chan struct{} // closed when the key has first been put, or found taken
 	done    chan struct{} // closed when run has returned
 	changed chan struct{}
-	lease   *lease // owned by run until done; nil when the last one is gone
+	sets    chan setRequest
+
+	// run owns these until done.
+	value string
+	lease *lease // nil when the last one is gone
 
 	mu  sync.Mutex
 	err error
 }
 
+// A setRequest is one call of Set. run serves it, so that writes never cross.
+type setRequest struct {
+	ctx    context.Context
+	value  string
+	result chan error
+}
+
 // Register puts key on a lease, and keeps it there until ctx ends or Close is
-// called, either of which removes it. The TTL is rounded up to whole seconds.
+// called, either of which removes it at once. So it announces a program, and does
+// not guard its work as [Lock] does. The TTL is rounded up to whole seconds.
 //
 // It waits for etcd until ctx ends, and returns early only for an error that
 // will not pass, such as no permission. From then on it never gives up. It keeps
@@ -42,18 +58,20 @@ type Registration struct {
 // puts the key back if it is deleted.
 //
 // It never overwrites a key that is not on its own lease, such as the one from
-// before a crash. Register then succeeds, [Registration.Err] says that the key
-// is taken, and it is put as soon as it is free.
+// before a crash. Register then succeeds, [Registration.Err] matches
+// [ErrKeyTaken], and the key is put as soon as it is free. [Registration.Set]
+// takes it over at once.
 func Register(ctx context.Context, c *clientv3.Client, key, value string, ttl time.Duration) (*Registration, error) {
 	if key == "" {
 		return nil, emptyKeyError("the key to register")
 	}
-	if err := checkTTL(ttl); err != nil {
+	if err := cmp.Or(checkTTL(ttl), checkClient(c, partKV, partWatcher, partLease)); err != nil {
 		return nil, err
 	}
 	r := &Registration{
 		c: c, key: key, value: value, ttl: ttl,
 		started: make(chan struct{}), done: make(chan struct{}), changed: make(chan struct{}, 1),
+		sets: make(chan setRequest),
 	}
 	ctx, r.stop = context.WithCancelCause(ctx)
 	go r.run(ctx)
@@ -80,6 +98,30 @@ func (r *Registration) Err() error {
 // that is over. The channel is closed when the registration ends.
 func (r *Registration) Changed() <-chan struct{} { return r.changed }
 
+// Set puts value on this registration's lease in one write, whoever held the key,
+// so that readers see no delete. It is the registration's value from then on.
+//
+// It waits for etcd until ctx ends. After an error the registration keeps its old
+// value, and puts that back if the write did take effect.
+func (r *Registration) Set(ctx context.Context, value string) error {
+	req := setRequest{ctx, value, make(chan error, 1)}
+	err := errSetAgain
+	for errors.Is(err, errSetAgain) {
+		select {
+		case r.sets <- req:
+			err = <-req.result
+		case <-r.done:
+			return r.Err()
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("recipe: setting %q: %w", r.key, err)
+	}
+	return nil
+}
+
 // Close ends the registration and removes the key, unless someone else holds it.
 // It works after the context has ended, and may be called again. If etcd has not
 // answered in 5 s it returns an error, and the removal goes on in the background
@@ -90,7 +132,7 @@ func (r *Registration) Close() error {
 	if r.lease == nil {
 		return nil
 	}
-	if err := r.lease.revokeWithin(closeWait); err != nil {
+	if err := r.lease.awaitRevokedFor(closeWait); err != nil {
 		return fmt.Errorf("recipe: removing %q: %w", r.key, err)
 	}
 	return nil
@@ -107,7 +149,7 @@ func (r *Registration) run(ctx context.Context) {
 
 // keep returns why the registration is over.
 func (r *Registration) keep(ctx context.Context) error {
-	var pause backoff
+	var pause pacer
 	for {
 		err := r.hold(ctx)
 		if leaseGone(err) {
@@ -122,7 +164,7 @@ func (r *Registration) keep(ctx context.Context) error {
 		default:
 			r.setErr(err)
 		}
-		if stop := sleep(ctx, r.c, pause.next()); stop != nil {
+		if stop := pause.wait(ctx, r.c); stop != nil {
 			return withCause(ctx, stop)
 		}
 	}
@@ -143,39 +185,91 @@ func (r *Registration) hold(ctx context.Context) (err error) {
 		return err
 	}
 	defer release()
-	for {
-		err := r.putAndWatch(held)
-		if held.Err() != nil {
-			return context.Cause(held)
-		}
-		if !errors.Is(err, errKeyChanged) {
-			return err
-		}
-		r.setErr(err)
+	err = r.putAndWatch(held)
+	if held.Err() != nil {
+		return context.Cause(held)
 	}
+	return err
 }
 
-// putAndWatch puts the key if it may, and returns when that has to be done again.
+// putAndWatch puts the key whenever it may, and serves Set, until something fails.
 func (r *Registration) putAndWatch(ctx context.Context) error {
-	onLease := func(at reading) bool { return at.kv != nil && clientv3.LeaseID(at.kv.Lease) == r.lease.id }
 	at, err := putIf(ctx, r.c, r.key, r.value, r.lease, 0)
-	if err == nil && onLease(at) && string(at.kv.Value) != r.value {
-		at, err = putIf(ctx, r.c, r.key, r.value, r.lease, at.kv.ModRevision)
+	if err == nil {
+		at, err = r.mend(ctx, at)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case at.kv != nil && !onLease(at):
-		r.setErr(fmt.Errorf("%w, with lease %x", errKeyTaken, at.kv.Lease))
-	case at.kv != nil && string(at.kv.Value) == r.value:
-		r.setErr(nil)
-	default:
-		return errKeyChanged
 	}
 	if !r.hasStarted() {
 		close(r.started)
 	}
-	return awaitChange(ctx, r.c, r.key, at.revision)
+	changes := watchAfter(ctx, r.c, r.key, at.revision)
+	for err == nil {
+		select {
+		case resp, open := <-changes:
+			at, err = at.after(resp.Events), watchError(&resp, open)
+		case req := <-r.sets:
+			at, err = r.set(ctx, req, at)
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+		if err == nil {
+			at, err = r.mend(ctx, at)
+		}
+	}
+	return err
+}
+
+func (r *Registration) onLease(at reading) bool {
+	return at.kv != nil && clientv3.LeaseID(at.kv.Lease) == r.lease.id
+}
+
+func (r *Registration) holds(at reading, value string) bool {
+	return r.onLease(at) && string(at.kv.Value) == value
+}
+
+// mend puts the key until it is right or someone else's, and says which in Err.
+func (r *Registration) mend(ctx context.Context, at reading) (reading, error) {
+	for !r.holds(at, r.value) {
+		if at.kv != nil && !r.onLease(at) {
+			r.setErr(fmt.Errorf("%w, with lease %x", ErrKeyTaken, at.kv.Lease))
+			return at, nil
+		}
+		r.setErr(errKeyChanged)
+		next, err := putIf(ctx, r.c, r.key, r.value, r.lease, at.modRevision())
+		if err != nil {
+			return at, err
+		}
+		at = next
+	}
+	r.setErr(nil)
+	return at, nil
+}
+
+// set answers req. It returns an error only if the lease can no longer be relied on.
+// Its write is guarded too, so that a copy that comes late cannot undo a later one.
+func (r *Registration) set(held context.Context, req setRequest, at reading) (reading, error) {
+	ctx, cancel := until(req.ctx, held)
+	defer cancel()
+	for {
+		next, err := putIf(ctx, r.c, r.key, req.value, r.lease, at.modRevision())
+		switch {
+		case err == nil && r.holds(next, req.value):
+			r.value = req.value
+			r.setErr(nil)
+			req.result <- nil
+			return next, nil
+		case err == nil:
+			at = next
+		case leaseGone(err) || held.Err() != nil:
+			req.result <- errSetAgain
+			return at, err
+		default:
+			req.result <- err
+			return at, nil
+		}
+	}
 }
 
 func (r *Registration) hasStarted() bool {

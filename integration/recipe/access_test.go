@@ -1,11 +1,13 @@
 package recipe_test
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/namespace"
@@ -75,7 +77,9 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 		_, registerErr := recipe.Register(e.ctx, cli.Client, "readable/key", "", longTTL)
 		_, campaignErr := recipe.Campaign(e.ctx, cli.Client, "readable/election", "", longTTL)
 		_, commitErr := recipe.NewOnce(cli.Client, "readable/receipts/").Commit(e.ctx, nil, nil, nil)
-		for _, err := range []error{registerErr, campaignErr, commitErr} {
+		_, lockErr := recipe.Lock(e.ctx, cli.Client, "readable/lock", longTTL)
+		_, updateErr := recipe.NewOnce(cli.Client, "readable/receipts/").Update(e.ctx, "readable/key", increment)
+		for _, err := range []error{registerErr, campaignErr, commitErr, lockErr, updateErr} {
 			if !errors.Is(err, rpctypes.ErrPermissionDenied) || etcdx.MaybeApplied(err) || !strings.Contains(err.Error(), `"readable/`) {
 				t.Errorf("got %v, want a refusal that names the key", err)
 			}
@@ -84,6 +88,44 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 		if now, n := e.put("mark", ""), leases(); now != revision+1 || n > leasesBefore && time.Since(start) < hedgeDelay {
 			t.Errorf("%d revisions were written, and %d leases left", now-revision-1, n-leasesBefore)
 		}
+	})
+
+	t.Run("tell who leads with permission only to read", func(t *testing.T) {
+		e := newEnv(t, c.Cluster)
+		e.put(e.name+"/1", "leader")
+		e.observe(e.newClientWith(c.For(t).AddUser("observer", "password", e.name+"/", cluster.Read))).want("leader")
+	})
+
+	t.Run("follow a key with permission on it alone", func(t *testing.T) {
+		e := newEnv(t, c.Cluster)
+		cfg := c.For(t).AddUser("single", "password", "unused/", cluster.Read)
+		_, err := e.admin.RoleGrantPermission(e.ctx, "single", e.name, "", cluster.Read)
+		e.check(err)
+		cli := e.newClientWith(cfg)
+		probed := make(chan error, 100)
+		cli.setHook(func(_ context.Context, req any, send func() error) error {
+			err := send()
+			if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && string(r.Key) == e.name {
+				probed <- err
+			}
+			return err
+		})
+		r := e.readerOf(recipe.ListWatchKey(e.ctx, cli.Client, e.name), e.name)
+		r.wantListing()
+		e.check(receive(e, probed, "a probe"))
+		r.readTo(e.put(e.name, ""))
+	})
+
+	t.Run("resolve once the permission is given", func(t *testing.T) {
+		e := newEnv(t, c.Cluster)
+		e.put(e.name+"/a", "host:1")
+		res := e.resolve(e.newClientWith(c.For(t).AddUser("late", "password", "unused/", cluster.Read)))
+		if err := receive(e, res.errs, "the refusal"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+			t.Fatalf("got %v", err)
+		}
+		_, err := e.admin.RoleGrantPermission(e.ctx, "late", e.name, clientv3.GetPrefixRangeEnd(e.name), cluster.Read)
+		e.check(err)
+		res.await("host:1")
 	})
 
 	t.Run("end a ListWatch once it is taken away", func(t *testing.T) {

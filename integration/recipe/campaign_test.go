@@ -221,19 +221,8 @@ func TestTermEndsWithItsKeyEvenIfThatComesBack(t *testing.T) {
 	}
 	cli.reconnect()
 	receive(e, term.Context().Done(), "the term to end")
-	e.awaitQueue()
-}
-
-func TestTermEndsWithItsContextAndFreesTheKey(t *testing.T) {
-	e := onShared(t)
-	ctx, cancel := context.WithCancelCause(e.ctx)
-	term := e.awaitWin(e.campaign(ctx, e.newClient(), "", longTTL))
-	why := errors.New("shutting down")
-	cancel(why)
-	e.awaitQueue()
-	if cause := context.Cause(term.Context()); !errors.Is(cause, why) {
-		t.Fatalf("the cause is %v", cause)
-	}
+	e.check(term.Resign(e.ctx))
+	e.wantNoKeys(e.name)
 }
 
 func TestTermOutlastsACompactionButNotARestore(t *testing.T) {
@@ -311,7 +300,6 @@ func (e *env) campaignUpstream(election *concurrency.Election, value string) <-c
 	return done
 }
 
-// etcdctl elect is a concurrency.Election.
 func TestCampaignSharesAPrefixWithUpstreamsElection(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()

@@ -34,7 +34,12 @@ type reader struct {
 }
 
 func (e *env) newReader(ctx context.Context, cli *client, prefix string) *reader {
-	pull, stop := iter.Pull2(recipe.ListWatch(ctx, cli.Client, prefix))
+	return e.readerOf(recipe.ListWatch(ctx, cli.Client, prefix), prefix)
+}
+
+// readerOf holds updates to the keys under prefix.
+func (e *env) readerOf(updates iter.Seq2[recipe.Update, error], prefix string) *reader {
+	pull, stop := iter.Pull2(updates)
 	e.Cleanup(stop)
 	return &reader{e, prefix, pull, make(map[string]string)}
 }
@@ -90,6 +95,23 @@ func (r *reader) wantListing(want ...string) {
 	}
 }
 
+func (r *reader) wantOutage() {
+	r.e.Helper()
+	if _, err, _ := r.pull(); !etcdx.IsTransient(err) {
+		r.e.Fatalf("got %v, want a transient error", err)
+	}
+}
+
+// holdProbes leaves it to a reader's watch to hear from the cluster.
+func (c *client) holdProbes(prefix string) {
+	c.setHook(func(ctx context.Context, req any, send func() error) error {
+		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && strings.HasPrefix(string(r.Key), prefix) {
+			<-ctx.Done()
+		}
+		return send()
+	})
+}
+
 func (r *reader) wantEnd(class etcdx.Class) {
 	r.e.Helper()
 	if _, err, _ := r.pull(); etcdx.Classify(err) != class {
@@ -123,7 +145,7 @@ func (e *env) compact() {
 func (c *client) beforeSecondPage(f func()) *atomic.Int64 {
 	var pages atomic.Int64
 	c.setHook(func(_ context.Context, req any, send func() error) error {
-		if r, ok := req.(*pb.RangeRequest); ok && len(r.RangeEnd) > 0 && pages.Add(1) == 2 {
+		if r, ok := req.(*pb.RangeRequest); ok && r.Limit > 1 && pages.Add(1) == 2 {
 			f()
 		}
 		return send()
@@ -218,7 +240,9 @@ func TestListWatchReportsAnOutageAndItsEnd(t *testing.T) {
 		t.Fatalf("got %v after %v, want a transient error after about 5 s", err, time.Since(start))
 	}
 	cli.reconnect()
-	r.wantListing()
+	if u := r.next(); u.Listed || len(u.Events) > 0 {
+		t.Fatalf("got %+v, want an empty update", u)
+	}
 	r.readTo(e.put(e.name+"later", ""))
 }
 
@@ -228,9 +252,7 @@ func TestListWatchReportsAnOutageBeforeItsFirstListing(t *testing.T) {
 	cli := e.newClient()
 	cli.cutOff()
 	r := e.newReader(e.ctx, cli, e.name)
-	if _, err, _ := r.pull(); !etcdx.IsTransient(err) {
-		t.Fatalf("got %v, want a transient error", err)
-	}
+	r.wantOutage()
 	cli.reconnect()
 	r.wantListing("PUT a")
 }
@@ -242,7 +264,7 @@ func TestListWatchIsSilentWhileNothingChanges(t *testing.T) {
 	cli := e.newClient()
 	var probes atomic.Int64
 	cli.setHook(func(_ context.Context, req any, send func() error) error {
-		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && string(r.Key) == e.name && probes.Add(1) == 4 {
+		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && strings.HasPrefix(string(r.Key), e.name) && probes.Add(1) == 4 {
 			cancel()
 		}
 		return send()
@@ -280,11 +302,31 @@ func TestListWatchFollowsARestoredCluster(t *testing.T) {
 		e.put(e.name+"a", "after")
 		e.put(e.name+"c", "after")
 		e.put("elsewhere", "")
-		if _, err, _ := r.pull(); !etcdx.IsTransient(err) {
-			t.Fatalf("got %v, want a transient error", err)
-		}
+		r.wantOutage()
 		cli.reconnect()
 		r.wantListing("PUT a", "PUT c", "DELETE b")
+	})
+	t.Run("that has as many keys, at the same revisions", func(t *testing.T) {
+		e, cli, r, restore := start(t)
+		cli.cutOff()
+		restore()
+		e.put(e.name+"a", "after")
+		e.put(e.name+"b", "after")
+		r.wantOutage()
+		cli.reconnect()
+		r.wantListing("PUT a", "PUT b")
+	})
+	t.Run("whose watch brings events that do not follow from the copy", func(t *testing.T) {
+		e, cli, r, restore := start(t)
+		cli.cutOff()
+		restore()
+		e.put("elsewhere", "")
+		e.put("elsewhere", "")
+		e.put(e.name+"c", "after")
+		r.wantOutage()
+		cli.holdProbes(e.name)
+		cli.reconnect()
+		r.wantListing("PUT c", "DELETE a", "DELETE b")
 	})
 }
 
@@ -305,13 +347,7 @@ func TestListWatchAppliesNoEventOfAnotherClusterToItsListing(t *testing.T) {
 	e, c := onOwn(t, cluster.Config{})
 	e.put(e.name+"a", "before")
 	cli := e.newClient()
-	// The watch hears from the new cluster before a probe does.
-	cli.setHook(func(ctx context.Context, req any, send func() error) error {
-		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && string(r.Key) == e.name {
-			<-ctx.Done()
-		}
-		return send()
-	})
+	cli.holdProbes(e.name)
 	r := e.newReader(e.ctx, cli, e.name)
 	r.next()
 	c.Rebuild()
@@ -333,6 +369,32 @@ func TestListWatchKeepsWithinTheLimitOnAMessage(t *testing.T) {
 	r.next()
 	e.put(e.name+"huge", strings.Repeat(value, 11))
 	r.wantEnd(etcdx.ClassInvalid)
+}
+
+func TestListWatchKeyFollowsOneKeyThroughACompactionAndAnOutage(t *testing.T) {
+	e, _ := onOwn(t, cluster.Config{})
+	cli := e.newClient()
+	key := e.name + "key"
+	r := e.readerOf(recipe.ListWatchKey(e.ctx, cli.Client, key), key)
+	r.wantListing()
+	e.put(key, "first")
+	e.compact()
+	r.wantListing("PUT ")
+
+	e.put(key+"/neighbor", "")
+	e.delete(key + "/neighbor")
+	e.put(key, "second")
+	if u := r.next(); len(u.Events) != 1 || string(u.Events[0].Kv.Value) != "second" {
+		t.Fatalf("got %+v", u)
+	}
+
+	cli.cutOff()
+	r.wantOutage()
+	e.delete(key)
+	cli.reconnect()
+	if r.next(); len(r.copy) > 0 {
+		t.Fatalf("the copy is %v", r.copy)
+	}
 }
 
 func TestListWatchEndsWithItsClient(t *testing.T) {
@@ -391,7 +453,14 @@ func TestRecipesLeaveNothingRunningOnAClientThatStaysOpen(t *testing.T) {
 		term, err := recipe.Campaign(e.ctx, cli.Client, e.name+"election", "", longTTL)
 		e.check(err)
 		once := e.newOnce(cli)
-		e.check(errors.Join(reg.Close(), term.Resign(e.ctx), once.Close()))
+		lock := e.lock(cli, e.name+"lock", longTTL)
+		e.check(reg.Set(e.ctx, "new"))
+		for _, err := range recipe.Leaders(e.ctx, cli.Client, e.name+"lock") {
+			e.check(err)
+			break
+		}
+		e.resolve(cli).Close()
+		e.check(errors.Join(reg.Close(), term.Resign(e.ctx), lock.Resign(e.ctx), once.Close()))
 	}
 	use() // the client starts some goroutines of its own on first use
 	before := goleak.IgnoreCurrent()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -144,7 +143,7 @@ func TestRegisterWaitsForAnotherRegistrationOfTheKey(t *testing.T) {
 	before := e.get(e.name)
 	second := e.register(e.newClient(), e.name, "second", longTTL)
 	third := e.register(e.newClient(), e.name, "third", longTTL)
-	if err := second.Err(); err == nil || !strings.Contains(err.Error(), "someone else holds the key") {
+	if err := second.Err(); !errors.Is(err, recipe.ErrKeyTaken) {
 		t.Fatalf("the second has Err %v", err)
 	}
 	e.check(third.Close())
@@ -160,9 +159,7 @@ func TestRegisterLeavesAKeyThatSomeoneOverwrote(t *testing.T) {
 	e := onShared(t)
 	reg := e.register(e.newClient(), e.name, "mine", longTTL)
 	revision := e.put(e.name, "theirs")
-	for err := reg.Err(); err == nil || !strings.Contains(err.Error(), "someone else holds the key"); err = reg.Err() {
-		receive(e, reg.Changed(), "Err to say that the key is taken")
-	}
+	e.awaitErr(reg, recipe.ErrKeyTaken)
 	e.check(reg.Close())
 	if kv := e.get(e.name); kv == nil || kv.ModRevision != revision {
 		t.Fatalf("the key is %v, want it as written at %d", kv, revision)
