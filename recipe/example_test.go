@@ -2,10 +2,14 @@ package recipe_test
 
 import (
 	"context"
+	"errors"
 	"log"
+	"strconv"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/recipe"
@@ -13,8 +17,10 @@ import (
 
 // The examples take these as given. The client is from etcdx.New.
 var (
-	ctx context.Context
-	cli *clientv3.Client
+	ctx  context.Context
+	cli  *clientv3.Client
+	reg  *recipe.Registration
+	once *recipe.Once
 )
 
 func ExampleListWatch() {
@@ -35,6 +41,17 @@ func ExampleListWatch() {
 	}
 }
 
+func ExampleListWatchKey() {
+	for update, err := range recipe.ListWatchKey(ctx, cli, "config/level") {
+		if err != nil {
+			log.Print(err)
+		}
+		for _, ev := range update.Events {
+			log.Printf("%v %q", ev.Type, ev.Kv.Value)
+		}
+	}
+}
+
 func ExampleRegister() {
 	reg, err := recipe.Register(ctx, cli, "services/api/node1", "10.0.0.1:8080", 10*time.Second)
 	if err != nil {
@@ -48,6 +65,26 @@ func ExampleRegister() {
 			log.Print("may not be registered: ", err)
 		}
 	}
+}
+
+func ExampleRegistration_Set() {
+	if errors.Is(reg.Err(), recipe.ErrKeyTaken) {
+		if err := reg.Set(ctx, "10.0.0.1:8080"); err != nil {
+			log.Print(err)
+		}
+	}
+}
+
+func ExampleNewResolver() {
+	conn, err := grpc.NewClient("etcd:///services/api",
+		grpc.WithResolvers(recipe.NewResolver(cli)),
+		grpc.WithDefaultServiceConfig(`{"loadBalancingPolicy":"round_robin"}`),
+		grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		log.Print(err)
+		return
+	}
+	defer func() { _ = conn.Close() }()
 }
 
 func ExampleCampaign() {
@@ -71,6 +108,39 @@ func ExampleCampaign() {
 	log.Print("no longer the leader: ", context.Cause(term.Context()))
 }
 
+func ExampleLeaders() {
+	for leader, err := range recipe.Leaders(ctx, cli, "elections/scheduler") {
+		switch {
+		case err != nil:
+			log.Print(err)
+		case leader == nil:
+			log.Print("nobody leads")
+		default:
+			log.Printf("%s leads", leader.Value)
+		}
+	}
+}
+
+func ExampleLock() {
+	wait, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	term, err := recipe.Lock(wait, cli, "locks/backup", 10*time.Second)
+	if err != nil {
+		log.Print(err)
+		return
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+		defer cancel()
+		_ = term.Resign(ctx)
+	}()
+
+	backUp(term.Context(), term.Revision())
+}
+
+// backUp stands for work on a system that checks a fencing token.
+func backUp(context.Context, int64) {}
+
 func ExampleOnce() {
 	once := recipe.NewOnce(cli, "receipts/") // one for the whole program
 	defer func() { _ = once.Close() }()
@@ -88,5 +158,18 @@ func ExampleOnce() {
 		log.Print("taken at revision ", outcome.Revision)
 	default:
 		log.Print("someone else changed the stock")
+	}
+}
+
+func ExampleOnce_Update() {
+	_, err := once.Update(ctx, "visits", func(old []byte) ([]byte, error) {
+		if old == nil {
+			return []byte("1"), nil
+		}
+		n, err := strconv.Atoi(string(old))
+		return []byte(strconv.Itoa(n + 1)), err
+	})
+	if err != nil {
+		log.Print(err)
 	}
 }

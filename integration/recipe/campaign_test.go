@@ -225,6 +225,23 @@ func TestTermEndsWithItsKeyEvenIfThatComesBack(t *testing.T) {
 	e.wantNoKeys(e.name)
 }
 
+func TestOnlyAFenceWithAGetNeedsAQuorum(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{Size: 3})
+	term := e.lead(e.newClient(), longTTL)
+	m := c.Followers()[0] // which has applied the key
+	m.Isolate()
+	e.check(term.Resign(e.ctx))
+
+	if resp, err := m.Client().Txn(e.ctx).If(term.Fence()).Commit(); err != nil || !resp.Succeeded {
+		t.Fatalf("got %v, %v, want the stale answer that the docs warn of", resp, err)
+	}
+	ctx, cancel := context.WithTimeout(e.ctx, time.Second)
+	defer cancel()
+	if resp, err := m.Client().Txn(ctx).If(term.Fence()).Then(clientv3.OpGet(e.name)).Commit(); err == nil {
+		t.Fatalf("with a Get, got %v", resp)
+	}
+}
+
 func TestTermOutlastsACompactionButNotARestore(t *testing.T) {
 	e, c := onOwn(t, cluster.Config{})
 	backup := c.CopyFolders()

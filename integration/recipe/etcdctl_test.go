@@ -2,7 +2,6 @@ package recipe_test
 
 import (
 	"bufio"
-	"cmp"
 	"os"
 	"os/exec"
 	"strings"
@@ -16,10 +15,9 @@ type etcdctl struct {
 	lines   chan string
 }
 
-// startEtcdctl runs the program that ETCDCTL_BIN names, or else the one on the path.
 func (e *env) startEtcdctl(args ...string) *etcdctl {
 	e.Helper()
-	path, err := exec.LookPath(cmp.Or(os.Getenv("ETCDCTL_BIN"), "etcdctl"))
+	path, err := exec.LookPath("etcdctl")
 	if err != nil {
 		e.Skip(err)
 	}
