@@ -16,16 +16,17 @@ import (
 	"github.com/etcdx/etcdx/recipe"
 )
 
-// recipes is a round's workload for the package recipe: each client runs all four.
+// recipes is a round's workload for the package recipe: each client runs all that write, and ListWatch.
 type recipes struct {
 	r      *round
 	prefix string // of the keys that they write, apart from the round's history
 	crew   *crew
 
-	copies   copyLog
-	election election
+	copies         copyLog
+	election, lock election
+	tally          tally
 
-	commits, receiptsRead, gaps atomic.Int64
+	commits, receiptsRead, gaps, waitsGivenUp atomic.Int64
 
 	mu       sync.Mutex
 	problems []error
@@ -33,9 +34,9 @@ type recipes struct {
 
 func (r *round) startRecipes() *recipes {
 	s := &recipes{r: r, prefix: fmt.Sprintf("recipes%d/", r.number), crew: newCrew(r.t)}
-	workers := []func(context.Context, *client, *rand.Rand){s.keepCopy, s.count, s.count}
+	workers := []func(context.Context, *client, *rand.Rand){s.keepCopy, s.count, s.increment}
 	if renewsLeases() {
-		workers = append(workers, s.register, s.campaign)
+		workers = append(workers, s.register, s.campaign, s.takeLock)
 	}
 	for _, cli := range r.clients {
 		for _, work := range workers {
@@ -61,13 +62,16 @@ func (s *recipes) check(history []event) {
 	s.crew.await("the recipes to stop")
 	report(t, s.problems)
 	report(t, s.copies.check(history))
-	report(t, s.election.checkWrites())
-	s.r.lock.overlaps = append(s.r.lock.overlaps, s.election.overlaps...) // they need the same fix in etcd
+	report(t, s.tally.check())
+	for _, e := range []*election{&s.election, &s.lock} {
+		report(t, e.checkWrites())
+		s.r.lock.overlaps = append(s.r.lock.overlaps, e.overlaps...) // they need the same fix in etcd
+	}
 
 	summary, onLeases := "recipes", 5
 	if !renewsLeases() {
 		onLeases = 0
-		t.Run("Register and Campaign", func(t *testing.T) { t.Skip("with auth on, grpc-proxy cannot renew a lease") })
+		t.Run("Register, Campaign and Lock", func(t *testing.T) { t.Skip("with auth on, grpc-proxy cannot renew a lease") })
 	}
 	for _, count := range []struct {
 		what       string
@@ -78,6 +82,9 @@ func (s *recipes) check(history []event) {
 		{"gaps in a registration", int(s.gaps.Load()), onLeases},
 		{"terms", len(s.election.terms), onLeases},
 		{"fenced writes", len(s.election.writes), onLeases},
+		{"locks", len(s.lock.terms), onLeases},
+		{"waits for a lock given up", int(s.waitsGivenUp.Load()), min(onLeases, 1)},
+		{"updates", len(s.tally.values), 100},
 		{"commits", int(s.commits.Load()), 100},
 		{"outcomes read from a receipt", int(s.receiptsRead.Load()), 1},
 	} {

@@ -22,28 +22,37 @@ type election struct {
 	overlaps []error
 }
 
-// campaign leads for a while, again and again. It also writes under the fence of
-// its previous term, as a leader that was paused would.
 func (s *recipes) campaign(ctx context.Context, cli *client, random *rand.Rand) {
+	s.serveTerms(ctx, cli, random, &s.election, func() (*recipe.Term, error) {
+		return recipe.Campaign(ctx, cli.Client, s.prefix+"election", cli.name, sessionTTL*time.Second)
+	})
+}
+
+// serveTerms leads for a while, again and again. It also writes under the fence of
+// its previous term, as a leader that was paused would.
+func (s *recipes) serveTerms(ctx context.Context, cli *client, random *rand.Rand, e *election, win func() (*recipe.Term, error)) {
 	write := func(ctx context.Context, term *recipe.Term, number int) error {
 		ctx, cancel := context.WithTimeout(ctx, longestCall)
 		defer cancel()
 		resp, err := cli.Txn(ctx).If(term.Fence()).Then(clientv3.OpPut(s.prefix+"fenced", "")).Commit()
 		if err == nil && resp.Succeeded {
-			s.election.noteWrite(resp.Header.Revision, number)
+			e.noteWrite(resp.Header.Revision, number)
 		}
 		return err
 	}
 	stale := func() {}
 	for {
-		term, err := recipe.Campaign(ctx, cli.Client, s.prefix+"election", cli.name, sessionTTL*time.Second)
+		term, err := win()
 		if err != nil {
 			if ctx.Err() == nil {
 				s.fail(cli, "%v", err)
 			}
 			return
 		}
-		number := s.election.enter(cli, term, time.Since(s.r.start))
+		number, rose := e.enter(cli, term, time.Since(s.r.start))
+		if !rose {
+			s.fail(cli, "term %d has revision %d, which is not above all before it", number, term.Revision())
+		}
 		// The work needs etcd, so a leader that is cut off leads until it is told.
 		for pause(term.Context(), between(random, 50*time.Millisecond, 300*time.Millisecond)) && write(term.Context(), term, number) != nil {
 		}
@@ -54,17 +63,21 @@ func (s *recipes) campaign(ctx context.Context, cli *client, random *rand.Rand) 
 }
 
 // enter looks at the contexts themselves, so it does not matter how soon their
-// leaders get to run.
-func (e *election) enter(cli *client, term *recipe.Term, at time.Duration) (number int) {
+// leaders get to run. rose is false if a live term's revision is not the highest.
+func (e *election) enter(cli *client, term *recipe.Term, at time.Duration) (number int, rose bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	rose = true
 	for n, rival := range e.terms {
+		if term.Revision() <= rival.Revision() && term.Context().Err() == nil {
+			rose = false
+		}
 		if rival.Context().Err() == nil && term.Context().Err() == nil {
 			e.overlaps = append(e.overlaps, fmt.Errorf("%s won term %d at %.3fs while term %d lasted", cli.name, len(e.terms), at.Seconds(), n))
 		}
 	}
 	e.terms = append(e.terms, term)
-	return len(e.terms) - 1
+	return len(e.terms) - 1, rose
 }
 
 func (e *election) noteWrite(revision int64, number int) {
