@@ -45,9 +45,9 @@ type Route struct {
 	// AwaitLeader holds it for as long as the members say that they have no
 	// leader. A probe brings news of one at once, so there is no need to poll.
 	AwaitLeader bool
-	// HasToken has it wait for the first probe of a new connection, which also checks
-	// that the token does not hang there.
-	HasToken bool
+	// Identified has it wait for the first probe of a new connection. It is for a call
+	// whose answer nobody checks for its cluster, or whose token could hang there.
+	Identified bool
 	// Anonymous leaves out the client's token.
 	Anonymous bool
 }

@@ -36,6 +36,7 @@ type Conn struct {
 	retired  time.Time // when its endpoint gave it up, or zero
 
 	probing, awaitingLeader bool
+	awaited                 bool // a write is waiting for a routine probe
 	callsAtProbe            uint64
 	receivedAtProbe         int64
 
@@ -127,7 +128,9 @@ func (c *Conn) observe(paused bool, now time.Time) {
 	m.Prove(c.proved.load(), now)
 	m.LastByte, m.BulkUntil = c.meter.lastByte.load(), time.Time{}
 	asked := !m.Asked.IsZero()
-	if c.meter.partial() || asked && c.meter.received.Load()-c.receivedAtProbe > bulkBytes {
+	// The answer may be queued behind data, unless a later health check has got through.
+	congested := asked && !m.Echoed.After(m.Asked) && c.meter.received.Load()-c.receivedAtProbe > bulkBytes
+	if c.meter.partial() || congested {
 		m.BulkUntil = c.meter.stallsAt()
 	}
 	// A probe that waits in an interceptor, or for a free stream, is no fault of the member.

@@ -120,6 +120,7 @@ func (f *Flight) End() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.leave()
+	f.call.flight.Store(nil)
 	f.call, f.owner = nil, nil
 }
 

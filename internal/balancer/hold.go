@@ -80,7 +80,7 @@ func (k *pick) choose() (choice, error) {
 func (k *pick) chooseUnidentified() (choice, error) {
 	route, limit := &k.call.route, k.limit(maxHold)
 	// A response shows its cluster as soon as a probe could, and a read can be repeated.
-	canCheckLater := k.cluster != 0 && !route.HasToken && !traitsOf[route.Kind].needsQuorum
+	canCheckLater := k.cluster != 0 && !route.Identified && !traitsOf[route.Kind].needsQuorum
 	if k.now.Before(limit) && !canCheckLater {
 		return k.holdUntil(limit)
 	}
@@ -103,9 +103,7 @@ func (k *pick) chooseProved() (choice, error) {
 	}
 	k.g.change(func() {
 		for _, other := range k.near {
-			if !k.g.fresh(other.Conn, k.now) && !other.probing {
-				other.health.Doubt(k.now)
-			}
+			other.awaited = !k.g.fresh(other.Conn, k.now)
 		}
 	})
 	if i := slices.IndexFunc(k.near, func(other choice) bool { return k.g.fresh(other.Conn, k.now) }); i >= 0 {

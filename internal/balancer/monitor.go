@@ -87,9 +87,12 @@ func (c *Conn) probe(q Question) {
 		return
 	}
 
+	if result.Cluster != 0 {
+		g.pool.named.Store(true)
+	}
 	g.change(func() {
 		now, m := time.Now(), &c.health
-		c.probing = false
+		c.probing, c.awaited = false, false
 		if q == Status {
 			m.RecordStatus(result, term, now)
 		} else {

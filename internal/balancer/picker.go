@@ -201,7 +201,7 @@ func (k *pick) leaderIsNear() bool {
 	return l != nil && l.Near && l.Rank == k.best[0].Rank && k.g.fresh(l.Conn, k.now)
 }
 
-// avoiding returns the best connection but one, unless all the others are bad.
+// avoiding returns the best connection but one, unless none of the others answers.
 func (k *pick) avoiding(avoid *Conn) choice {
 	others := bestOf(orAll(k.all, func(c choice) bool { return c.Conn != avoid }))
 	if others[0].Rank > health.Answering {

@@ -52,6 +52,7 @@ type Pool struct {
 	held    atomic.Bool
 	current atomic.Pointer[group] // nil while the connection is idle
 	cluster atomic.Uint64
+	named   atomic.Bool // a probe has named a cluster
 	// clusters has the cluster that each address was last seen in, by the
 	// balancer before the current one.
 	clusters atomic.Pointer[map[string]uint64]

@@ -138,11 +138,11 @@ func (r *review) chooseCluster() {
 		r.follow(was, cluster)
 	}
 
-	alone := !slices.ContainsFunc(r.conns, func(c *Conn) bool {
-		return c.serves() && cluster != 0 && c.health.Cluster == cluster
-	})
+	census := health.Census{Cluster: cluster, Named: r.pool.named.Load()}
+	census.Open = slices.ContainsFunc(ballots, func(b health.Ballot) bool { return b.Open })
+	census.Reached = cluster != 0 && slices.ContainsFunc(r.conns, func(c *Conn) bool { return c.serves() && c.health.Cluster == cluster })
 	for _, c := range r.conns {
-		c.standing = c.health.Admit(cluster, ballots, alone, r.now)
+		c.standing = c.health.Admit(census, r.now)
 		if cluster == 0 && len(r.endpoints) == 1 {
 			c.standing = health.Admitted // there is nothing to choose
 		}
@@ -268,6 +268,7 @@ func (g *group) demand(now time.Time) health.Demand {
 func (c *Conn) demand(d health.Demand) health.Demand {
 	d.Calls -= c.callsAtProbe
 	d.Occupied, d.Stray = c.occupied(), c.standing == health.Stray
+	d.Awaited = c.awaited
 	if !c.serves() {
 		d.Calling, d.Stranded = false, false
 	}

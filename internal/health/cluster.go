@@ -1,9 +1,6 @@
 package health
 
-import (
-	"slices"
-	"time"
-)
+import "time"
 
 const (
 	// firstChoiceTimeout is how long a new client waits for endpoints that could
@@ -31,8 +28,6 @@ type Ballot struct {
 	// Open is set if it has shown no ID, but may soon.
 	Open bool
 }
-
-func (b Ballot) counts() bool { return b.Open || b.Cluster != 0 }
 
 // AwayFor returns for how long m has been silent, or has had a proxy fail in its place.
 func (m *Member) AwayFor(now time.Time) time.Duration {
@@ -100,25 +95,33 @@ const (
 	Stray
 )
 
-// Admit returns m's standing with a client of this cluster, which may be zero. alone
-// is set if no other connection has been admitted by its cluster's ID.
-func (m *Member) Admit(cluster uint64, ballots []Ballot, alone bool, now time.Time) Standing {
-	age := now.Sub(m.Opened)
+// A Census is what a client knows of its cluster.
+type Census struct {
+	// Cluster is its ID, or zero.
+	Cluster uint64
+	// Reached is set if a connection has shown that ID, and takes calls.
+	Reached bool
+	// Named is set once any probe has named a cluster, and Open while an endpoint may yet.
+	Named, Open bool
+}
+
+// Admit returns m's standing.
+func (m *Member) Admit(c Census, now time.Time) Standing {
 	switch {
-	case m.Cluster != 0 && m.Cluster == cluster:
+	case m.Cluster != 0 && m.Cluster == c.Cluster:
 		return Admitted
-	case m.Cluster != 0 && cluster != 0:
+	case m.Cluster != 0 && c.Cluster != 0:
 		return Stray
 	case m.Cluster != 0:
 		return Pending
 	case m.Identified:
 		return Admitted
-	case alone && m.Withheld && age >= withheldAfter:
+	case m.Withheld && now.Sub(m.Probed) >= withheldAfter && !c.Reached:
 		return Admitted // the calls that wait for the probe may be what keeps it back
-	case m.Outcome == Failed && !slices.ContainsFunc(ballots, Ballot.counts):
-		return Admitted // no member will ever name a cluster
-	case cluster == 0 && age >= blindAfter+4*m.RoundTrip():
-		return Admitted
+	case c.Named:
+		return Pending
+	case m.Outcome == Failed && !c.Open, now.Sub(m.Opened) >= blindAfter+4*m.RoundTrip():
+		return Admitted // probes do not get through
 	default:
 		return Pending
 	}

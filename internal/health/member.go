@@ -235,12 +235,9 @@ func (m *Member) RecordStatus(r Result, term uint64, now time.Time) {
 }
 
 // Close takes the news that the connection takes no new requests. A server also asks
-// for that when all is well, so only a probe that was overdue still counts.
+// for that when all is well, and then finishes the calls that it has.
 func (m *Member) Close(now time.Time) {
-	if !m.overdue(now) {
-		m.Asked = time.Time{}
-	}
-	m.Outcome = Closing
+	m.Outcome, m.Asked = Closing, time.Time{}
 	if m.Refusing.IsZero() {
 		m.Refusing = now
 	}

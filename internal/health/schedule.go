@@ -42,6 +42,8 @@ type Demand struct {
 	Calls   uint64
 	// Occupied is set if the member carries a stream or a late call.
 	Occupied bool
+	// Awaited is set if a write is waiting for a fresh proof from it.
+	Awaited bool
 	// Stranded is set if any member that is occupied is troubled.
 	Stranded bool
 	// Stray is set if the member is in another cluster.
@@ -73,7 +75,9 @@ func (m *Member) NextProbe(d Demand, now time.Time) time.Time {
 		return m.again(d, leaderlessIntervals)
 	case m.Outcome == Failed, !m.Asked.IsZero():
 		return m.again(d, 1)
-	case !m.current, m.NeedsStatus(d, now):
+	case m.Probation == probationProbes && !m.InDoubt():
+		return m.again(d, 1) // its probes fail, although calls may succeed
+	case !m.current, d.Awaited, m.NeedsStatus(d, now):
 		return now
 	case m.InDoubt():
 		return m.Probed.Add(minTimeout)

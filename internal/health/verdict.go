@@ -90,7 +90,7 @@ type Verdict struct {
 // among them.
 func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 	v := Verdict{
-		Rating: Rating{Prospect: m.prospect(now), Near: true, NearByLink: true, Quick: m.quick()},
+		Rating: Rating{Near: true, NearByLink: true, Quick: m.quick()},
 		Dead:   m.SilentFor(now) >= DeadAfter,
 		Lossy:  m.Gateway && now.Sub(m.LostProbe) < lossyFor,
 	}
@@ -108,6 +108,9 @@ func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 		v.Lagging = v.Lagging || m.lags(peer, now) && !peer.Checked.Before(m.Checked)
 	}
 	v.Rank = m.rank(slow, now)
+	if v.Rank > Degraded {
+		v.Prospect = m.prospect(now)
+	}
 	return v
 }
 
@@ -232,7 +235,7 @@ func (m *Member) prospect(now time.Time) Prospect {
 		return NoElected
 	case m.stuck(now) && m.sampled > 0:
 		return Stuck
-	case m.InDoubt() && m.Refusing.IsZero() && now.Before(m.checkedBy()):
+	case m.Refusing.IsZero() && now.Before(m.checkedBy()):
 		return Checking
 	default:
 		return Inconclusive
@@ -242,9 +245,12 @@ func (m *Member) prospect(now time.Time) Prospect {
 // checkedBy returns when a member that is there will have shown that. The health
 // check leaves one timeout after the probe, and has as long again.
 func (m *Member) checkedBy() time.Time {
-	began := m.Wanted
-	if !m.Asked.IsZero() && !m.Withheld {
+	var began time.Time
+	switch {
+	case !m.Asked.IsZero() && !m.Withheld:
 		began = m.Asked
+	case m.InDoubt():
+		began = m.Wanted
 	}
 	return began.Add(2*m.Timeout() + echoGrace)
 }

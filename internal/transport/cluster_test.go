@@ -1,12 +1,15 @@
 package transport
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -116,4 +119,34 @@ func TestAReadDoesNotWaitForADistantMemberToBeIdentifiedOrBelieveAStray(t *testi
 			}
 		})
 	}
+}
+
+func TestAStrayWhoseFirstProbeFailsGetsNoWrite(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("ab", freeze)
+		r.set("c", joinCluster(2))
+		r.set("c", refuseProbes(status.Error(codes.Unavailable, "starting")))
+		r.disconnect()
+		time.Sleep(1500 * time.Millisecond)
+		r.set("c", func(m *member) { m.refuse, m.delay = nil, 5*time.Millisecond })
+		if sent := tally(r.during(func() { r.do(put, 10*time.Second) }), false); sent != "" {
+			r.t.Errorf("the write went to %q", sent)
+		}
+	})
+}
+
+func TestAStreamOfClientv3sDoesNotOpenOnAStray(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("ab", freeze)
+		r.set("c", func(m *member) { m.cluster, m.delay = 2, 5*time.Millisecond })
+		r.disconnect()
+		time.Sleep(time.Millisecond)
+		ctx, cancel := context.WithTimeout(r.t.Context(), 10*time.Second)
+		defer cancel()
+		if _, err := pb.NewWatchClient(r.cli.ActiveConnection()).Watch(ctx, grpc.WaitForReady(true)); err == nil {
+			r.t.Error("it was opened")
+		}
+	})
 }

@@ -19,7 +19,7 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 		return err
 	}
 	if errors.Is(err, balancer.ErrNoQuorum) {
-		return c.quorumError(errclass.Heading{Sent: call.MaybeApplied}, nil)
+		return c.quorumError(errclass.Heading{Sent: call.Picks() > 0}, nil)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		// No picks prove something only if the picker saw the latest attempt: it

@@ -119,3 +119,31 @@ func TestEndlessElectionsAreNoTightLoop(t *testing.T) {
 		}
 	})
 }
+
+func TestCallsThatSucceedDoNotHastenProbesThatFail(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.set("a", refuseProbes(status.Error(codes.Unavailable, "from a gateway")))
+		r.set("a", slow(time.Millisecond))
+		probes := tally(r.during(func() {
+			for range 500 {
+				r.do(get, time.Second)
+				time.Sleep(9 * time.Millisecond)
+			}
+		}), true)
+		if len(probes) > 20 {
+			r.t.Errorf("%d probes in 5 s", len(probes))
+		}
+	})
+}
+
+func TestAReadingFromTwoMembersIsNotLinearizable(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("abc", func(m *member) {
+			m.refuse = func(method string, _ bool) error { return map[string]error{"Range": rpctypes.ErrGRPCUserEmpty}[method] }
+		})
+		if err := r.c.CheckQuorum(r.t.Context()); err != nil || r.c.Cluster().Linearizable {
+			r.t.Errorf("got %v, and the reading %+v", err, r.c.Cluster())
+		}
+	})
+}

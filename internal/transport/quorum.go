@@ -24,8 +24,8 @@ const minQuorumGap, maxQuorumGap = 100 * time.Millisecond, time.Second
 // much as a result. A refusal has no header, so a second request follows it.
 func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 	header, err := p.readLinearizable(ctx)
-	// exact is set if the header is from the very member that proved the quorum. Behind
-	// a gateway, a second request may reach one that lags, or a deposed leader.
+	// exact is set if the header is from the very member that proved the quorum. A
+	// second request may reach one that lags, or a deposed leader.
 	exact := true
 	switch proved := err == nil || refusedForAuth(err); {
 	case !proved:
@@ -35,7 +35,7 @@ func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 		header, err = p.readExactly(ctx)
 	case !p.forLease:
 		header, err = p.touchBackend(ctx)
-		exact = p.conn != nil && !p.conn.Gateway()
+		exact = p.route.Only != nil && !p.route.Only.Gateway()
 	}
 	if err == nil {
 		p.c.noteReading(readingOf(header, p.began, exact))

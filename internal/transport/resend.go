@@ -21,9 +21,9 @@ const (
 	// resendDroppedFor is how long a write that raft drops unread is sent again. A
 	// leadership transfer is given up after one election timeout.
 	resendDroppedFor = 3 * time.Second
-	// resendReadFor is how long a Txn that only reads, and has no deadline, is sent
-	// again. Its last attempt may take 7 s more.
-	resendReadFor = 10 * time.Second
+	// resendFor is how long a call that has no deadline is sent again. Its last
+	// attempt may take 7 s more.
+	resendFor = 10 * time.Second
 	// moveLeaderAttempts leaves the members about half a second to say who leads.
 	moveLeaderAttempts = 6
 	// defaultReadAttempts is clientv3's default for MaxUnaryRetries.
@@ -57,8 +57,9 @@ func (r *resender) prepare(x *exchange, err error) bool {
 	r.attempts++
 	writes := x.route.Kind == balancer.Write || x.route.Kind == balancer.Grant
 	noLeader := errclass.Is(err, rpctypes.ErrNoLeader)
+	_, bounded := x.ctx.Deadline()
 	switch {
-	case noLeader && stream.RequiresLeader(x.ctx):
+	case !bounded && time.Since(x.began) >= resendFor, noLeader && stream.RequiresLeader(x.ctx):
 		return false
 	case writes && noLeader && x.call.AddedLeader():
 		x.call.Refused()
@@ -76,16 +77,12 @@ func (r *resender) prepare(x *exchange, err error) bool {
 		return false
 	case errclass.Is(err, rpctypes.ErrFutureRev):
 		return x.makeLinearizable()
+	case x.method == compat.MethodTxn && memberFailed(err):
+		// clientv3 repeats a Get, but takes every Txn for a write.
+		return r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
 	default:
-		return x.method == compat.MethodTxn && memberFailed(err) && r.mayRepeatTxn(x)
+		return false
 	}
-}
-
-// mayRepeatTxn applies clientv3's limit for a Get, since it takes every Txn for a write.
-func (r *resender) mayRepeatTxn(x *exchange) bool {
-	_, bounded := x.ctx.Deadline()
-	inTime := bounded || time.Since(x.began) < resendReadFor
-	return inTime && r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
 }
 
 // makeLinearizable has a serializable read wait for its member to catch up. Its

@@ -46,7 +46,7 @@ func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 		own.token.Store(c.tokens.current.Load())
 		route = own.route
 	}
-	route.HasToken = c.tokens.current.Load().isSet()
+	route.Identified = own == nil || c.tokens.current.Load().isSet()
 	ctx, call := balancer.Claim(ctx) // and it stays claimed, for as long as the stream lives
 	call.Steer(route, time.Now())
 	s := &observedStream{c: c, call: call, movable: route.Kind == balancer.Watch || route.Kind == balancer.KeepAlive}

@@ -63,7 +63,7 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 		c.checkRefreshed(x.call)
 	}
 	token, picks := c.tokens.current.Load(), x.call.Picks()
-	x.route.HasToken = token.isSet() && !x.route.Anonymous
+	x.route.Identified = token.isSet() && !x.route.Anonymous || !x.route.Kind.Copied()
 
 	err := x.run()
 	if err == nil {

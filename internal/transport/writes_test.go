@@ -234,3 +234,59 @@ func TestWritesAreHardlyHeldWhenTheRoundTripGrows(t *testing.T) {
 		})
 	}
 }
+
+func TestAWriteAfterAPauseStillGoesToANearMember(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("ab", slow(time.Millisecond))
+		r.set("c", slow(150*time.Millisecond))
+		r.load(put, 3*time.Second)
+		for range 6 {
+			time.Sleep(3 * time.Second)
+			if res := r.do(put, time.Second); res.err != nil || res.took > 2*time.Millisecond {
+				r.t.Errorf("got %v", res)
+			}
+		}
+	})
+}
+
+func TestWritesStayHeldThroughALongOutage(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("abc", stick)
+		r.do(put, time.Second)
+		sent := tally(r.during(func() {
+			for range 100 {
+				r.do(put, 2*time.Second)
+			}
+		}), false)
+		if sent != "" {
+			r.t.Errorf("writes went to %q", sent)
+		}
+	})
+}
+
+func TestAWriteWithNoDeadlineIsNotResentForEver(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("abc", refuseProbes(status.Error(codes.PermissionDenied, "from a gateway")))
+		r.load(put, time.Second)
+		r.set("abc", loseLeader)
+		time.Sleep(3 * time.Second)
+		ctx, cancel := context.WithCancel(r.t.Context())
+		defer time.AfterFunc(time.Minute, cancel).Stop()
+		if res := <-r.start(ctx, put, 0); !errors.Is(res.err, rpctypes.ErrNoLeader) || res.took > 20*time.Second {
+			r.t.Errorf("got %v", res)
+		}
+	})
+}
+
+func TestWritesGoOnAfterAReconnectWhereProbesAlwaysFail(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("abc", refuseProbes(status.Error(codes.Unavailable, "from a gateway")))
+		r.load(put, 3*time.Second)
+		r.disconnect()
+		time.Sleep(time.Second)
+		if res := r.do(put, time.Second); res.err != nil {
+			r.t.Error(res.err)
+		}
+	})
+}
