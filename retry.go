@@ -19,8 +19,7 @@ func IsTransient(err error) bool {
 // joined errors if it is for any of them, and false for nil.
 //
 // The answer is about one request, not about Mutex.Lock, an STM or a loop of
-// the caller's. A no proves nothing for Grant, which the client resends, or
-// for MemberPromote, which a follower resends.
+// the caller's. A no proves nothing for MemberPromote, which a follower resends.
 func MaybeApplied(err error) bool {
 	return errclass.Inspect(err).MaybeApplied()
 }

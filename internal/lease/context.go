@@ -13,7 +13,7 @@ import (
 )
 
 // ErrUncertain is the root package's ErrLeaseUncertain.
-var ErrUncertain = errors.New("etcdx: lease can no longer be relied on")
+var ErrUncertain = errclass.ErrLeaseUncertain
 
 type uncertainError struct{ cause error }
 
