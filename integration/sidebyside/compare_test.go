@@ -98,12 +98,21 @@ func (r *round) compareRequests(elapsed time.Duration) {
 	if r.plan.singlesOut() {
 		limit += len(r.ours.calls) / 2 // copies of the reads that waited on a bad member
 	}
+	if r.plan.has(staleTokens) {
+		limit += len(r.ours.calls) // each call that happens to be in flight logs in, and is sent again
+	}
 	if others.total() > limit {
 		r.t.Errorf("besides its probes, etcdx sent more than %d requests: %v; clientv3 sent %v", limit, others, plain)
 	}
-	// With auth, a probe can take two requests.
-	if limit := 2 * connections * int(elapsed.Seconds()); probes.total() > limit {
-		r.t.Errorf("etcdx sent more than two probes a second on each connection: %v", probes)
+
+	// A member in trouble gets about a probe a second, and a health check beside it. Each
+	// client also makes quorum reads for its leases.
+	perSecond := 2*connections + len(r.ours.clients)
+	if r.ours.auth {
+		perSecond += connections // a second request follows a probe that is refused
+	}
+	if float64(probes.total()) > float64(perSecond)*elapsed.Seconds() {
+		r.t.Errorf("etcdx sent more than %d probes a second: %v", perSecond, probes)
 	}
 }
 

@@ -143,6 +143,10 @@ func (p *plan) inflict(fault action, target int, at, length time.Duration) {
 	p.steps = append(p.steps, step{at, fault, target}, step{at + length, undo[fault], target})
 }
 
+func (p plan) has(a action) bool {
+	return slices.ContainsFunc(p.steps, func(s step) bool { return s.action == a })
+}
+
 // singlesOut reports whether a fault hits some members or links while it spares others.
 func (p plan) singlesOut() bool {
 	hit := make(map[step]int)

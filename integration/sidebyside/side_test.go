@@ -21,11 +21,12 @@ import (
 type side struct {
 	clients  []*clientv3.Client
 	links    []*proxy.Proxy
+	auth     bool
 	requests requestCounter
 }
 
 func newSide(t *testing.T, c *cluster.Fixture, setup setup, kind kit.Kind) *side {
-	s := &side{requests: requestCounter{probes: counts{}, others: counts{}}}
+	s := &side{auth: setup.auth, requests: requestCounter{probes: counts{}, others: counts{}}}
 	cfg := c.ClientConfig()
 	cfg.Endpoints, cfg.DialOptions = nil, []grpc.DialOption{grpc.WithStatsHandler(&s.requests)}
 	for _, m := range c.Members[:setup.links()] {
