@@ -39,6 +39,9 @@ type Route struct {
 	// Avoid is a connection to pass over, if another is of any use.
 	Avoid *Conn
 	Kind  Kind
+	// Serializable is set for a read that takes no quorum. Only the link counts for it,
+	// and a learner can serve it.
+	Serializable bool
 	// RequireLeader adds the metadata of clientv3.WithRequireLeader. It is added
 	// after all interceptors, so that a call which one of them makes lacks it.
 	RequireLeader bool

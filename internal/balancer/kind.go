@@ -12,11 +12,9 @@ type Kind uint8
 const (
 	// Plain takes turns among the members, and stays where it went.
 	Plain Kind = iota
-	// Read is a linearizable read that costs the server little, such as of one key. It
-	// takes turns among the near members, and is copied from one that is behind.
+	// Read costs the server little, as one of a single key does. It takes turns among
+	// the near members, and is copied from one that is behind.
 	Read
-	// LocalRead is a Read that takes no quorum, so only the link counts.
-	LocalRead
 	// Scan is a read that may be costly. Scans are spread, to spare the leader.
 	Scan
 	// Login is spread too. Its bcrypt goes on when it is canceled, so it is slow to be copied.
@@ -40,7 +38,6 @@ type preference uint8
 const (
 	anyMember preference = iota
 	nearMember
-	nearByLink
 	nearLeader
 	anyLeader
 )
@@ -60,7 +57,6 @@ type traits struct {
 var traitsOf = [kinds]traits{
 	Plain:      {},
 	Read:       {prefers: nearMember, copied: true, maxUsual: 500 * time.Millisecond},
-	LocalRead:  {prefers: nearByLink, copied: true, maxUsual: 500 * time.Millisecond},
 	Scan:       {copied: true, patience: moveGrace, maxUsual: 5 * time.Second},
 	Login:      {needsQuorum: true, copied: true, patience: time.Second},
 	Write:      {prefers: nearLeader, needsQuorum: true, maxUsual: 500 * time.Millisecond},

@@ -13,7 +13,8 @@ const (
 	// idleEchoAfter is how long a probe is out before a client that makes no calls asks
 	// whether the member is there. It needs to know only for its log.
 	idleEchoAfter = 500 * time.Millisecond
-	// echoEvery keeps that answer current.
+	// An echo has echoLife on top of the member's timeout, and is repeated after echoEvery.
+	echoLife  = 500 * time.Millisecond
 	echoEvery = 2 * time.Second
 	// maxCopyIntervals limits the gap between the copies of a probe.
 	maxCopyIntervals = 4
@@ -74,7 +75,7 @@ func (c *Conn) probe(q Question) {
 	g.mu.Unlock()
 
 	if q == ReadQuorum { // a learner would count a health check as a failed request
-		defer time.AfterFunc(echoAfter, func() { c.echo(ctx) }).Stop()
+		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()
 	}
 	result, _ := retry.Race(ctx, c.probePolicy(timeout), func(ctx context.Context) (health.Result, error) {
 		result := g.pool.cfg.Probe(ctx, c, q)
@@ -125,17 +126,29 @@ func (c *Conn) probePolicy(timeout time.Duration) retry.Policy {
 		Gap: func(elapsed time.Duration) time.Duration {
 			return max(first, min(2*elapsed, maxCopyIntervals*g.interval))
 		},
-		Wanted:    c.neededNow,
+		// Each takes a place in a program's limit on calls in flight, and behind the
+		// first on a connection that is silent, a copy would tell nothing.
+		MaxCopies: 1,
+		Wanted: func() bool {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			return c.needed(time.Now()) && (c.verdict.Rank != health.Silent || c.health.Gateway || !c.health.Identified)
+		},
 		Retryable: func(err error) bool { return errors.Is(err, errNewLeader) },
 	}
 }
 
 // echo asks whether the member is there, for as long as a probe is out.
-func (c *Conn) echo(ctx context.Context) {
+func (c *Conn) echo(ctx context.Context, timeout time.Duration) {
 	for {
-		if c.neededNow() && c.group.pool.cfg.Probe(ctx, c, Echo).Outcome == health.Answered {
+		// A later answer would say nothing. It is canceled, since the server counts a deadline as a failure.
+		once, cancel := context.WithCancel(ctx)
+		limit := time.AfterFunc(timeout+echoLife, cancel)
+		if c.neededNow() && c.group.pool.cfg.Probe(once, c, Echo).Outcome == health.Answered {
 			c.group.change(func() { c.health.Echoed = time.Now() })
 		}
+		limit.Stop()
+		cancel()
 		if !retry.Sleep(ctx, echoEvery) {
 			return
 		}

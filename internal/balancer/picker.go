@@ -179,18 +179,19 @@ func (g *group) fresh(c *Conn, now time.Time) bool {
 
 // route returns the connection that the call's kind prefers.
 func (k *pick) route() choice {
-	prefers := traitsOf[k.call.route.Kind].prefers
-	if avoid := k.call.route.Avoid; avoid != nil {
-		return k.avoiding(avoid)
-	}
-	switch {
+	route := &k.call.route
+	switch prefers := traitsOf[route.Kind].prefers; {
+	case route.Avoid != nil:
+		return k.avoiding(route.Avoid)
 	case prefers == anyLeader && k.leader != nil, prefers == nearLeader && k.leaderIsNear():
 		k.turn()
 		return *k.leader
+	case route.Serializable && k.best[0].Rank == health.Silent:
+		return k.oneOf(orAll(k.all, func(c choice) bool { return c.Rank == health.NonVoter }))
+	case route.Serializable && prefers == nearMember:
+		return k.oneOf(k.nearByLink)
 	case prefers == nearMember, prefers == nearLeader:
 		return k.oneOf(k.near)
-	case prefers == nearByLink:
-		return k.oneOf(k.nearByLink)
 	default:
 		return k.oneOf(k.best)
 	}

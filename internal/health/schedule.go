@@ -14,6 +14,9 @@ const (
 	leaderlessIntervals = 2
 	// routeIntervals keeps the round trips current while calls flow.
 	routeIntervals = 5
+	// quietIntervals does so when calls are few. It also keeps Config.Token alive on the
+	// members that get no calls, since each times a simple token by its own use of it.
+	quietIntervals = 60
 	// rareIntervals is for a learner, a stray, and an endpoint that refuses probes.
 	rareIntervals = 15
 	// ticksPerInterval divides the wall clock. Probes that arrive together share one
@@ -86,8 +89,10 @@ func (m *Member) NextProbe(d Demand, now time.Time) time.Time {
 	case d.Occupied:
 		due := m.Checked.Add(streamIntervals * d.Interval)
 		return due.Add(-time.Duration(due.UnixNano()) % max(d.Interval/ticksPerInterval, 1))
-	case d.Calls >= routeCalls && d.Calling:
+	case d.Calling && d.Calls >= routeCalls:
 		return m.again(d, routeIntervals)
+	case d.Calling:
+		return m.again(d, quietIntervals)
 	default:
 		return time.Time{}
 	}

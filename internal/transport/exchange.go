@@ -112,7 +112,7 @@ func (x *exchange) fly(ctx context.Context) error {
 func (x *exchange) answered() error {
 	h := headerOf(x.reply)
 	admitted := admits(x.c.pool.Cluster(), h.Cluster)
-	x.call.Answered(h, admitted && takesQuorum(x.route.Kind, x.req))
+	x.call.Answered(h, admitted && takesQuorum(x.route, x.req))
 	if !admitted && x.route.Kind.Copied() {
 		return errStrayMember
 	}

@@ -1,7 +1,7 @@
 package transport
 
 import (
-	"slices"
+	"iter"
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -11,18 +11,25 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// kindOf returns what a request needs from its member. req is nil for a stream.
+// routeOf returns what a unary request needs from its member.
+func routeOf(method string, req any) balancer.Route {
+	if method != compat.MethodRange && (method != compat.MethodTxn || !errclass.ReadOnly(method, req)) {
+		return balancer.Route{Kind: kindOf(method, req)}
+	}
+	route := balancer.Route{Kind: balancer.Read, Serializable: true}
+	for r := range rangesIn(req) {
+		if r == nil || len(r.RangeEnd) > 0 {
+			route.Kind = balancer.Scan
+		}
+		route.Serializable = route.Serializable && r.GetSerializable()
+	}
+	return route
+}
+
+// kindOf is for any request but a read of keys. req is nil for a stream.
 func kindOf(method string, req any) balancer.Kind {
 	switch method {
-	case compat.MethodRange:
-		r, _ := req.(*pb.RangeRequest)
-		return kindOfRange(r)
 	case compat.MethodPut:
-		return balancer.Write
-	case compat.MethodTxn:
-		if txn, _ := req.(*pb.TxnRequest); errclass.ReadOnly(method, req) {
-			return kindOfReadOnlyTxn(txn)
-		}
 		return balancer.Write
 	case compat.MethodLeaseGrant:
 		if grant, _ := req.(*pb.LeaseGrantRequest); grant != nil && grant.ID == 0 {
@@ -50,59 +57,33 @@ func kindOf(method string, req any) balancer.Kind {
 	}
 }
 
-func kindOfRange(r *pb.RangeRequest) balancer.Kind {
-	switch {
-	case r == nil || len(r.RangeEnd) > 0:
-		return balancer.Scan
-	case r.Serializable:
-		return balancer.LocalRead
-	default:
-		return balancer.Read
-	}
-}
-
-func kindOfReadOnlyTxn(txn *pb.TxnRequest) balancer.Kind {
-	kind := balancer.LocalRead
-	for _, ops := range [...][]*pb.RequestOp{txn.Success, txn.Failure} {
-		for _, op := range ops {
-			switch kindOfRange(op.GetRequestRange()) {
-			case balancer.Scan:
-				return balancer.Scan
-			case balancer.Read:
-				kind = balancer.Read
-			}
-		}
-	}
-	return kind
-}
-
 // takesQuorum reports whether only a member that has a quorum can serve req.
-func takesQuorum(kind balancer.Kind, req any) bool {
-	switch r := req.(type) {
-	case *pb.RangeRequest:
-		return !r.Serializable
-	case *pb.TxnRequest:
-		return kind == balancer.Write || kind == balancer.Read
-	case *pb.PutRequest, *pb.DeleteRangeRequest, *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest:
-		return true
+func takesQuorum(route balancer.Route, req any) bool {
+	switch req.(type) {
+	case *pb.RangeRequest, *pb.TxnRequest, *pb.PutRequest, *pb.DeleteRangeRequest, *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest:
+		return !route.Serializable
 	default:
 		return false
 	}
 }
 
-// rangesIn returns the reads of a Range, or of a Txn at its top level.
-func rangesIn(req any) (ranges []*pb.RangeRequest) {
-	switch r := req.(type) {
-	case *pb.RangeRequest:
-		ranges = append(ranges, r)
-	case *pb.TxnRequest:
-		for _, op := range slices.Concat(r.Success, r.Failure) {
-			if read := op.GetRequestRange(); read != nil {
-				ranges = append(ranges, read)
+// rangesIn yields a Range, or each operation of a Txn. It yields nil for what is no Range.
+func rangesIn(req any) iter.Seq[*pb.RangeRequest] {
+	return func(yield func(*pb.RangeRequest) bool) {
+		txn, ok := req.(*pb.TxnRequest)
+		if !ok {
+			r, _ := req.(*pb.RangeRequest)
+			yield(r)
+			return
+		}
+		for _, ops := range [...][]*pb.RequestOp{txn.Success, txn.Failure} {
+			for _, op := range ops {
+				if !yield(op.GetRequestRange()) {
+					return
+				}
 			}
 		}
 	}
-	return ranges
 }
 
 // mayRepeat reports whether clientv3 is right to resend req blindly: it only

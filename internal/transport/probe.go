@@ -106,6 +106,7 @@ func (p *prober) status(ctx context.Context) health.Result {
 	if err != nil {
 		if c.needsLogin(err) {
 			c.statusOwed.Store(true)
+			c.tokens.expire(t)
 		}
 		if hung {
 			p.replaceIfHanging(ctx, t)
@@ -156,7 +157,7 @@ func (p *prober) hangs(ctx context.Context, t *token) bool {
 
 // withToken makes a request with the client's token, and cancels it if it hangs.
 func (p *prober) withToken(ctx context.Context, t *token, send func(context.Context, balancer.Route) error) (hung bool, err error) {
-	if !t.isSet() {
+	if !t.isSet() || t.needsRenewal() && !t.expires.IsZero() { // a JWT cannot hang
 		return false, send(ctx, p.route)
 	}
 	// A deadline would reach the server, which counts it as a failure.

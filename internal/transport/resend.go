@@ -2,10 +2,8 @@ package transport
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/status"
 
@@ -35,7 +33,12 @@ func (x *exchange) run() error {
 	var r resender
 	for {
 		err := x.attempt()
-		if err == nil || !x.watched() || x.abandoned || x.ctx.Err() != nil || !r.prepare(x, err) {
+		switch {
+		case err == nil || !x.watched() || x.abandoned || x.ctx.Err() != nil:
+			return err
+		case x.route.Serializable && errclass.Is(err, rpctypes.ErrFutureRev):
+			return x.awaitRevision(err)
+		case !r.prepare(x, err):
 			return err
 		}
 		x.reportRetry(x.call.Conn(), err)
@@ -75,8 +78,6 @@ func (r *resender) prepare(x *exchange, err error) bool {
 		return r.attempts < moveLeaderAttempts && len(x.c.endpoints()) > 1
 	case writes:
 		return false
-	case errclass.Is(err, rpctypes.ErrFutureRev):
-		return x.makeLinearizable()
 	case x.method == compat.MethodTxn && memberFailed(err):
 		// clientv3 repeats a Get, but takes every Txn for a write.
 		return r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
@@ -85,19 +86,25 @@ func (r *resender) prepare(x *exchange, err error) bool {
 	}
 }
 
-// makeLinearizable has a serializable read wait for its member to catch up. Its
-// revision may have come from another member. It reports whether x was such a read.
-func (x *exchange) makeLinearizable() bool {
+// awaitRevision repeats a serializable read as a linearizable one, which waits for its
+// member to catch up. The revision may have come from another member. If there is no
+// quorum to ask, refusal stands.
+func (x *exchange) awaitRevision(refusal error) error {
 	req, ok := x.original.restore()
-	ranges := rangesIn(req)
-	if !ok || !slices.ContainsFunc(ranges, (*pb.RangeRequest).GetSerializable) {
-		return false
+	if !ok {
+		return refusal
 	}
-	for _, r := range ranges {
-		r.Serializable = false
+	for r := range rangesIn(req) {
+		if r != nil {
+			r.Serializable = false
+		}
 	}
-	x.req, x.route.Kind = req, kindOf(x.method, req)
-	return true
+	x.reportRetry(x.call.Conn(), refusal)
+	x.req, x.route.Serializable, x.route.RequireLeader = req, false, true
+	if err := x.attempt(); !memberFailed(err) {
+		return err
+	}
+	return refusal
 }
 
 // memberFailed reports whether err is about the member, so that another one, or

@@ -2,7 +2,11 @@ package transport
 
 import (
 	"context"
+	"encoding/base64"
+	"encoding/json"
+	"strings"
 	"sync/atomic"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/credentials"
@@ -18,16 +22,33 @@ const voidToken = "etcdx-void-token"
 // A token is the result of one login as the client's own user. It is never modified.
 type token struct {
 	name, password string
-	value          string // empty if auth is off
-	replaced       string // the value before, which calls in flight may still carry
-	cluster        uint64 // that issued it, or zero
-	serial         uint32 // counts the logins
-	stale          bool   // it has been refused
+	value          string    // empty if auth is off
+	replaced       string    // the value before, which calls in flight may still carry
+	cluster        uint64    // that issued it, or zero
+	serial         uint32    // counts the logins
+	stale          bool      // it has been refused
+	expires        time.Time // or zero, if only the server knows
 }
 
 func (t *token) isSet() bool { return t != nil && t.value != "" }
 
-func (t *token) needsRenewal() bool { return t == nil || t.stale }
+// needsRenewal reports whether t would be refused, which etcd logs.
+func (t *token) needsRenewal() bool {
+	return t == nil || t.stale || !t.expires.IsZero() && time.Now().After(t.expires)
+}
+
+// expiryOf returns when a JWT that has just been issued expires. It returns zero for a
+// simple token, and if this machine's clock is too far ahead to tell.
+func expiryOf(value string) time.Time {
+	var claims struct{ Exp int64 }
+	if parts := strings.Split(value, "."); len(parts) == 3 {
+		_ = json.NewDecoder(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(parts[1]))).Decode(&claims)
+	}
+	if expires := time.Unix(claims.Exp, 0); time.Now().Before(expires) {
+		return expires
+	}
+	return time.Time{}
+}
 
 func (t *token) voided() *token {
 	void := *t
@@ -75,7 +96,7 @@ func (s *tokenStore) keep(t token) {
 	if old := s.current.Load(); old != nil {
 		t.replaced = old.value
 	}
-	t.serial = s.logins.Add(1)
+	t.serial, t.expires = s.logins.Add(1), expiryOf(t.value)
 	s.current.Store(&t)
 }
 
@@ -84,7 +105,7 @@ func (s *tokenStore) keep(t token) {
 // runs as the client certificate's user.
 func (s *tokenStore) usable(name, password string) bool {
 	t := s.load()
-	return t.isSet() && !t.stale && t.name == name && t.password == password
+	return t.isSet() && !t.needsRenewal() && t.name == name && t.password == password
 }
 
 // expire has the next stream log in, unless there is a newer token than t. It reports

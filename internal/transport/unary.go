@@ -59,7 +59,7 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 	if own != nil {
 		x.route = own.route
 	} else {
-		x.route.Kind = kindOf(method, req)
+		x.route = routeOf(method, req)
 		c.checkRefreshed(x.call)
 	}
 	token, picks := c.tokens.current.Load(), x.call.Picks()
