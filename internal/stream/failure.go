@@ -2,7 +2,6 @@ package stream
 
 import (
 	"errors"
-	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -81,7 +80,7 @@ func (s *Stream) retry(err error) bool {
 	s.attempt.Failed(action)
 	s.note(err)
 	wait := v.backoff.Next()
-	if now.Before(v.leader.Deadline()) {
+	if now.Before(v.leaderBy) {
 		wait = min(wait, electionBackoff)
 	}
 	v.prev, v.retryAt = s.attempt, now.Add(wait)
@@ -97,13 +96,9 @@ func (s *Stream) retry(err error) bool {
 
 // note records a failure, and starts the wait for a leader if that is the cause.
 func (s *Stream) note(err error) {
-	v := s.v
-	v.lastErr = err
-	// A stream that has answered may be on a member with a leader. If not, its server
-	// ends it, after a time that only the server knows.
-	serves := func(other *Stream) bool { return other != s && !other.answered.IsZero() && !other.draining }
-	if errclass.Is(err, rpctypes.ErrNoLeader) && !slices.ContainsFunc(v.streams, serves) {
-		v.leader.Refused(s.answered, time.Now())
+	s.v.lastErr = err
+	if errclass.Is(err, rpctypes.ErrNoLeader) {
+		s.awaitLeader(time.Now())
 	}
 }
 
@@ -111,7 +106,7 @@ func (s *Stream) note(err error) {
 func (s *Stream) notified(err error) {
 	switch {
 	case err == nil:
-		s.v.leader.Reset() // it takes a leader to log in
+		s.v.leaderBy = time.Time{} // it takes a leader to log in
 	case errors.Is(err, ErrMove):
 		s.Doubt(err)
 	case s.session == nil: // a login has failed

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -9,9 +10,10 @@ import (
 )
 
 const (
-	// leaderTimeout is how long a caller who requires a leader goes without. It
-	// is what etcd allows a stream at the default election timeout.
-	leaderTimeout = 3 * time.Second
+	// leaderGrace is how long a caller who requires a leader is spared a refusal that
+	// clientv3 would pass on at once. It is no estimate of an election: a stream that is
+	// open is left to its server, which knows the election timeout.
+	leaderGrace = 3 * time.Second
 	// lastRound is the time to ask the other members, once one has timed out.
 	lastRound = 500 * time.Millisecond
 )
@@ -23,30 +25,25 @@ func RequiresLeader(ctx context.Context) bool {
 	return len(values) > 0 && values[0] == rpctypes.MetadataHasLeader
 }
 
-// LeaderWait decides when a caller who requires a leader is told that there is
-// none. The zero value is not waiting.
-type LeaderWait struct{ deadline time.Time }
-
-// Refused notes an ErrNoLeader. worked is when the stream that it ended was seen
-// to work, or zero if it never did. A server ends a working stream only after a
-// wait of its own, which counts toward this one.
-func (w *LeaderWait) Refused(worked, now time.Time) {
-	if !w.deadline.IsZero() {
-		return
-	}
-	if worked.IsZero() {
-		worked = now
-	}
-	w.deadline = now.Add(max(worked.Add(leaderTimeout).Sub(now), lastRound))
+// Leaderless reports whether a caller who requires a leader is to be told that there
+// is none. The engine gets a Step when that becomes true.
+func (v *Supervisor) Leaderless(now time.Time) bool {
+	return !v.leaderBy.IsZero() && !now.Before(v.leaderBy)
 }
 
-// Reset notes that there is a leader.
-func (w *LeaderWait) Reset() { w.deadline = time.Time{} }
-
-// Deadline returns when the wait ends, or zero if there is none.
-func (w *LeaderWait) Deadline() time.Time { return w.deadline }
-
-// Over reports whether the caller is to be told.
-func (w *LeaderWait) Over(now time.Time) bool {
-	return !w.deadline.IsZero() && !now.Before(w.deadline)
+// awaitLeader starts the wait for a leader, since s was refused for want of one.
+func (s *Stream) awaitLeader(now time.Time) {
+	v := s.v
+	// A stream that has answered may be on a member with a leader. If not, its server
+	// will end it.
+	serves := func(other *Stream) bool { return other != s && !other.answered.IsZero() && !other.draining }
+	if !v.leaderBy.IsZero() || slices.ContainsFunc(v.streams, serves) {
+		return
+	}
+	wait := leaderGrace
+	if !s.answered.IsZero() {
+		// A server ends a working stream only after a wait of its own, which counts.
+		wait = max(leaderGrace-now.Sub(s.answered), lastRound)
+	}
+	v.leaderBy = now.Add(wait)
 }

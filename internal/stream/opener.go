@@ -94,11 +94,3 @@ type Cluster struct {
 // ErrReadRefused means that a quorum read cannot be had at all, as when a gateway
 // forbids it.
 var ErrReadRefused = errors.New("etcdx: the quorum read was refused")
-
-// Signal wakes the goroutine that waits on wake, unless a signal is pending.
-func Signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}

@@ -80,7 +80,12 @@ func (s *Stream) Stranded() bool { return s.stranded }
 func (s *Stream) Receiving() bool { return s.attempt.Receiving() }
 
 // Flush has the session asked for its requests.
-func (s *Stream) Flush() { Signal(s.wake) }
+func (s *Stream) Flush() {
+	select {
+	case s.wake <- struct{}{}:
+	default: // it is about to be asked
+	}
+}
 
 // Doubt asks for streams beside s, which may have stopped working, until one of them
 // or s is promoted.
@@ -214,7 +219,7 @@ func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
 	}
 	if s.answered.IsZero() {
 		s.answered = time.Now()
-		v.leader.Reset()
+		v.leaderBy = time.Time{}
 	}
 	if changed := session.Receive(resp); changed {
 		v.reconcile()

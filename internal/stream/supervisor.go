@@ -88,7 +88,8 @@ type Supervisor struct {
 	retryAt time.Time // no stream opens before this
 	hedgeAt time.Time // nor a hedge before this
 	logins  int       // streams in a row that were refused for their token
-	leader  LeaderWait
+	// leaderBy is when the wait for a leader ends, or zero if there is none.
+	leaderBy time.Time
 
 	lastErr     error // why there is no working stream, or nil
 	interrupted bool  // event.StreamInterrupted has been reported
@@ -175,10 +176,6 @@ func (v *Supervisor) LastErr() error {
 	return v.lastErr
 }
 
-// Leaderless reports whether a caller who requires a leader is to be told that there
-// is none. The engine gets a Step when that becomes true.
-func (v *Supervisor) Leaderless(now time.Time) bool { return v.leader.Over(now) }
-
 // Stop drops all streams but those that are draining, and ends all calls to the engine.
 func (v *Supervisor) Stop() {
 	for _, s := range slices.Clone(v.streams) {
@@ -213,8 +210,8 @@ func (v *Supervisor) reconcile() {
 		return
 	}
 	next = earliest(next, v.openIfDue(now))
-	if !v.leader.Over(now) {
-		next = earliest(next, v.leader.Deadline())
+	if now.Before(v.leaderBy) {
+		next = earliest(next, v.leaderBy)
 	}
 	if next.IsZero() || next.Equal(v.timerAt) {
 		return

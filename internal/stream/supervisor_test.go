@@ -251,3 +251,20 @@ func TestTheWaitForALeaderBeginsOnlyWhenNoStreamServes(t *testing.T) {
 		})
 	})
 }
+
+func TestAShortWantOfALeaderIsForgotten(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.failDials(rpctypes.ErrGRPCNoLeader)
+		e.dialed()[0].Break(io.EOF)
+		time.Sleep(2 * time.Second)
+		e.failDials(nil)
+		time.Sleep(400 * time.Millisecond)
+		e.answer(len(e.dialed()) - 1)
+		time.Sleep(time.Minute)
+		e.do(func() {
+			if !e.leaderlessAt.IsZero() {
+				e.t.Error("the engine was told that there is no leader")
+			}
+		})
+	})
+}
