@@ -16,6 +16,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -44,7 +45,7 @@ func TestAnInterceptorMayCallAnotherClientWithAProbesContext(t *testing.T) {
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
 		func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 			// The values are what matters. A probe may be canceled at any time.
-			nested, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+			nested, cancel := context.WithTimeout(context.WithoutCancel(ctx), kit.Patience)
 			defer cancel()
 			select {
 			case findings <- callOther(nested):
@@ -56,8 +57,8 @@ func TestAnInterceptorMayCallAnotherClientWithAProbesContext(t *testing.T) {
 	// The client only watches, so each of its unary calls is a probe.
 	confirmedWatch(t.Context(), t, subject.Start(t, cfg, etcdx.WithHealthInterval(100*time.Millisecond)))
 	for range 3 {
-		err, _ := receive(t, findings)
-		check(t, err)
+		err, _ := kit.Next(t, findings)
+		kit.Check(t, err)
 	}
 }
 
@@ -87,20 +88,20 @@ func TestCallsDoNotDisturbTheCallersOwnBalancer(t *testing.T) {
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithDisableServiceConfig(),
 		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"loadBalancingConfig": [{%q: {}}]}`, countingPolicy{}.Name())))
 	cli := subject.Start(t, cfg)
-	_, err := cli.Get(bounded(t), "key")
-	check(t, err)
+	_, err := cli.Get(kit.Bounded(t), "key")
+	kit.Check(t, err)
 
 	const calls = 50
 	before := connectsAsked.Load()
-	_, err = servers(t.Context(), cli, calls, patience)
-	check(t, err)
+	_, err = servers(t.Context(), cli, calls, kit.Patience)
+	kit.Check(t, err)
 	if n := connectsAsked.Load() - before; n > calls/10 {
 		t.Errorf("%d calls told the balancer to connect %d times", calls, n)
 	}
 
 	// This shows that the balancer is in use, and would have counted.
 	cli.ActiveConnection().Connect()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if connectsAsked.Load() == before {
 			return errors.New("the balancer does not hear of Connect")
 		}

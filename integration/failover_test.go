@@ -14,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -23,7 +24,7 @@ import (
 const failoverGrace = 4 * time.Second
 
 func TestABadFollowerCostsNoRead(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	eachFault(t, []memberFault{memberFrozen, memberIsolated, diskHangs, backendLocked}, func(t *testing.T, c *cluster.Fixture, f memberFault) {
 		bad := c.Followers()[0]
@@ -37,7 +38,7 @@ func TestABadFollowerCostsNoRead(t *testing.T) {
 }
 
 func TestABadLeaderCostsNoReadAndFewWrites(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	t.Parallel()
 	eachFault(t, []memberFault{memberKilled, memberFrozen, memberIsolated, diskHangs, backendLocked}, func(t *testing.T, c *cluster.Fixture, f memberFault) {
@@ -57,10 +58,10 @@ func TestABadLeaderCostsNoReadAndFewWrites(t *testing.T) {
 }
 
 func TestEveryKindOfReadMoves(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
-		lease, err := c.Admin().Grant(bounded(t), 600)
-		check(t, err)
+		lease, err := c.Admin().Grant(kit.Bounded(t), 600)
+		kit.Check(t, err)
 		bad := c.Followers()[0]
 		cli := subject.Start(t, c.ClientConfig())
 		awaitServers(t, cli, 3)
@@ -83,7 +84,7 @@ func TestEveryKindOfReadMoves(t *testing.T) {
 		}
 		for name, all := range results {
 			for _, done := range all {
-				if err, _ := receive(t, done); err != nil {
+				if err, _ := kit.Next(t, done); err != nil {
 					t.Errorf("%s: %v", name, err)
 					break
 				}
@@ -93,7 +94,7 @@ func TestEveryKindOfReadMoves(t *testing.T) {
 }
 
 func TestAReadOnAHalfOpenConnectionIsAnswered(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	one, _ := startOn(t, c, c.Members[0], c.ClientConfig())
@@ -108,7 +109,7 @@ func TestAReadOnAHalfOpenConnectionIsAnswered(t *testing.T) {
 		"one endpoint":    inBackground(func() error { _, err := one.Get(ctx, "key"); return err }),
 		"three endpoints": inBackground(func() error { _, err := three.Get(ctx, "key"); return err }),
 	} {
-		if err, _ := receive(t, done); err != nil {
+		if err, _ := kit.Next(t, done); err != nil {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
@@ -123,8 +124,8 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 		for j := range maxOps {
 			puts = append(puts, clientv3.OpPut(fmt.Sprint("many/", i*maxOps+j), fmt.Sprint(j)))
 		}
-		_, err := c.Admin().Txn(bounded(t)).Then(puts...).Commit()
-		check(t, err)
+		_, err := c.Admin().Txn(kit.Bounded(t)).Then(puts...).Commit()
+		kit.Check(t, err)
 	}
 	put(t, c, "large", strings.Repeat("x", 300_000))
 	c.Leader()
@@ -137,8 +138,8 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 	}
 	sendOnce := func(t *testing.T, ops ...clientv3.Op) {
 		before, began := calls.of(pb.KV_Txn_FullMethodName), time.Now()
-		_, err := cli.Txn(bounded(t)).Then(ops...).Commit()
-		check(t, err)
+		_, err := cli.Txn(kit.Bounded(t)).Then(ops...).Commit()
+		kit.Check(t, err)
 		t.Logf("it took %v", time.Since(began))
 		if n := calls.of(pb.KV_Txn_FullMethodName) - before; n != 1 {
 			t.Errorf("it was sent %d times", n)
@@ -155,7 +156,7 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 }
 
 func TestAWriteWaitsOutALossOfQuorum(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
@@ -174,17 +175,17 @@ func TestAWriteWaitsOutALossOfQuorum(t *testing.T) {
 	for _, m := range followers {
 		m.Rejoin()
 	}
-	err, _ := receive(t, done)
-	check(t, err)
+	err, _ := kit.Next(t, done)
+	kit.Check(t, err)
 	c.Leader()
-	resp, err := c.Admin().Get(bounded(t), "key")
-	if check(t, err); resp.Count != 1 || resp.Kvs[0].Version != 1 {
+	resp, err := c.Admin().Get(kit.Bounded(t), "key")
+	if kit.Check(t, err); resp.Count != 1 || resp.Kvs[0].Version != 1 {
 		t.Errorf("the cluster holds %v, want the key written once", resp.Kvs)
 	}
 }
 
 func TestAWriteThatRequiresALeaderIsNotHeld(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 2})
 	cli := subject.Start(t, c.ClientConfig())
@@ -205,7 +206,7 @@ func TestAWriteThatRequiresALeaderIsNotHeld(t *testing.T) {
 // The client uses the leader alone. A follower never hears that the leader dropped
 // what it forwarded, so no client can know that such a write was not applied.
 func TestWritesSurviveALeadershipTransfer(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	leader, heir := c.Leader(), c.Followers()[0]
@@ -214,9 +215,9 @@ func TestWritesSurviveALeadershipTransfer(t *testing.T) {
 
 	// The leader drops proposals for as long as it waits for its heir, up to a second.
 	heir.Freeze()
-	ctx := bounded(t)
+	ctx := kit.Bounded(t)
 	transfer := inBackground(func() error { _, err := leader.Client().MoveLeader(ctx, heir.ID); return err })
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if c.Metric(leader, "etcd_server_proposals_failed_total") == 0 {
 			return errors.New("the leader has dropped no proposal")
 		}
@@ -225,14 +226,14 @@ func TestWritesSurviveALeadershipTransfer(t *testing.T) {
 	heir.Thaw()
 	select {
 	case err := <-transfer:
-		check(t, err)
+		kit.Check(t, err)
 	case <-time.After(2 * time.Second):
 		t.Log("the leader gave the transfer up, which drops proposals just the same")
 	}
 	c.Leader()
 	awaitAnswers(t, l, 10)
 
-	calls := l.Stop(patience)
+	calls := l.Stop(kit.Patience)
 	expectFewFailed(t, "writes", calls.Writes(), 0)
 	expectAppliedOnce(t, c, calls)
 }

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -28,7 +29,7 @@ func runFaults(t *testing.T, c *cluster.Fixture, victim func() *cluster.Member, 
 		over := time.After(3 * time.Second)
 		during()
 		<-over
-		check(t, f.undo(m))
+		kit.Check(t, f.undo(m))
 		c.Leader()
 		eachFront(c, (*proxy.Proxy).Reset)
 	}
@@ -71,12 +72,12 @@ func TestWatchesEqualTheStoresHistoryUnderFaults(t *testing.T) {
 		stop()
 		writer.Wait()
 		put(t, c, endKey, "")
-		_, err := c.Admin().Delete(bounded(t), endKey)
-		check(t, err)
+		_, err := c.Admin().Delete(kit.Bounded(t), endKey)
+		kit.Check(t, err)
 
 		for name, opts := range shapes {
-			want := eventsToEnd(t, c.Leader().Client().Watch(bounded(t), "w/", append(opts, clientv3.WithRev(start))...), new(atomic.Uint64))
-			events, _ := receive(t, got[name])
+			want := eventsToEnd(t, c.Leader().Client().Watch(kit.Bounded(t), "w/", append(opts, clientv3.WithRev(start))...), new(atomic.Uint64))
+			events, _ := kit.Next(t, got[name])
 			if len(want) < 20 || len(events) != len(want) {
 				t.Fatalf("%s: got %d events, and the store has %d", name, len(events), len(want))
 			}
@@ -111,7 +112,7 @@ func eventsToEnd(t *testing.T, watch clientv3.WatchChan, serving *atomic.Uint64)
 func awaitMore(t *testing.T, count *atomic.Int64, n int64, what string) {
 	t.Helper()
 	from := count.Load()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if got := count.Load() - from; got < n {
 			return fmt.Errorf("got %d more %s, want %d", got, what, n)
 		}
@@ -143,7 +144,7 @@ func scribble(ctx context.Context, kv clientv3.KV, written *atomic.Int64) {
 
 func TestNoTwoClientsEverHoldOneLock(t *testing.T) {
 	cluster.Long(t)
-	skipBehindProxy(t, "acknowledges renewals that it made earlier")
+	kit.SkipBehindProxy(t, "acknowledges renewals that it made earlier")
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		ctx, stop := context.WithCancel(t.Context())
 		var contenders sync.WaitGroup
@@ -230,7 +231,7 @@ func (l *lockRun) contend(ctx context.Context, who *contender) {
 
 func (l *lockRun) cutOffHolder() {
 	l.stay.Store(true)
-	who, _ := receive(l.t, l.holding)
+	who, _ := kit.Next(l.t, l.holding)
 	for _, link := range who.links {
 		link.Pause()
 		defer link.Resume()

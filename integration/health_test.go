@@ -19,6 +19,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -40,7 +41,7 @@ func servers(ctx context.Context, cli *clientv3.Client, n int, timeout time.Dura
 
 func awaitServers(t *testing.T, cli *clientv3.Client, want int) {
 	t.Helper()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		seen, err := servers(t.Context(), cli, 12, time.Second)
 		if err == nil && len(seen) != want {
 			err = fmt.Errorf("%d members answered, want %d", len(seen), want)
@@ -54,10 +55,10 @@ func awaitServers(t *testing.T, cli *clientv3.Client, want int) {
 // further off. A client's first call waits for a probe, and so bounds its time.
 func startNearby(t *testing.T, c *cluster.Fixture) (cli *clientv3.Client) {
 	t.Helper()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		cli = subject.Start(t, c.ClientConfig())
 		began := time.Now()
-		_, err := cli.Get(bounded(t), "key", clientv3.WithSerializable())
+		_, err := cli.Get(kit.Bounded(t), "key", clientv3.WithSerializable())
 		if took := time.Since(began); err == nil && took > 50*time.Millisecond {
 			err = fmt.Errorf("the first call took %v", took)
 		}
@@ -67,7 +68,7 @@ func startNearby(t *testing.T, c *cluster.Fixture) (cli *clientv3.Client) {
 }
 
 func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	for _, f := range []fault{freeze, isolate} {
 		t.Run(f.name, func(t *testing.T) {
@@ -80,7 +81,7 @@ func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 			bad := c.Followers()[0]
 			f.inflict(bad)
 			struck := time.Now()
-			cluster.Eventually(t, patience, func() error {
+			kit.Eventually(t, func() error {
 				_, err := servers(t.Context(), busy, 12, time.Second)
 				if err == nil && time.Since(struck) < 3*time.Second {
 					err = errors.New("the idle client has not been idle for long")
@@ -90,17 +91,17 @@ func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 			// The idle client has sent nothing since, so it has to find out first.
 			for _, cli := range []*clientv3.Client{busy, idle} {
 				_, err := servers(t.Context(), cli, 30, 5*time.Second)
-				check(t, err)
+				kit.Check(t, err)
 			}
 
-			check(t, f.undo(bad))
+			kit.Check(t, f.undo(bad))
 			awaitServers(t, busy, 3)
 		})
 	}
 }
 
 func TestStreamsLeaveABadMember(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	for _, f := range []fault{freeze, isolate} {
 		t.Run(f.name, func(t *testing.T) {
@@ -120,9 +121,9 @@ func TestStreamsLeaveABadMember(t *testing.T) {
 				f.inflict(bad)
 				put(t, c, "key", "value")
 				for name, watch := range watches {
-					t.Run(name, func(t *testing.T) { expectEvent(t, watch, "value") })
+					t.Run(name, func(t *testing.T) { kit.ExpectEvent(t, watch, "value") })
 				}
-				for resp, ok := receive(t, lease); !ok || resp.MemberId == bad.ID; resp, ok = receive(t, lease) {
+				for resp, ok := kit.Next(t, lease); !ok || resp.MemberId == bad.ID; resp, ok = kit.Next(t, lease) {
 					if !ok {
 						t.Fatal("the lease of clientv3.NewLease was lost")
 					}
@@ -133,7 +134,7 @@ func TestStreamsLeaveABadMember(t *testing.T) {
 }
 
 func TestASnapshotStaysOnItsMember(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	const size = 1 << 20 // too much to be in flight all at once
@@ -144,13 +145,13 @@ func TestASnapshotStaysOnItsMember(t *testing.T) {
 	cli, spread := startOn(t, c, bad, cfg)
 	watch := cli.Watch(t.Context(), "key")
 	snapshot, err := cli.SnapshotWithVersion(t.Context())
-	check(t, err)
+	kit.Check(t, err)
 	defer func() { _ = snapshot.Snapshot.Close() }()
 	spread()
 
 	bad.Isolate()
 	put(t, c, "key", "value")
-	expectEvent(t, watch, "value") // so the watch has moved
+	kit.ExpectEvent(t, watch, "value") // so the watch has moved
 	n, err := io.Copy(io.Discard, snapshot.Snapshot)
 	if streams := calls.of(pb.Maintenance_Snapshot_FullMethodName); err != nil || n < size || streams != 1 {
 		t.Errorf("got %d bytes and %v, on %d streams", n, err, streams)
@@ -158,7 +159,7 @@ func TestASnapshotStaysOnItsMember(t *testing.T) {
 }
 
 func TestAStreamIsWatchedOverAfterItsEndpointWasRemoved(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	followers := c.Followers()
@@ -167,17 +168,17 @@ func TestAStreamIsWatchedOverAfterItsEndpointWasRemoved(t *testing.T) {
 	cli.SetEndpoints(followers[1].Endpoint())
 	awaitServers(t, cli, 1)
 	put(t, c, "key", "first")
-	if expectEvent(t, watch, "first").Header.MemberId != followers[0].ID {
+	if kit.ExpectEvent(t, watch, "first").Header.MemberId != followers[0].ID {
 		t.Error("the watch left a healthy member")
 	}
 
 	followers[0].Freeze()
 	put(t, c, "key", "second")
-	expectEvent(t, watch, "second")
+	kit.ExpectEvent(t, watch, "second")
 }
 
 func TestALearnerAmongTheEndpointsBreaksNothing(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		learner := c.AddLearner()
 		cfg := c.ClientConfig()
@@ -190,13 +191,13 @@ func TestALearnerAmongTheEndpointsBreaksNothing(t *testing.T) {
 		}
 		put(t, c, "key", "value")
 		for _, watch := range watches {
-			expectEvent(t, watch, "value")
+			kit.ExpectEvent(t, watch, "value")
 		}
 	})
 }
 
 func TestClientsStartAndWriteWhileAMemberIsIsolated(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		bad := c.Followers()[0]
 		bad.Isolate()
@@ -210,7 +211,7 @@ func TestClientsStartAndWriteWhileAMemberIsIsolated(t *testing.T) {
 				for range 6 {
 					cli, err := subject.New(cfg)
 					if err == nil {
-						_, err = cli.Put(bounded(t), "key", "value")
+						_, err = cli.Put(kit.Bounded(t), "key", "value")
 						_ = cli.Close()
 					}
 					if err != nil {
@@ -236,26 +237,26 @@ func TestAHalfOpenConnectionToTheOnlyEndpointIsReplaced(t *testing.T) {
 			stranded <- err
 		}()
 		put(t, c, "key", "value")
-		expectEvent(t, watch, "value")
-		_, err := cli.Get(bounded(t), "key")
-		check(t, err)
+		kit.ExpectEvent(t, watch, "value")
+		_, err := cli.Get(kit.Bounded(t), "key")
+		kit.Check(t, err)
 
 		// The write on the old connection is never sent again. Close ends it, and
 		// so does time.
 		if cfg := c.ClientConfig(); cfg.Username != "" {
-			check(t, cli.Close())
+			kit.Check(t, cli.Close())
 		}
-		if err, _ := receive(t, stranded); !etcdx.MaybeApplied(err) {
+		if err, _ := kit.Next(t, stranded); !etcdx.MaybeApplied(err) {
 			t.Errorf("the stranded write returned %v, want an error that leaves its fate open", err)
 		}
-		if resp, err := c.Admin().Get(bounded(t), "stranded"); err != nil || resp.Count != 0 {
+		if resp, err := c.Admin().Get(kit.Bounded(t), "stranded"); err != nil || resp.Count != 0 {
 			t.Errorf("the stranded write was resent: %v, %v", resp, err)
 		}
 	})
 }
 
 func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
 	cfg := c.ClientConfig()
@@ -271,7 +272,7 @@ func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
 		_, err := cli.Put(t.Context(), "key", "value")
 		done <- err
 	}()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if m.Proxy.Stats().Accepted == accepted {
 			return errors.New("no second connection has been tried")
 		}
@@ -279,9 +280,9 @@ func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
 	})
 	m.Thaw()
 
-	err, _ := receive(t, done)
-	check(t, err)
-	expectEvent(t, watch, "value")
+	err, _ := kit.Next(t, done)
+	kit.Check(t, err)
+	kit.ExpectEvent(t, watch, "value")
 	if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
 		t.Errorf("the watch took %d streams, want 1", n)
 	}
@@ -303,26 +304,26 @@ func TestClientIsBackSoonAfterALongOutage(t *testing.T) {
 	if _, err := cli.Get(away, "key"); !errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("during the outage, got %v", err)
 	}
-	check(t, front.Accept())
+	kit.Check(t, front.Accept())
 	back := time.Now()
 	soon, cancel := context.WithTimeout(t.Context(), 6*time.Second)
 	defer cancel()
 	_, err := cli.Put(soon, "key", "value")
-	check(t, err)
+	kit.Check(t, err)
 	t.Logf("the first call worked after %v", time.Since(back))
-	expectEvent(t, watch, "value")
+	kit.ExpectEvent(t, watch, "value")
 }
 
 // gRPC discards the balancer of a connection that is idle, and builds another.
 func TestHealthAndCausesOutliveAnIdleConnection(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	cfg := c.ClientConfig()
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithIdleTimeout(500*time.Millisecond))
 	cli := subject.Start(t, cfg)
 	awaitIdle := func() {
-		cluster.Eventually(t, patience, func() error {
+		kit.Eventually(t, func() error {
 			if state := cli.ActiveConnection().GetState(); state != connectivity.Idle {
 				return fmt.Errorf("the connection is %v", state)
 			}
@@ -335,7 +336,7 @@ func TestHealthAndCausesOutliveAnIdleConnection(t *testing.T) {
 	awaitNoLeader(t, c, bad)
 	awaitIdle()
 	_, err := servers(t.Context(), cli, 12, 5*time.Second)
-	check(t, err)
+	kit.Check(t, err)
 
 	awaitIdle()
 	eachFront(c, (*proxy.Proxy).Refuse)
@@ -345,7 +346,7 @@ func TestHealthAndCausesOutliveAnIdleConnection(t *testing.T) {
 }
 
 func TestAutoSyncKeepsEndpointsThatWork(t *testing.T) {
-	skipBehindProxy(t, "advertises itself in place of the members")
+	kit.SkipBehindProxy(t, "advertises itself in place of the members")
 	t.Parallel()
 	other := cluster.Start(t, cluster.Config{})
 	for name, advertised := range map[string]string{
@@ -358,7 +359,7 @@ func TestAutoSyncKeepsEndpointsThatWork(t *testing.T) {
 			cfg := c.ClientConfig()
 			cfg.AutoSyncInterval, cfg.DialTimeout = 50*time.Millisecond, time.Second
 			cli := subject.Start(t, cfg)
-			cluster.Eventually(t, patience, func() error {
+			kit.Eventually(t, func() error {
 				if c.MetricSum("grpc_server_handled_total", "grpc_method", "MemberList") < 3 {
 					return fmt.Errorf("the client has stopped syncing, with the endpoints %v", cli.Endpoints())
 				}
@@ -368,7 +369,7 @@ func TestAutoSyncKeepsEndpointsThatWork(t *testing.T) {
 				t.Errorf("the endpoints became %v", got)
 			}
 
-			check(t, cli.Sync(bounded(t)))
+			kit.Check(t, cli.Sync(kit.Bounded(t)))
 			if got := cli.Endpoints(); !slices.Equal(got, []string{advertised}) {
 				t.Errorf("after an explicit Sync the endpoints are %v, want %v", got, advertised)
 			}
@@ -377,14 +378,14 @@ func TestAutoSyncKeepsEndpointsThatWork(t *testing.T) {
 }
 
 func TestAutoSyncFallsBackOnTheEndpointsGiven(t *testing.T) {
-	skipBehindProxy(t, "advertises itself in place of the members")
+	kit.SkipBehindProxy(t, "advertises itself in place of the members")
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
 	m := c.Members[0]
 	cfg := c.ClientConfig()
 	cfg.Endpoints, cfg.AutoSyncInterval = []string{m.DirectEndpoint()}, 50*time.Millisecond
 	cli := subject.Start(t, cfg)
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if got := cli.Endpoints(); !slices.Equal(got, []string{m.Endpoint()}) {
 			return fmt.Errorf("the endpoints are %v, not the advertised one", got)
 		}
@@ -393,15 +394,15 @@ func TestAutoSyncFallsBackOnTheEndpointsGiven(t *testing.T) {
 
 	m.Proxy.Refuse()
 	m.Proxy.Reset()
-	_, err := cli.Get(bounded(t), "key")
-	check(t, err)
+	_, err := cli.Get(kit.Bounded(t), "key")
+	kit.Check(t, err)
 }
 
 func TestASlowLinkIsNoFault(t *testing.T) {
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		if c.ClientConfig().Username != "" {
-			skipBehindProxy(t, "renews without the user's token")
+			kit.SkipBehindProxy(t, "renews without the user's token")
 		}
 		eachFront(c, func(p *proxy.Proxy) { p.Delay(400 * time.Millisecond) })
 		cfg := c.ClientConfig()
@@ -411,9 +412,9 @@ func TestASlowLinkIsNoFault(t *testing.T) {
 		first, lease := hold(t.Context(), t, cli, 5)
 
 		last := expectKept(t, time.Now(), lease)
-		_, err := cli.Put(bounded(t), "key", "value")
-		check(t, err)
-		expectEvent(t, watch, "value")
+		_, err := cli.Put(kit.Bounded(t), "key", "value")
+		kit.Check(t, err)
+		kit.ExpectEvent(t, watch, "value")
 		if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
 			t.Errorf("the watch took %d streams, want 1", n)
 		}
@@ -425,7 +426,7 @@ func TestASlowLinkIsNoFault(t *testing.T) {
 
 // The event holds up the answer to a probe, on whichever member carries it.
 func TestALargeEventGetsThroughAThinLink(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	eachFront(c, func(p *proxy.Proxy) { p.Throttle(50_000) })
@@ -435,12 +436,12 @@ func TestALargeEventGetsThroughAThinLink(t *testing.T) {
 
 	value, began := strings.Repeat("x", 200_000), time.Now()
 	put(t, c, "key", value)
-	expectEvent(t, watch, value)
+	kit.ExpectEvent(t, watch, value)
 	t.Logf("it took %v and %d streams", time.Since(began), calls.of(pb.Watch_Watch_FullMethodName))
 }
 
 func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	put(t, c, "key", "old")
@@ -457,7 +458,7 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 	}
 	awaitNoLeader(t, c, c.Members...)
 	eachFront(c, (*proxy.Proxy).Resume)
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		members := etcdx.Members(cli)
 		if slices.ContainsFunc(members, func(m etcdx.Member) bool { return m.State != etcdx.MemberNoLeader }) {
 			return fmt.Errorf("the members are %v", members)
@@ -467,8 +468,8 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 
 	seen := make(map[uint64]bool)
 	for range 6 {
-		resp, err := cli.Get(bounded(t), "key", clientv3.WithSerializable())
-		check(t, err)
+		resp, err := cli.Get(kit.Bounded(t), "key", clientv3.WithSerializable())
+		kit.Check(t, err)
 		seen[resp.Header.MemberId] = true
 	}
 	if len(seen) != 3 {
@@ -480,7 +481,7 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 }
 
 func TestProbesNeedNoPermission(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.AddUser("reader", "password", "key", cluster.Read)
@@ -488,7 +489,7 @@ func TestProbesNeedNoPermission(t *testing.T) {
 	cli := subject.Start(t, cfg, etcdx.WithHealthInterval(50*time.Millisecond))
 	cli.Watch(t.Context(), "key")
 
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if n, state := calls.of(probeCalls), etcdx.Members(cli)[0].State; n < 10 || state != etcdx.MemberHealthy {
 			return fmt.Errorf("the caller's interceptor has seen %d probes, and the member is %v", n, state)
 		}
@@ -504,17 +505,17 @@ func TestClientWorksThroughGRPCProxy(t *testing.T) {
 		calls := countCalls(&cfg)
 		cli := subject.Start(t, cfg)
 		watch, err := etcdx.OpenWatch(t.Context(), cli, "key")
-		check(t, err)
+		kit.Check(t, err)
 		if cfg.Username == "" { // the proxy renews with no token, which etcd refuses
 			first, lease := hold(t.Context(), t, cli, 4)
-			_, err = cli.KeepAliveOnce(bounded(t), first.ID)
-			check(t, err)
+			_, err = cli.KeepAliveOnce(kit.Bounded(t), first.ID)
+			kit.Check(t, err)
 			expectKept(t, time.Now(), lease)
 		}
 
-		_, err = cli.Put(bounded(t), "key", "value")
-		check(t, err)
-		expectEvent(t, watch, "value")
+		_, err = cli.Put(kit.Bounded(t), "key", "value")
+		kit.Check(t, err)
+		kit.ExpectEvent(t, watch, "value")
 		if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
 			t.Errorf("the watch took %d streams, want 1", n)
 		}

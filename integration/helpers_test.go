@@ -12,13 +12,10 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
-	"github.com/etcdx/etcdx/internal/etcdtest"
 )
-
-// patience bounds every wait. Speed is measured elsewhere.
-const patience = 25 * time.Second
 
 // withAndWithoutAuth runs test twice, each time on a cluster of its own.
 func withAndWithoutAuth(t *testing.T, cfg cluster.Config, test func(*testing.T, *cluster.Fixture)) {
@@ -30,19 +27,6 @@ func withAndWithoutAuth(t *testing.T, cfg cluster.Config, test func(*testing.T, 
 			test(t, cluster.Start(t, cfg))
 		})
 	}
-}
-
-func skipBehindProxy(t *testing.T, why string) {
-	t.Helper()
-	if cluster.ThroughGRPCProxy() {
-		t.Skip("grpc-proxy " + why)
-	}
-}
-
-// needsMembers skips a test in which the client has to choose among members.
-func needsMembers(t *testing.T) {
-	t.Helper()
-	skipBehindProxy(t, "hides the members from the client")
 }
 
 // startOn returns a client whose first streams go to m. Call spread once they
@@ -72,54 +56,22 @@ func eachFront(c *cluster.Fixture, fault func(*proxy.Proxy)) {
 	}
 }
 
-func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-var check = etcdtest.Check
-
 // put writes past the client under test, and returns the revision.
 func put(t *testing.T, c *cluster.Fixture, key, value string) int64 {
 	t.Helper()
-	resp, err := c.Admin().Put(bounded(t), key, value)
-	check(t, err)
+	resp, err := c.Admin().Put(kit.Bounded(t), key, value)
+	kit.Check(t, err)
 	return resp.Header.Revision
-}
-
-func receive[T any](t *testing.T, ch <-chan T) (T, bool) {
-	t.Helper()
-	select {
-	case v, ok := <-ch:
-		return v, ok
-	case <-time.After(patience):
-		t.Fatal("the channel stayed silent")
-		panic("unreachable")
-	}
-}
-
-// expectEvent requires the next response to be one event with this value.
-func expectEvent(t *testing.T, ch clientv3.WatchChan, value string) clientv3.WatchResponse {
-	t.Helper()
-	resp, ok := receive(t, ch)
-	if !ok || resp.Err() != nil {
-		t.Fatalf("the watch ended with %v", resp.Err())
-	}
-	if len(resp.Events) != 1 || string(resp.Events[0].Kv.Value) != value {
-		t.Fatalf("got events %v, want one with the value %q", resp.Events, value)
-	}
-	return resp
 }
 
 // expectEnd requires the next response to be the last, and returns its error.
 func expectEnd(t *testing.T, ch clientv3.WatchChan) error {
 	t.Helper()
-	resp, ok := receive(t, ch)
+	resp, ok := kit.Next(t, ch)
 	if !ok || resp.Err() == nil {
 		t.Fatalf("got %+v (open: %t), want a final error", resp, ok)
 	}
-	if _, ok := receive(t, ch); ok {
+	if _, ok := kit.Next(t, ch); ok {
 		t.Fatal("the channel stayed open after its error")
 	}
 	return resp.Err()
@@ -130,11 +82,11 @@ type renewals = <-chan *clientv3.LeaseKeepAliveResponse
 // hold grants a lease, keeps it alive, and returns after the first renewal.
 func hold(ctx context.Context, t *testing.T, lease clientv3.Lease, ttl int64) (*clientv3.LeaseKeepAliveResponse, renewals) {
 	t.Helper()
-	grant, err := lease.Grant(bounded(t), ttl)
-	check(t, err)
+	grant, err := lease.Grant(kit.Bounded(t), ttl)
+	kit.Check(t, err)
 	ch, err := lease.KeepAlive(ctx, grant.ID)
-	check(t, err)
-	first, ok := receive(t, ch)
+	kit.Check(t, err)
+	first, ok := kit.Next(t, ch)
 	if !ok {
 		t.Fatal("the lease was never renewed")
 	}
@@ -148,7 +100,7 @@ func expectKept(t *testing.T, since time.Time, leases ...renewals) (last *client
 	for i, ch := range leases {
 		for {
 			var ok bool
-			if last, ok = receive(t, ch); !ok {
+			if last, ok = kit.Next(t, ch); !ok {
 				t.Fatalf("lease %d was lost", i)
 			}
 			if len(ch) == 0 && time.Since(since) > time.Duration(last.TTL)*time.Second {
@@ -171,8 +123,8 @@ func expectKept(t *testing.T, since time.Time, leases ...renewals) (last *client
 
 func expectClosed(t *testing.T, ch renewals) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); {
-		if _, ok := receive(t, ch); !ok {
+	for deadline := time.Now().Add(kit.Patience); time.Now().Before(deadline); {
+		if _, ok := kit.Next(t, ch); !ok {
 			return
 		}
 	}

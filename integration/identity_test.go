@@ -13,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -48,7 +49,7 @@ func advanceIndex(t *testing.T, c *cluster.Fixture) {
 
 func awaitConnection(t *testing.T, m *cluster.Member, accepted int) {
 	t.Helper()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if m.Proxy.Stats().Accepted == accepted {
 			return fmt.Errorf("the client has not connected to %v again", m)
 		}
@@ -57,7 +58,7 @@ func awaitConnection(t *testing.T, m *cluster.Member, accepted int) {
 }
 
 func TestAWipedMemberGetsNoWriteAndIsLoggedOnce(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		stray := c.Followers()[0]
 		id := c.ClusterID(stray)
@@ -77,8 +78,8 @@ func TestAWipedMemberGetsNoWriteAndIsLoggedOnce(t *testing.T) {
 		awaitAnswers(t, l, 50)
 
 		expectAppliedOnce(t, c, l.Stop(failoverGrace))
-		resp, err := stray.Client().Get(bounded(t), "", clientv3.WithPrefix(), clientv3.WithCountOnly())
-		if check(t, err); resp.Count > 0 {
+		resp, err := stray.Client().Get(kit.Bounded(t), "", clientv3.WithPrefix(), clientv3.WithCountOnly())
+		if kit.Check(t, err); resp.Count > 0 {
 			t.Errorf("%d writes went to the wiped member", resp.Count)
 		}
 		if lines := log.naming(id, resp.Header.ClusterId); len(lines) != 1 {
@@ -88,7 +89,7 @@ func TestAWipedMemberGetsNoWriteAndIsLoggedOnce(t *testing.T) {
 }
 
 func TestAWatchAndALeaseStayWithTheirClusterWhileItPauses(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		other := cluster.Start(t, cluster.Config{Auth: c.ClientConfig().Username != ""})
 		cli := subject.Start(t, c.ClientConfig())
@@ -101,12 +102,12 @@ func TestAWatchAndALeaseStayWithTheirClusterWhileItPauses(t *testing.T) {
 		c.Members[0].Thaw()
 		put(t, c, "key", "value")
 		t.Run("lease", func(t *testing.T) { expectRenewal(t, lease) })
-		t.Run("watch", func(t *testing.T) { expectEvent(t, watch, "value") })
+		t.Run("watch", func(t *testing.T) { kit.ExpectEvent(t, watch, "value") })
 	})
 }
 
 func TestATokenFromBeforeARestoreIsReplaced(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	for name, backUp := range map[string]func(*cluster.Fixture) (restore func()){
 		"copied folder": func(c *cluster.Fixture) func() {
@@ -122,14 +123,14 @@ func TestATokenFromBeforeARestoreIsReplaced(t *testing.T) {
 			cluster.Long(t)
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{Auth: true})
-			grant, err := c.Admin().Grant(bounded(t), 20)
-			check(t, err)
+			grant, err := c.Admin().Grant(kit.Bounded(t), 20)
+			kit.Check(t, err)
 			restore := backUp(c)
 			advanceIndex(t, c)
 			caller, holder := subject.Start(t, c.ClientConfig()), subject.Start(t, c.ClientConfig())
 			lease, err := holder.KeepAlive(t.Context(), grant.ID)
-			check(t, err)
-			receive(t, lease)
+			kit.Check(t, err)
+			kit.Next(t, lease)
 
 			restore()
 			id := c.ClusterID(c.Members[0])
@@ -140,7 +141,7 @@ func TestATokenFromBeforeARestoreIsReplaced(t *testing.T) {
 }
 
 func TestAClientEndsUpWithTheMajorityOfItsEndpoints(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 2}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		stray := cluster.Start(t, cluster.Config{Auth: cfg.Username != ""})
@@ -157,14 +158,14 @@ func TestAClientEndsUpWithTheMajorityOfItsEndpoints(t *testing.T) {
 			eachFront(c, (*proxy.Proxy).Refuse)
 			cli := subject.Start(t, cfg)
 			awaitSteadyCalls(t, cli, strayID)
-			eachFront(c, func(p *proxy.Proxy) { check(t, p.Accept()) })
+			eachFront(c, func(p *proxy.Proxy) { kit.Check(t, p.Accept()) })
 			awaitSteadyCalls(t, cli, id)
 		})
 	})
 }
 
 func TestAClientFollowsSetEndpointsToAnotherCluster(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, old *cluster.Fixture) {
 		cfg := old.ClientConfig()
 		next := cluster.Start(t, cluster.Config{Auth: cfg.Username != ""})
@@ -184,7 +185,7 @@ func TestAClientFollowsSetEndpointsToAnotherCluster(t *testing.T) {
 }
 
 func TestReplacingAMemberIsNoChangeOfCluster(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		m := c.Followers()[0]
 		cfg := c.ClientConfig()
@@ -204,7 +205,7 @@ func TestReplacingAMemberIsNoChangeOfCluster(t *testing.T) {
 			}
 		}
 		put(t, c, "key", "value")
-		expectEvent(t, watch, "value")
+		kit.ExpectEvent(t, watch, "value")
 		for expectRenewal(t, lease).MemberId != m.ID {
 		}
 		if lines := log.naming(first.ClusterId); len(lines) > 0 {

@@ -18,12 +18,13 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		displacing := c.ClientConfig()
 		displacing.DialOptions = append(displacing.DialOptions, grpc.WithUnaryInterceptor(passThrough))
@@ -51,7 +52,7 @@ func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
 		}
 		put(t, c, "key", "before")
 		for _, v := range variants {
-			expectEvent(t, v.watch, "before")
+			kit.ExpectEvent(t, v.watch, "before")
 		}
 
 		leader.Kill()
@@ -60,7 +61,7 @@ func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
 		put(t, c, "key", "after")
 		for _, v := range variants {
 			t.Run(v.name, func(t *testing.T) {
-				expectEvent(t, v.watch, "after")
+				kit.ExpectEvent(t, v.watch, "after")
 				expectKept(t, killed, v.lease)
 			})
 		}
@@ -69,7 +70,7 @@ func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
 
 func TestWatchOutlastsLoginsThatKeepMeetingALeaderChange(t *testing.T) {
 	t.Parallel()
-	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	kit.SkipBehindProxy(t, "watches with the token that its own stream opened with")
 	c := cluster.Start(t, cluster.Config{Auth: true, JWT: true})
 	var until atomic.Pointer[time.Time]
 	var refused atomic.Int32
@@ -90,7 +91,7 @@ func TestWatchOutlastsLoginsThatKeepMeetingALeaderChange(t *testing.T) {
 	until.Store(new(time.Now().Add(4 * time.Second)))
 	eachFront(c, (*proxy.Proxy).Reset)
 	put(t, c, "key", "value")
-	expectEvent(t, watch, "value")
+	kit.ExpectEvent(t, watch, "value")
 
 	if n := refused.Load(); n < 2 || n > 50 {
 		t.Errorf("%d logins were refused in 4 s, want a few a second", n)
@@ -103,10 +104,10 @@ func TestWatchOutlastsLoginsThatKeepMeetingALeaderChange(t *testing.T) {
 func TestKeepAliveOnceWaitsForALeader(t *testing.T) {
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
-		skipBehindProxy(t, "renews with a clientv3 of its own, which gives up")
+		kit.SkipBehindProxy(t, "renews with a clientv3 of its own, which gives up")
 		cli := subject.Start(t, c.ClientConfig())
-		grant, err := cli.Grant(bounded(t), 60)
-		check(t, err)
+		grant, err := cli.Grant(kit.Bounded(t), 60)
+		kit.Check(t, err)
 		for _, m := range c.Members {
 			m.Isolate()
 		}
@@ -118,11 +119,11 @@ func TestKeepAliveOnceWaitsForALeader(t *testing.T) {
 			}
 		})
 		defer rejoin.Stop()
-		if _, err := cli.KeepAliveOnce(clientv3.WithRequireLeader(bounded(t)), grant.ID); !errors.Is(err, rpctypes.ErrNoLeader) {
+		if _, err := cli.KeepAliveOnce(clientv3.WithRequireLeader(kit.Bounded(t)), grant.ID); !errors.Is(err, rpctypes.ErrNoLeader) {
 			t.Errorf("with a leader required, got %v, want ErrNoLeader", err)
 		}
-		resp, err := cli.KeepAliveOnce(bounded(t), grant.ID)
-		check(t, err)
+		resp, err := cli.KeepAliveOnce(kit.Bounded(t), grant.ID)
+		kit.Check(t, err)
 		if resp.TTL != 60 {
 			t.Errorf("got a TTL of %d, want 60", resp.TTL)
 		}
@@ -131,7 +132,7 @@ func TestKeepAliveOnceWaitsForALeader(t *testing.T) {
 
 func awaitNoLeader(t *testing.T, c *cluster.Fixture, members ...*cluster.Member) {
 	t.Helper()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		for _, m := range members {
 			if c.Metric(m, "etcd_server_has_leader") != 0 {
 				return fmt.Errorf("%v has a leader", m)
@@ -142,7 +143,7 @@ func awaitNoLeader(t *testing.T, c *cluster.Fixture, members ...*cluster.Member)
 }
 
 func TestWhoRequiresALeaderHearsThatThereIsNone(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	for _, f := range []fault{kill, freeze} {
 		t.Run(f.name, func(t *testing.T) {
@@ -168,11 +169,11 @@ func TestWhoRequiresALeaderHearsThatThereIsNone(t *testing.T) {
 					expectClosed(t, leases[i])
 				}
 
-				check(t, f.undo(c.Members[0]))
+				kit.Check(t, f.undo(c.Members[0]))
 				c.Leader()
 				put(t, c, "key", "value")
 				for _, watch := range lenient {
-					expectEvent(t, watch, "value")
+					kit.ExpectEvent(t, watch, "value")
 				}
 			})
 		})
@@ -181,14 +182,14 @@ func TestWhoRequiresALeaderHearsThatThereIsNone(t *testing.T) {
 
 // Servers before 3.7 count a canceled keep-alive stream as Unavailable.
 func TestKeepAliveStreamsEndCleanly(t *testing.T) {
-	skipBehindProxy(t, "has keep-alive streams of its own")
+	kit.SkipBehindProxy(t, "has keep-alive streams of its own")
 	const clients = 50
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		handled := func(labels ...string) float64 {
 			return c.MetricSum("grpc_server_handled_total", append(labels, "grpc_method", "LeaseKeepAlive")...)
 		}
 		expectAllOK := func(t *testing.T, want float64) {
-			cluster.Eventually(t, patience, func() error {
+			kit.Eventually(t, func() error {
 				if n := handled(); n < want {
 					return fmt.Errorf("%v streams have ended, want %v", n, want)
 				}
@@ -203,32 +204,32 @@ func TestKeepAliveStreamsEndCleanly(t *testing.T) {
 			for i := range clients {
 				cli := subject.Start(t, c.ClientConfig())
 				session, err := concurrency.NewSession(cli)
-				check(t, err)
+				kit.Check(t, err)
 				lease := cli.Lease
 				if i%10 == 0 {
 					lease = etcdx.NewLease(cli) // which nobody closes
 				}
 				ch, err := lease.KeepAlive(t.Context(), session.Lease())
-				check(t, err)
+				kit.Check(t, err)
 				if i%2 == 0 { // the others close while their stream is opening
-					receive(t, ch)
+					kit.Next(t, ch)
 				}
-				check(t, cli.Close())
+				kit.Check(t, cli.Close())
 			}
 			expectAllOK(t, clients)
 		})
 		t.Run("single renewals", func(t *testing.T) {
 			before := handled()
 			cli := subject.Start(t, c.ClientConfig())
-			grant, err := cli.Grant(bounded(t), 60)
-			check(t, err)
+			grant, err := cli.Grant(kit.Bounded(t), 60)
+			kit.Check(t, err)
 			for range clients {
 				ctx, cancel := context.WithCancel(t.Context())
 				_, err := cli.KeepAliveOnce(ctx, grant.ID)
 				cancel()
-				check(t, err)
+				kit.Check(t, err)
 			}
-			check(t, cli.Close())
+			kit.Check(t, cli.Close())
 			expectAllOK(t, before+clients)
 		})
 	})

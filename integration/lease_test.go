@@ -17,13 +17,14 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestAFiveSecondLeaseSurvivesAnyOneBadMember(t *testing.T) {
 	cluster.Long(t)
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	for _, f := range []fault{kill, freeze, isolate} {
 		for _, role := range []string{"leader", "follower"} {
@@ -44,9 +45,9 @@ func leaseSurvives(t *testing.T, c *cluster.Fixture, f fault, role string) {
 	on, spreadOn := startOn(t, c, bad, c.ClientConfig())
 	behind, spreadBehind := startOn(t, c, other, c.ClientConfig())
 	session, err := concurrency.NewSession(on, concurrency.WithTTL(5))
-	check(t, err)
-	spare, err := on.Grant(bounded(t), 60)
-	check(t, err)
+	kit.Check(t, err)
+	spare, err := on.Grant(kit.Bounded(t), 60)
+	kit.Check(t, err)
 
 	// The fault finds these leases all through their renewal cycle.
 	var leases []renewals
@@ -82,29 +83,29 @@ func leaseSurvives(t *testing.T, c *cluster.Fixture, f fault, role string) {
 
 func TestAHolderThatIsCutOffKnowsBeforeItsLeaseIsFreed(t *testing.T) {
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
-		skipBehindProxy(t, "goes on renewing for a holder that is cut off")
+		kit.SkipBehindProxy(t, "goes on renewing for a holder that is cut off")
 		// Slow replies widen the gap between sending a renewal and hearing of it.
 		eachFront(c, func(p *proxy.Proxy) { p.Delay(200 * time.Millisecond) })
 		cli := subject.Start(t, c.ClientConfig())
 		freed := c.Admin().Watch(t.Context(), "", clientv3.WithPrefix(), clientv3.WithFilterPut())
 		leases := make(map[string]renewals)
 		for i := range 10 {
-			grant, err := c.Admin().Grant(bounded(t), 3)
-			check(t, err)
+			grant, err := c.Admin().Grant(kit.Bounded(t), 3)
+			kit.Check(t, err)
 			key := fmt.Sprint(i)
-			_, err = c.Admin().Put(bounded(t), key, "", clientv3.WithLease(grant.ID))
-			check(t, err)
+			_, err = c.Admin().Put(kit.Bounded(t), key, "", clientv3.WithLease(grant.ID))
+			kit.Check(t, err)
 			leases[key], err = cli.KeepAlive(t.Context(), grant.ID)
-			check(t, err)
+			kit.Check(t, err)
 			time.Sleep(100 * time.Millisecond) // to spread them over the server's and clientv3's ticks
 		}
 		for _, lease := range leases {
-			receive(t, lease)
+			kit.Next(t, lease)
 		}
 
 		eachFront(c, (*proxy.Proxy).Pause)
 		for len(leases) > 0 {
-			resp, _ := receive(t, freed)
+			resp, _ := kit.Next(t, freed)
 			for _, ev := range resp.Events {
 				key := string(ev.Kv.Key)
 				if !isClosed(leases[key]) {
@@ -130,7 +131,7 @@ func isClosed(ch renewals) bool {
 }
 
 func TestALeaseThatIsGoneOrForbiddenEndsAlone(t *testing.T) {
-	skipBehindProxy(t, "renews without the user's token")
+	kit.SkipBehindProxy(t, "renews without the user's token")
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	if !c.AtLeast(3, 5, 36) { // the oldest that is known to check
@@ -143,25 +144,25 @@ func TestALeaseThatIsGoneOrForbiddenEndsAlone(t *testing.T) {
 		others = append(others, lease)
 	}
 	guard := func() (clientv3.LeaseID, context.Context) {
-		grant, err := cli.Grant(bounded(t), 4)
-		check(t, err)
+		grant, err := cli.Grant(kit.Bounded(t), 4)
+		kit.Check(t, err)
 		ctx, cancel, err := etcdx.LeaseContext(t.Context(), cli, grant.ID)
-		check(t, err)
+		kit.Check(t, err)
 		t.Cleanup(cancel)
 		return grant.ID, ctx
 	}
 	forbidden, forbiddenCtx := guard()
 	gone, goneCtx := guard()
 
-	_, err := c.Admin().Put(bounded(t), "theirs", "", clientv3.WithLease(forbidden))
-	check(t, err)
-	_, err = c.Admin().Revoke(bounded(t), gone)
-	check(t, err)
+	_, err := c.Admin().Put(kit.Bounded(t), "theirs", "", clientv3.WithLease(forbidden))
+	kit.Check(t, err)
+	_, err = c.Admin().Revoke(kit.Bounded(t), gone)
+	kit.Check(t, err)
 	struck := time.Now()
-	if _, err := cli.KeepAliveOnce(bounded(t), forbidden); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+	if _, err := cli.KeepAliveOnce(kit.Bounded(t), forbidden); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		t.Errorf("renewing the forbidden lease once gave %v", err)
 	}
-	if resp, err := cli.KeepAliveOnce(bounded(t), gone); !errors.Is(err, rpctypes.ErrLeaseNotFound) || resp == nil {
+	if resp, err := cli.KeepAliveOnce(kit.Bounded(t), gone); !errors.Is(err, rpctypes.ErrLeaseNotFound) || resp == nil {
 		t.Errorf("renewing the revoked lease once gave %v, %v", resp, err)
 	}
 	expectCause(t, forbiddenCtx, rpctypes.ErrPermissionDenied)
@@ -171,7 +172,7 @@ func TestALeaseThatIsGoneOrForbiddenEndsAlone(t *testing.T) {
 
 func expectCause(t *testing.T, ctx context.Context, want ...error) {
 	t.Helper()
-	receive(t, ctx.Done())
+	kit.Next(t, ctx.Done())
 	for _, err := range want {
 		if !errors.Is(context.Cause(ctx), err) {
 			t.Errorf("the cause is %q, want %q", context.Cause(ctx), err)
@@ -181,7 +182,7 @@ func expectCause(t *testing.T, ctx context.Context, want ...error) {
 
 func TestALeaseClosedForWantOfALeaderExpires(t *testing.T) {
 	cluster.Long(t)
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		// It must outlast the outage, or clientv3 too would let go of it.
@@ -194,8 +195,8 @@ func TestALeaseClosedForWantOfALeaderExpires(t *testing.T) {
 			m.Rejoin()
 		}
 		c.Leader()
-		cluster.Eventually(t, patience, func() error {
-			resp, err := c.Admin().TimeToLive(bounded(t), first.ID)
+		kit.Eventually(t, func() error {
+			resp, err := c.Admin().TimeToLive(kit.Bounded(t), first.ID)
 			if err == nil && resp.TTL >= 0 {
 				err = fmt.Errorf("the lease has %d s to live", resp.TTL)
 			}
@@ -206,7 +207,7 @@ func TestALeaseClosedForWantOfALeaderExpires(t *testing.T) {
 
 func TestAChangeOfTokenCostsNoLease(t *testing.T) {
 	cluster.Long(t)
-	skipBehindProxy(t, "renews without the user's token")
+	kit.SkipBehindProxy(t, "renews without the user's token")
 	t.Parallel()
 	run := func(name string, cfg cluster.Config, spoil func(*testing.T, *cluster.Fixture)) {
 		t.Run(name, func(t *testing.T) {
@@ -218,8 +219,8 @@ func TestAChangeOfTokenCostsNoLease(t *testing.T) {
 			first, lease := hold(t.Context(), t, cli, 4)
 			spoil(t, c)
 			spoiled := time.Now()
-			_, err := cli.KeepAliveOnce(bounded(t), first.ID)
-			check(t, err)
+			_, err := cli.KeepAliveOnce(kit.Bounded(t), first.ID)
+			kit.Check(t, err)
 			expectKept(t, spoiled, lease)
 		})
 	}
@@ -231,7 +232,7 @@ func TestAChangeOfTokenCostsNoLease(t *testing.T) {
 
 // This test counts goroutines, so it runs alone.
 func TestManyLeasesShareOneStreamAndLogin(t *testing.T) {
-	skipBehindProxy(t, "has goroutines for each lease")
+	kit.SkipBehindProxy(t, "has goroutines for each lease")
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.ClientConfig()
 	calls := countCalls(&cfg)
@@ -239,7 +240,7 @@ func TestManyLeasesShareOneStreamAndLogin(t *testing.T) {
 	ids := make([]clientv3.LeaseID, 1000)
 	for i := range ids {
 		grant, err := cli.Grant(t.Context(), 600)
-		check(t, err)
+		kit.Check(t, err)
 		ids[i] = grant.ID
 	}
 
@@ -247,11 +248,11 @@ func TestManyLeasesShareOneStreamAndLogin(t *testing.T) {
 	var leases []renewals
 	for _, id := range ids {
 		lease, err := cli.KeepAlive(t.Context(), id)
-		check(t, err)
+		kit.Check(t, err)
 		leases = append(leases, lease)
 	}
 	for _, lease := range leases {
-		if _, ok := receive(t, lease); !ok {
+		if _, ok := kit.Next(t, lease); !ok {
 			t.Fatal("a lease was lost")
 		}
 	}
@@ -289,14 +290,14 @@ func TestLeaseContextSaysWhyItEnded(t *testing.T) {
 			c := cluster.Start(t, cluster.Config{})
 			eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
 				defer eachFront(c, (*proxy.Proxy).Resume)
-				grant, err := cli.Grant(bounded(t), 3)
-				check(t, err)
+				grant, err := cli.Grant(kit.Bounded(t), 3)
+				kit.Check(t, err)
 				parent, endParent := context.WithCancelCause(t.Context())
 				defer endParent(nil)
 				ctx, cancel, err := etcdx.LeaseContext(parent, cli, grant.ID)
-				check(t, err)
+				kit.Check(t, err)
 				defer cancel()
-				check(t, ctx.Err())
+				kit.Check(t, ctx.Err())
 				tc.end(scene{c, cli, grant.ID, endParent, cancel})
 				expectCause(t, ctx, tc.want)
 			})
@@ -313,10 +314,10 @@ func TestLeaseContextKeepsTheLeaseAndGivesTheDialCauses(t *testing.T) {
 	if _, _, err := etcdx.LeaseContext(t.Context(), cli, 42); !errors.Is(err, rpctypes.ErrLeaseNotFound) {
 		t.Errorf("for a lease that never was, got %v", err)
 	}
-	grant, err := cli.Grant(bounded(t), 3)
-	check(t, err)
+	grant, err := cli.Grant(kit.Bounded(t), 3)
+	kit.Check(t, err)
 	ctx, cancel, err := etcdx.LeaseContext(t.Context(), cli, grant.ID)
-	check(t, err)
+	kit.Check(t, err)
 	defer cancel()
 	select {
 	case <-ctx.Done():
@@ -330,7 +331,7 @@ func TestLeaseContextKeepsTheLeaseAndGivesTheDialCauses(t *testing.T) {
 		t.Errorf("opening with no connection gave %v", err)
 	}
 
-	check(t, cli.Close())
+	kit.Check(t, cli.Close())
 	if _, err := cli.KeepAlive(t.Context(), grant.ID); !errors.As(err, new(clientv3.ErrKeepAliveHalted)) {
 		t.Errorf("after Close, KeepAlive returned %v", err)
 	}

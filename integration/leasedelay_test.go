@@ -12,11 +12,12 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestALeaseSurvivesAPauseOfItsOnlyMember(t *testing.T) {
-	skipBehindProxy(t, "renews on its own schedule")
+	kit.SkipBehindProxy(t, "renews on its own schedule")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		_, lease := hold(t.Context(), t, cli, 7)
@@ -29,7 +30,7 @@ func TestALeaseSurvivesAPauseOfItsOnlyMember(t *testing.T) {
 }
 
 func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
-	skipBehindProxy(t, "has streams of its own")
+	kit.SkipBehindProxy(t, "has streams of its own")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		var started, open atomic.Int32
 		cfg := c.ClientConfig()
@@ -43,8 +44,8 @@ func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
 				return streamer(ctx, desc, cc, method, opts...)
 			}))
 		cli := subject.Start(t, cfg)
-		grant, err := cli.Grant(bounded(t), 60)
-		check(t, err)
+		grant, err := cli.Grant(kit.Bounded(t), 60)
+		kit.Check(t, err)
 
 		const calls = 200
 		renew := func(ctx context.Context, wantErr bool) {
@@ -62,7 +63,7 @@ func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
 				t.Errorf("%d calls took %d streams", calls, n)
 			}
 			// This is less than a stream that was being read to its end would stay.
-			check(t, cluster.Wait(3*time.Second, func() error {
+			kit.Check(t, cluster.Wait(3*time.Second, func() error {
 				if n := open.Load(); n > 0 {
 					return fmt.Errorf("%d streams are still open", n)
 				}
@@ -75,6 +76,6 @@ func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
 		renew(short, true)
 		thaw := time.AfterFunc(3*time.Second, c.Members[0].Thaw)
 		defer thaw.Stop()
-		renew(bounded(t), false)
+		renew(kit.Bounded(t), false)
 	})
 }

@@ -18,11 +18,12 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/gateway"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		leader, followers := c.Leader(), c.Followers()
 		bad, id := followers[0], c.ClusterID(leader)
@@ -57,7 +58,7 @@ func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
 		put(t, c, "key", "value")
 		for name := range watches {
 			t.Run(name, func(t *testing.T) {
-				expectEvent(t, watches[name], "value")
+				kit.ExpectEvent(t, watches[name], "value")
 				awaitSteadyCalls(t, callers[name], id)
 			})
 		}
@@ -65,7 +66,7 @@ func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
 }
 
 func TestAWatchBehindAGatewayLeavesABadMember(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		for _, f := range []struct {
@@ -85,7 +86,7 @@ func TestAWatchBehindAGatewayLeavesABadMember(t *testing.T) {
 				f.strike(t, c, bad)
 				c.Leader()
 				put(t, c, "key", f.name)
-				expectEvent(t, watch, f.name)
+				kit.ExpectEvent(t, watch, f.name)
 			})
 		}
 	})
@@ -115,13 +116,13 @@ func TestAGatewayThatRefusesProbesHoldsNoWrite(t *testing.T) {
 					defer cancel()
 					for range 10 {
 						_, err := cli.Put(ctx, "called", "")
-						check(t, err)
+						kit.Check(t, err)
 					}
 				}
 
 				write()
 				confirmedWatch(ctx, t, cli) // keeps the probes coming
-				cluster.Eventually(t, patience, func() error {
+				kit.Eventually(t, func() error {
 					if !slices.ContainsFunc(gateways, func(g *gateway.Gateway) bool { return g.Refused() > 0 }) {
 						return errors.New("no probe has been refused")
 					}

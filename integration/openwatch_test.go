@@ -15,6 +15,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -23,7 +24,7 @@ func eachKindOfClient(t *testing.T, cfg clientv3.Config, test func(*testing.T, *
 	t.Run("etcdx", func(t *testing.T) { test(t, subject.Start(t, cfg)) })
 	t.Run("clientv3", func(t *testing.T) {
 		cli, err := clientv3.New(cfg)
-		check(t, err)
+		kit.Check(t, err)
 		defer func() { _ = cli.Close() }()
 		test(t, cli)
 	})
@@ -34,8 +35,8 @@ func TestOpenWatchSaysWhyAWatchCannotStart(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.AddUser("user", "password", "key", cluster.Read)
 	old := put(t, c, "key", "old")
-	_, err := c.Admin().Compact(bounded(t), put(t, c, "key", "new"))
-	check(t, err)
+	_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "key", "new"))
+	kit.Check(t, err)
 
 	eachKindOfClient(t, cfg, func(t *testing.T, cli *clientv3.Client) {
 		ch, err := etcdx.OpenWatch(t.Context(), cli, "secret")
@@ -82,24 +83,24 @@ func TestOpenWatchStartsWhereItIsAsked(t *testing.T) {
 		prefix := t.Name() + "/"
 		cli.KV, cli.Watcher = namespace.NewKV(cli.KV, prefix), namespace.NewWatcher(cli.Watcher, prefix)
 		oldest := put(t, c, prefix+"key", "oldest")
-		_, err := c.Admin().Compact(bounded(t), oldest)
-		check(t, err)
+		_, err := c.Admin().Compact(kit.Bounded(t), oldest)
+		kit.Check(t, err)
 		open := func(opts ...clientv3.OpOption) clientv3.WatchChan {
 			ch, err := etcdx.OpenWatch(t.Context(), cli, "", append(opts, clientv3.WithPrefix())...)
-			check(t, err)
+			kit.Check(t, err)
 			return ch
 		}
 
-		expectEvent(t, open(clientv3.WithRev(oldest)), "oldest")
+		kit.ExpectEvent(t, open(clientv3.WithRev(oldest)), "oldest")
 		now, future := open(clientv3.WithCreatedNotify()), open(clientv3.WithRev(oldest+2))
-		if resp, _ := receive(t, now); !resp.Created {
+		if resp, _ := kit.Next(t, now); !resp.Created {
 			t.Fatalf("got %+v, want the created response", resp)
 		}
 		put(t, c, prefix+"key", "next")
-		if key := expectEvent(t, now, "next").Events[0].Kv.Key; string(key) != "key" {
+		if key := kit.ExpectEvent(t, now, "next").Events[0].Kv.Key; string(key) != "key" {
 			t.Errorf("got the key %q, want it without the namespace", key)
 		}
 		put(t, c, prefix+"key", "future")
-		expectEvent(t, future, "future")
+		kit.ExpectEvent(t, future, "future")
 	})
 }

@@ -16,13 +16,14 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 // The bytes that cross the link stand for the time, and no other load changes them.
 func TestALargeEventCrossesASharedThinLinkOnce(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		const size, bytesPerSecond = 80_000, 8_000
@@ -44,7 +45,7 @@ func TestALargeEventCrossesASharedThinLinkOnce(t *testing.T) {
 		put(t, c, "key", value)
 		for members, watch := range watches {
 			t.Run(fmt.Sprintf("members=%d", members), func(t *testing.T) {
-				expectEvent(t, watch, value)
+				kit.ExpectEvent(t, watch, value)
 				var carried int64
 				for _, link := range links[members] {
 					carried += link.Stats().BytesToClient
@@ -58,7 +59,7 @@ func TestALargeEventCrossesASharedThinLinkOnce(t *testing.T) {
 }
 
 func TestOnlyACallWithNoDeadlineGivesUpOnAPausedMember(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
@@ -67,10 +68,10 @@ func TestOnlyACallWithNoDeadlineGivesUpOnAPausedMember(t *testing.T) {
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStaticStreamWindowSize(64<<10)) // holds the snapshot back
 	cli := subject.Start(t, cfg)
 	snapshot, err := cli.SnapshotWithVersion(t.Context())
-	check(t, err)
+	kit.Check(t, err)
 	defer func() { _ = snapshot.Snapshot.Close() }()
-	_, err = cli.Put(bounded(t), "first", "")
-	check(t, err)
+	_, err = cli.Put(kit.Bounded(t), "first", "")
+	kit.Check(t, err)
 
 	c.Members[0].Freeze()
 	frozen := time.Now()
@@ -92,13 +93,13 @@ func TestOnlyACallWithNoDeadlineGivesUpOnAPausedMember(t *testing.T) {
 	}
 	time.Sleep(time.Until(frozen.Add(25 * time.Second))) // the length of the pause
 	c.Members[0].Thaw()
-	if err, _ := receive(t, patient); err != nil {
+	if err, _ := kit.Next(t, patient); err != nil {
 		t.Errorf("the Put with time to spare failed: %v", err)
 	}
 }
 
 func TestACallMayBlockForLongOnAServerThatAllowsFewPings(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Flags: []string{"--grpc-keepalive-min-time=30s"}})
@@ -111,7 +112,7 @@ func TestACallMayBlockForLongOnAServerThatAllowsFewPings(t *testing.T) {
 		return lease.ID, err
 	}
 	holder, err := lock(c.Admin())
-	check(t, err)
+	kit.Check(t, err)
 
 	cli := subject.Start(t, c.ClientConfig())
 	waiter := inBackground(func() error { _, err := lock(cli); return err })
@@ -120,14 +121,14 @@ func TestACallMayBlockForLongOnAServerThatAllowsFewPings(t *testing.T) {
 		t.Fatalf("the wait for a held lock ended with %v", err)
 	case <-time.After(35 * time.Second): // the server hangs up on the third ping, 10 s apart
 	}
-	_, err = c.Admin().Revoke(bounded(t), holder)
-	check(t, err)
-	err, _ = receive(t, waiter)
-	check(t, err)
+	_, err = c.Admin().Revoke(kit.Bounded(t), holder)
+	kit.Check(t, err)
+	err, _ = kit.Next(t, waiter)
+	kit.Check(t, err)
 }
 
 func TestAConnectionWithNoStreamToSpareIsLeftAlone(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Flags: []string{"--max-concurrent-streams=4"}}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
@@ -146,13 +147,13 @@ func TestAConnectionWithNoStreamToSpareIsLeftAlone(t *testing.T) {
 		}
 		put(t, c, "key", "value")
 		for _, watch := range watches {
-			expectEvent(t, watch, "value")
+			kit.ExpectEvent(t, watch, "value")
 		}
 	})
 }
 
 func TestAWatchLeavesAFarMemberThatHasNoLeader(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		const interval = 200 * time.Millisecond
 		bad := c.Followers()[0]
@@ -163,18 +164,18 @@ func TestAWatchLeavesAFarMemberThatHasNoLeader(t *testing.T) {
 
 		bad.Isolate()
 		put(t, c, "key", "value")
-		expectEvent(t, watch, "value")
+		kit.ExpectEvent(t, watch, "value")
 	})
 }
 
 func TestCallsAvoidAMemberThatIsMuchFurtherAway(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	far := c.Followers()[0]
 	far.Proxy.Delay(150 * time.Millisecond)
 	cli := subject.Start(t, c.ClientConfig())
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if far.Proxy.Stats().BytesToClient == 0 {
 			return errors.New("the client has not connected to the far member")
 		}
@@ -183,11 +184,11 @@ func TestCallsAvoidAMemberThatIsMuchFurtherAway(t *testing.T) {
 
 	// The rounds are paced, or one could be over before the far member has been tried.
 	const calls = 40
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		answered := make(map[*cluster.Member]int)
 		for range calls {
-			resp, err := cli.Get(bounded(t), "key")
-			check(t, err)
+			resp, err := cli.Get(kit.Bounded(t), "key")
+			kit.Check(t, err)
 			answered[c.Member(resp.Header.MemberId)]++
 			time.Sleep(50 * time.Millisecond)
 		}

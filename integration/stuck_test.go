@@ -10,11 +10,12 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestClientsLeaveAMemberThatAnswersButDoesNoWork(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	for _, f := range []memberFault{diskHangs, backendLocked} {
 		for _, auth := range []bool{false, true} {
@@ -58,7 +59,7 @@ func leaveStuckMember(t *testing.T, c *cluster.Fixture, f memberFault, bad *clus
 	if !lockedLeader { // which renews nothing, as the next test shows
 		t.Run("lease", func(t *testing.T) { expectKept(t, struck, lease) })
 	}
-	t.Run("watch", func(t *testing.T) { expectEvent(t, watch, value) })
+	t.Run("watch", func(t *testing.T) { kit.ExpectEvent(t, watch, value) })
 	t.Run("calls", func(t *testing.T) { awaitSteadyCalls(t, caller, id) })
 }
 
@@ -68,12 +69,12 @@ func TestALeaderWithALockedBackendRenewsNoLeaseOnceAWriteWaits(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	leader, follower := c.Leader(), c.Followers()[0]
-	lease, err := c.Admin().Grant(bounded(t), 6)
-	check(t, err)
+	lease, err := c.Admin().Grant(kit.Bounded(t), 6)
+	kit.Check(t, err)
 	backendLocked.strike(t, c, leader)
 	put(t, c, "key", "value")
 
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		for _, m := range []*cluster.Member{leader, follower} {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			_, err := m.Client().KeepAliveOnce(ctx, lease.ID)
@@ -82,7 +83,7 @@ func TestALeaderWithALockedBackendRenewsNoLeaseOnceAWriteWaits(t *testing.T) {
 				t.Fatalf("%v renewed the lease, and %v leads", m, leader)
 			}
 		}
-		live, err := follower.Client().Leases(bounded(t))
+		live, err := follower.Client().Leases(kit.Bounded(t))
 		if err == nil && len(live.Leases) > 0 {
 			err = errors.New("the lease has not expired")
 		}
@@ -91,7 +92,7 @@ func TestALeaderWithALockedBackendRenewsNoLeaseOnceAWriteWaits(t *testing.T) {
 }
 
 func TestAWatchLeavesAMemberThatFreezesWhileItShutsDown(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	// A member drains its streams only from a port that serves nothing but gRPC.
 	draining := cluster.Config{Size: 3, Flags: []string{"--listen-client-http-urls=http://127.0.0.1:0"}}
 	if !cluster.BuiltIn() && !cluster.Start(t, cluster.Config{}).AtLeast(3, 5, 8) {
@@ -109,7 +110,7 @@ func TestAWatchLeavesAMemberThatFreezesWhileItShutsDown(t *testing.T) {
 		bad.Freeze()
 		frozen := time.Now()
 		put(t, c, "key", "value")
-		expectEvent(t, watch, "value")
+		kit.ExpectEvent(t, watch, "value")
 		if took := time.Since(frozen); took > 12*time.Second {
 			t.Errorf("the event took %v, as if only a dead connection had moved the watch", took)
 		}
@@ -117,7 +118,7 @@ func TestAWatchLeavesAMemberThatFreezesWhileItShutsDown(t *testing.T) {
 }
 
 func TestMaintenanceCallsStayOnTheEndpointThatTheyName(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	bad := c.Followers()[0]
@@ -132,7 +133,7 @@ func TestMaintenanceCallsStayOnTheEndpointThatTheyName(t *testing.T) {
 		}
 		return nil
 	}
-	ctx := bounded(t)
+	ctx := kit.Bounded(t)
 	calls := map[string]<-chan error{
 		"Status": inBackground(func() error {
 			resp, err := cli.Status(ctx, bad.Endpoint())
@@ -150,10 +151,10 @@ func TestMaintenanceCallsStayOnTheEndpointThatTheyName(t *testing.T) {
 		}),
 	}
 	put(t, c, "key", "value")
-	expectEvent(t, watch, "value") // so the client knows that the member is bad
+	kit.ExpectEvent(t, watch, "value") // so the client knows that the member is bad
 	bad.Thaw()
 	for name, done := range calls {
-		if err, _ := receive(t, done); err != nil {
+		if err, _ := kit.Next(t, done); err != nil {
 			t.Errorf("%s: %v", name, err)
 		}
 	}

@@ -14,12 +14,13 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 func TestIdleClientsSpreadOverMembersThatAreAboutAsNear(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		for _, m := range c.Members[1:] {
@@ -37,7 +38,7 @@ func TestIdleClientsSpreadOverMembersThatAreAboutAsNear(t *testing.T) {
 		for _, cli := range clients {
 			_, id := confirmedWatch(t.Context(), t, cli)
 			watches[c.Member(id)]++
-			check(t, cli.Close())
+			kit.Check(t, cli.Close())
 		}
 		t.Logf("the watches went to %v", watches)
 		// An even draw puts more than 36 on one member once in 100,000 runs.
@@ -61,7 +62,7 @@ func (*requestCounter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) contex
 func (*requestCounter) HandleConn(context.Context, stats.ConnStats)                       {}
 
 func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		const clients, seconds = 9, 20
@@ -72,7 +73,7 @@ func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T)
 			cfg.Endpoints = []string{c.Members[i%3].Endpoint()}
 			cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&plain)}
 			theirs, err := clientv3.New(cfg)
-			check(t, err)
+			kit.Check(t, err)
 			t.Cleanup(func() { _ = theirs.Close() })
 			cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&ours)}
 			for _, cli := range []*clientv3.Client{theirs, subject.Start(t, cfg)} {
@@ -97,7 +98,7 @@ func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T)
 }
 
 func TestAWatchTakesItsTokenToTheNextMember(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true})
 	bad := c.Followers()[0]
@@ -116,7 +117,7 @@ func TestAWatchTakesItsTokenToTheNextMember(t *testing.T) {
 	bad.Freeze()
 	put(t, c, "key", "value")
 	for _, watch := range watches {
-		expectEvent(t, watch, "value")
+		kit.ExpectEvent(t, watch, "value")
 	}
 	if n := calls.of(pb.Auth_Authenticate_FullMethodName) - before; n > 0 {
 		t.Errorf("moving %d watches took %d logins", len(watches), n)
@@ -135,13 +136,13 @@ func TestAClientWithNothingOpenSendsNothing(t *testing.T) {
 		hold(ctx, t, cli, 60)
 	}
 	_, err := cli.Put(ctx, "key", "value")
-	check(t, err)
-	expectEvent(t, watch, "value")
+	kit.Check(t, err)
+	kit.ExpectEvent(t, watch, "value")
 	cancel()
 
 	var sent int64
 	quietSince := time.Now()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		var now int64
 		eachFront(c, func(p *proxy.Proxy) { now += p.Stats().BytesToServer })
 		if now != sent {
@@ -155,7 +156,7 @@ func TestAClientWithNothingOpenSendsNothing(t *testing.T) {
 }
 
 func TestProbesTripNoStandardAlertOnALearner(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		learner := c.AddLearner()
 		cfg := c.ClientConfig()
@@ -164,7 +165,7 @@ func TestProbesTripNoStandardAlertOnALearner(t *testing.T) {
 		confirmedWatch(t.Context(), t, cli)
 		for range 20 {
 			// Only the probes matter here, and they are to go on for some intervals.
-			_, _ = cli.Put(bounded(t), "called", "")
+			_, _ = cli.Put(kit.Bounded(t), "called", "")
 			time.Sleep(100 * time.Millisecond)
 		}
 		if learner.Proxy.Stats().BytesToClient == 0 {
@@ -187,11 +188,11 @@ func TestProbesTripNoStandardAlertOnALearner(t *testing.T) {
 func expectNoAlert(t *testing.T, m *cluster.Member, allowed float64) {
 	t.Helper()
 	metrics, err := m.Metrics()
-	check(t, err)
+	kit.Check(t, err)
 	for _, method := range []string{"Check", "Range", "Txn", "Status", "MemberList"} {
 		for _, code := range []string{"Unknown", "FailedPrecondition", "ResourceExhausted", "Internal", "Unavailable", "DataLoss", "DeadlineExceeded"} {
 			n, err := metrics.Sum("grpc_server_handled_total", "grpc_method", method, "grpc_code", code)
-			check(t, err)
+			kit.Check(t, err)
 			if allowed -= n; n > 0 && allowed < 0 {
 				t.Errorf("%v failed %v calls of %s as %s", m, n, method, code)
 			}

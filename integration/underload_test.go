@@ -9,6 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/load"
 )
 
@@ -53,7 +54,7 @@ func eachFault(t *testing.T, faults []memberFault, test func(*testing.T, *cluste
 // some have been answered.
 func startLoad(t *testing.T, kv clientv3.KV, writes bool) *load.Load {
 	t.Helper()
-	l := load.Start(t.Context(), kv, load.Config{Interval: 20 * time.Millisecond, Timeout: patience, Writes: writes, Prefix: t.Name() + "/"})
+	l := load.Start(t.Context(), kv, load.Config{Interval: 20 * time.Millisecond, Timeout: kit.Patience, Writes: writes, Prefix: t.Name() + "/"})
 	t.Cleanup(func() { l.Stop(0) })
 	awaitAnswers(t, l, 10)
 	return l
@@ -63,7 +64,7 @@ func startLoad(t *testing.T, kv clientv3.KV, writes bool) *load.Load {
 func awaitAnswers(t *testing.T, l *load.Load, n int) {
 	t.Helper()
 	from := len(l.Calls().Succeeded())
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		if got := len(l.Calls().Succeeded()) - from; got < n {
 			return fmt.Errorf("%d more calls have succeeded, want %d", got, n)
 		}
@@ -84,8 +85,8 @@ func expectFewFailed(t *testing.T, what string, calls load.Calls, most int) {
 // acknowledged, and to have applied none twice.
 func expectAppliedOnce(t *testing.T, c *cluster.Fixture, calls load.Calls) {
 	t.Helper()
-	resp, err := c.Admin().Get(bounded(t), t.Name()+"/", clientv3.WithPrefix())
-	check(t, err)
+	resp, err := c.Admin().Get(kit.Bounded(t), t.Name()+"/", clientv3.WithPrefix())
+	kit.Check(t, err)
 	applied := make(map[string]bool)
 	for _, kv := range resp.Kvs {
 		if applied[string(kv.Key)] = true; kv.Version != 1 {
@@ -107,7 +108,7 @@ func expectAppliedOnce(t *testing.T, c *cluster.Fixture, calls load.Calls) {
 // the cluster with this ID.
 func awaitSteadyCalls(t *testing.T, kv clientv3.KV, clusterID uint64) {
 	t.Helper()
-	cluster.Eventually(t, patience, func() error {
+	kit.Eventually(t, func() error {
 		for i := range 12 {
 			op := clientv3.OpGet("called")
 			if i >= 6 {
@@ -131,7 +132,7 @@ func awaitSteadyCalls(t *testing.T, kv clientv3.KV, clusterID uint64) {
 func confirmedWatch(ctx context.Context, t *testing.T, w clientv3.Watcher) (clientv3.WatchChan, uint64) {
 	t.Helper()
 	watch := w.Watch(ctx, "key", clientv3.WithCreatedNotify())
-	resp, _ := receive(t, watch)
+	resp, _ := kit.Next(t, watch)
 	if !resp.Created || resp.Err() != nil {
 		t.Fatalf("the watch was not confirmed: %v", resp.Err())
 	}
@@ -144,7 +145,7 @@ func expectRenewal(t *testing.T, lease renewals) *clientv3.LeaseKeepAliveRespons
 	for range len(lease) {
 		<-lease
 	}
-	resp, ok := receive(t, lease)
+	resp, ok := kit.Next(t, lease)
 	if !ok {
 		t.Fatal("the lease was lost")
 	}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -38,7 +39,7 @@ var staleTokens = map[string]struct {
 }
 
 func TestAStaleTokenIsRenewedUnseen(t *testing.T) {
-	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	kit.SkipBehindProxy(t, "watches with the token that its own stream opened with")
 	t.Parallel()
 	for name, stale := range staleTokens {
 		t.Run(name, func(t *testing.T) {
@@ -57,12 +58,12 @@ func TestAStaleTokenIsRenewedUnseen(t *testing.T) {
 
 			put(t, c, "key", "value")
 			for _, watch := range watches {
-				expectEvent(t, watch, "value")
+				kit.ExpectEvent(t, watch, "value")
 			}
 			if n := calls.of(pb.Auth_Authenticate_FullMethodName); n > 10 {
 				t.Errorf("200 watches took %d logins", n)
 			}
-			cluster.Eventually(t, patience, oneWatchStream(c))
+			kit.Eventually(t, oneWatchStream(c))
 		})
 	}
 }
@@ -77,7 +78,7 @@ func oneWatchStream(c *cluster.Fixture) func() error {
 }
 
 func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
-	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	kit.SkipBehindProxy(t, "watches with the token that its own stream opened with")
 	t.Parallel()
 	ownStream := grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 		return streamer(ctx, desc, cc, method, opts...)
@@ -98,8 +99,8 @@ func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
 			cfg := c.AddUser("user", "password", "key", cluster.Read)
 			cfg.DialOptions = append(cfg.DialOptions, tc.opts...)
 			if tc.fixedToken {
-				login, err := c.Admin().Authenticate(bounded(t), cfg.Username, cfg.Password)
-				check(t, err)
+				login, err := c.Admin().Authenticate(kit.Bounded(t), cfg.Username, cfg.Password)
+				kit.Check(t, err)
 				cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
 			}
 			cli := subject.Start(t, cfg)
@@ -108,9 +109,9 @@ func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
 
 			second := cli.Watch(t.Context(), "key")
 			put(t, c, "key", "value")
-			expectEvent(t, running, "value")
+			kit.ExpectEvent(t, running, "value")
 			if tc.renewable {
-				expectEvent(t, second, "value")
+				kit.ExpectEvent(t, second, "value")
 			} else if err := expectEnd(t, second); etcdx.Classify(err) != etcdx.ClassStaleToken && c.AtLeast(3, 5, 0) {
 				t.Errorf("the second watch ended with %v", err)
 			}
@@ -119,19 +120,19 @@ func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
 }
 
 func TestAFailedLoginEndsOnlyTheWatchThatNeededIt(t *testing.T) {
-	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	kit.SkipBehindProxy(t, "watches with the token that its own stream opened with")
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cli := subject.Start(t, c.AddUser("user", "old", "key", cluster.Read))
 	running := cli.Watch(t.Context(), "key")
-	_, err := c.Admin().UserChangePassword(bounded(t), "user", "new")
-	check(t, err)
+	_, err := c.Admin().UserChangePassword(kit.Bounded(t), "user", "new")
+	kit.Check(t, err)
 
 	if err := expectEnd(t, cli.Watch(t.Context(), "key")); !errors.Is(err, rpctypes.ErrAuthFailed) {
 		t.Errorf("the new watch ended with %v, want ErrAuthFailed", err)
 	}
 	put(t, c, "key", "value")
-	expectEvent(t, running, "value")
+	kit.ExpectEvent(t, running, "value")
 
 	eachFront(c, (*proxy.Proxy).Reset)
 	if err := expectEnd(t, running); !errors.Is(err, rpctypes.ErrAuthFailed) {
@@ -146,19 +147,19 @@ func TestRealFailuresEndAWatchAndNoOther(t *testing.T) {
 	cfg.MaxCallRecvMsgSize = 1 << 10
 	cli := subject.Start(t, cfg)
 	old := put(t, c, "key", "old")
-	_, err := c.Admin().Compact(bounded(t), put(t, c, "key", "new"))
-	check(t, err)
+	_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "key", "new"))
+	kit.Check(t, err)
 	bystander := cli.Watch(t.Context(), "key")
 
 	if err := expectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		t.Errorf("a forbidden watch ended with %v", err)
 	}
-	compacted, _ := receive(t, cli.Watch(t.Context(), "key", clientv3.WithRev(old)))
+	compacted, _ := kit.Next(t, cli.Watch(t.Context(), "key", clientv3.WithRev(old)))
 	if !errors.Is(compacted.Err(), rpctypes.ErrCompacted) || compacted.CompactRevision != old+1 {
 		t.Errorf("a compacted watch got %+v", compacted)
 	}
 	put(t, c, "key", "value")
-	expectEvent(t, bystander, "value")
+	kit.ExpectEvent(t, bystander, "value")
 
 	put(t, c, "key", strings.Repeat("x", 2<<10))
 	if err := expectEnd(t, bystander); status.Code(err) != codes.ResourceExhausted {
@@ -168,7 +169,7 @@ func TestRealFailuresEndAWatchAndNoOther(t *testing.T) {
 
 func TestAQuietWatchSurvivesCompaction(t *testing.T) {
 	cluster.Long(t)
-	skipBehindProxy(t, "ignores progress requests")
+	kit.SkipBehindProxy(t, "ignores progress requests")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		if cfg.Username != "" {
@@ -179,8 +180,8 @@ func TestAQuietWatchSurvivesCompaction(t *testing.T) {
 		put(t, c, "busy", "2")
 		rev := put(t, c, "busy", "3")
 		time.Sleep(10 * time.Second) // the lag that is promised
-		_, err := c.Admin().Compact(bounded(t), put(t, c, "busy", "4"))
-		check(t, err)
+		_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "busy", "4"))
+		kit.Check(t, err)
 
 		eachFront(c, (*proxy.Proxy).Reset)
 		put(t, c, "quiet", "value")
@@ -191,37 +192,37 @@ func TestAQuietWatchSurvivesCompaction(t *testing.T) {
 			}
 			return
 		}
-		if got := expectEvent(t, watch, "value").Events[0].Kv.ModRevision; got != rev+2 {
+		if got := kit.ExpectEvent(t, watch, "value").Events[0].Kv.ModRevision; got != rev+2 {
 			t.Errorf("got revision %d, want %d", got, rev+2)
 		}
 	})
 }
 
 func TestReadersSeeTheResponsesThatTheyAskedFor(t *testing.T) {
-	skipBehindProxy(t, "ignores progress requests")
+	kit.SkipBehindProxy(t, "ignores progress requests")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		watch := cli.Watch(t.Context(), "key", clientv3.WithCreatedNotify())
-		if resp, _ := receive(t, watch); !resp.Created {
+		if resp, _ := kit.Next(t, watch); !resp.Created {
 			t.Fatalf("got %+v, want the created response", resp)
 		}
 		expectProgress := func(rev int64) {
 			t.Helper()
-			check(t, cli.RequestProgress(t.Context()))
-			if resp, _ := receive(t, watch); !resp.IsProgressNotify() || resp.Header.Revision != rev {
+			kit.Check(t, cli.RequestProgress(t.Context()))
+			if resp, _ := kit.Next(t, watch); !resp.IsProgressNotify() || resp.Header.Revision != rev {
 				t.Fatalf("got %+v, want progress at revision %d", resp, rev)
 			}
 		}
 		expectProgress(put(t, c, "other", ""))
 		rev := put(t, c, "key", "first")
-		expectEvent(t, watch, "first")
+		kit.ExpectEvent(t, watch, "first")
 
 		// The watch resumes in a store that stands still.
 		eachFront(c, (*proxy.Proxy).Reset)
 		expectProgress(rev)
 		expectProgress(rev)
 		put(t, c, "key", "second")
-		expectEvent(t, watch, "second")
+		kit.ExpectEvent(t, watch, "second")
 	})
 }
 
@@ -231,7 +232,7 @@ func TestAReconnectReplaysNothing(t *testing.T) {
 		watch := subject.Start(t, c.ClientConfig()).Watch(t.Context(), "key")
 		eachFront(c, (*proxy.Proxy).Reset)
 		put(t, c, "key", "after")
-		expectEvent(t, watch, "after")
+		kit.ExpectEvent(t, watch, "after")
 	})
 }
 
@@ -249,14 +250,14 @@ func TestABusyReaderGetsEveryEventAndTheFinalError(t *testing.T) {
 		busy, prompt := cli.Watch(t.Context(), "key"), cli.Watch(t.Context(), "key")
 		for i := range 20 {
 			put(t, c, "key", strconv.Itoa(i))
-			expectEvent(t, prompt, strconv.Itoa(i))
+			kit.ExpectEvent(t, prompt, strconv.Itoa(i))
 		}
 		put(t, c, "key", "fatal")
-		receive(t, prompt)
+		kit.Next(t, prompt)
 		time.Sleep(time.Second) // the reader is busy for longer than clientv3 waits
 
 		for i := range 20 {
-			expectEvent(t, busy, strconv.Itoa(i))
+			kit.ExpectEvent(t, busy, strconv.Itoa(i))
 		}
 		if err := expectEnd(t, busy); !errors.Is(err, rpctypes.ErrCorrupt) {
 			t.Errorf("got %v, want ErrCorrupt", err)
@@ -267,7 +268,7 @@ func TestABusyReaderGetsEveryEventAndTheFinalError(t *testing.T) {
 // On a busy stream the server sends a confirmation ahead of a progress reply
 // that was queued before it. The tap makes that order certain.
 func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
-	skipBehindProxy(t, "ignores progress requests")
+	kit.SkipBehindProxy(t, "ignores progress requests")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		const (
 			holdReply = iota
@@ -305,11 +306,11 @@ func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
 		old := put(t, c, "key", "history")
 		put(t, c, "other", "")
 		cli.Watch(t.Context(), "other")
-		check(t, cli.RequestProgress(t.Context()))
-		receive(t, held)
+		kit.Check(t, cli.RequestProgress(t.Context()))
+		kit.Next(t, held)
 
 		watch := cli.Watch(t.Context(), "key", clientv3.WithRev(old))
-		expectEvent(t, watch, "history")
+		kit.ExpectEvent(t, watch, "history")
 		if step.Load() != done {
 			t.Error("the stream never broke")
 		}
@@ -332,13 +333,13 @@ func TestAWatchWhoseContextHasEndedIsClosed(t *testing.T) {
 	default:
 		t.Error("the channel is open")
 	}
-	if resp, ok := receive(t, running); ok {
+	if resp, ok := kit.Next(t, running); ok {
 		t.Errorf("the running watch got %+v", resp)
 	}
 	put(t, c, "key", "value")
-	expectEvent(t, bystander, "value")
+	kit.ExpectEvent(t, bystander, "value")
 	if c.GRPCProxy == nil {
-		cluster.Eventually(t, patience, func() error {
+		kit.Eventually(t, func() error {
 			if n := c.MetricSum("etcd_debugging_mvcc_watcher_total"); n != 1 {
 				return fmt.Errorf("the server has %v watchers, want 1", n)
 			}
@@ -374,7 +375,7 @@ func TestANewTokenThatIsRefusedOnceEndsNoWatch(t *testing.T) {
 		// Its own metadata gives the watch a new stream.
 		watch := watcher.Watch(metadata.AppendToOutgoingContext(t.Context(), "watch", key), key)
 		put(t, c, key, "value")
-		expectEvent(t, watch, "value")
+		kit.ExpectEvent(t, watch, "value")
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -36,7 +37,7 @@ func watchPast(t *testing.T, c *cluster.Fixture, cli *clientv3.Client) clientv3.
 	watch := cli.Watch(t.Context(), "key")
 	for range 5 {
 		put(t, c, "key", "before")
-		expectEvent(t, watch, "before")
+		kit.ExpectEvent(t, watch, "before")
 	}
 	return watch
 }
@@ -67,9 +68,9 @@ func TestARestoreEndsTheWatchesThatWerePastIt(t *testing.T) {
 					return // the proxy goes on watching with a token from before the restore
 				}
 
-				again := cli.Watch(bounded(t), "key")
+				again := cli.Watch(kit.Bounded(t), "key")
 				put(t, c, "key", "after")
-				expectEvent(t, again, "after")
+				kit.ExpectEvent(t, again, "after")
 				select {
 				case resp := <-future:
 					t.Errorf("the watch at a future revision got %+v, %v", resp, resp.Err())
@@ -81,22 +82,22 @@ func TestARestoreEndsTheWatchesThatWerePastIt(t *testing.T) {
 }
 
 func TestARebuiltClusterEndsTheWatchesOfTheOld(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		watch := watchPast(t, c, cli)
 		c.Rebuild()
 		expectClusterChanged(t, watch, "now lead to cluster")
 
-		again := cli.Watch(bounded(t), "key")
-		_, err := cli.Put(bounded(t), "key", "after")
-		check(t, err)
-		expectEvent(t, again, "after")
+		again := cli.Watch(kit.Bounded(t), "key")
+		_, err := cli.Put(kit.Bounded(t), "key", "after")
+		kit.Check(t, err)
+		kit.ExpectEvent(t, again, "after")
 	})
 }
 
 func TestARestoreWithABumpedRevisionEndsAWatchAsCompacted(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		path := c.SaveSnapshot()
@@ -109,7 +110,7 @@ func TestARestoreWithABumpedRevisionEndsAWatchAsCompacted(t *testing.T) {
 }
 
 func TestWhatOnlyLooksLikeARollbackEndsNoWatch(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		followers := c.Followers()
@@ -137,8 +138,8 @@ func TestWhatOnlyLooksLikeARollbackEndsNoWatch(t *testing.T) {
 		lagging.Rejoin()
 		c.Leader()
 		put(t, c, "last", "value")
-		expectAllWithin(t, patience, watches, "value")
+		expectAllWithin(t, kit.Patience, watches, "value")
 		put(t, c, "key", "after")
-		expectEvent(t, busy, "after")
+		kit.ExpectEvent(t, busy, "after")
 	})
 }

@@ -46,7 +46,7 @@ func TestAWatchThatRequiresALeaderIsEndedOnlyByTheServer(t *testing.T) {
 			}
 			c.Leader()
 			put(t, c, "key", "value")
-			expectEvent(t, watch, "value")
+			kit.ExpectEvent(t, watch, "value")
 		})
 	}
 }

@@ -41,8 +41,8 @@ func compactPast(t *testing.T, c *cluster.Fixture) (revision int64) {
 	for range 11 {
 		revision = put(t, c, "other", "")
 	}
-	_, err := c.Admin().Compact(bounded(t), revision)
-	check(t, err)
+	_, err := c.Admin().Compact(kit.Bounded(t), revision)
+	kit.Check(t, err)
 	return revision
 }
 
@@ -56,7 +56,7 @@ func TestAMoveBetweenGRPCProxiesSilencesNoWatch(t *testing.T) {
 	streams := countCalls(&cfg)
 	clients, watches := watchQuietly(t, cfg)
 	put(t, c, "quiet", "before")
-	expectAllWithin(t, patience, watches, "before")
+	expectAllWithin(t, kit.Patience, watches, "before")
 	for _, cli := range clients {
 		cli.SetEndpoints(first.Endpoint(), second.Endpoint())
 	}
@@ -76,7 +76,7 @@ func TestAMoveBetweenGRPCProxiesSilencesNoWatch(t *testing.T) {
 	// A watch that has had an event can move, and must hear the next one too.
 	for _, value := range []string{"after", "later"} {
 		put(t, c, "quiet", value)
-		expectAllWithin(t, patience, append(watches, bystander), value)
+		expectAllWithin(t, kit.Patience, append(watches, bystander), value)
 		time.Sleep(2 * time.Second)
 	}
 }
@@ -86,7 +86,7 @@ func TestAResumeThroughGRPCProxyAtACompactedRevisionEndsAsCompacted(t *testing.T
 		front := c.StartGRPCProxy()
 		_, watches := watchQuietly(t, through(c, front.Endpoint()))
 		put(t, c, "quiet", "before")
-		expectAllWithin(t, patience, watches, "before")
+		expectAllWithin(t, kit.Patience, watches, "before")
 		oldest := compactPast(t, c)
 		put(t, c, "other", "")
 
@@ -99,7 +99,7 @@ func TestAResumeThroughGRPCProxyAtACompactedRevisionEndsAsCompacted(t *testing.T
 		}
 		bystander := kit.Watch(t, kit.Clientv3.Start(t, through(c, front.Endpoint())), "quiet")
 		put(t, c, "quiet", "after")
-		expectEvent(t, bystander, "after")
+		kit.ExpectEvent(t, bystander, "after")
 	})
 }
 
@@ -114,11 +114,11 @@ func TestANewWatchThroughGRPCProxyIsAnsweredOnceAuthIsOn(t *testing.T) {
 	running := kit.Watch(t, cli, "key/running")
 	c.EnableAuth()
 
-	if err := expectEnd(t, cli.Watch(bounded(t), "key/new")); !errors.Is(err, rpctypes.ErrUserEmpty) {
+	if err := expectEnd(t, cli.Watch(kit.Bounded(t), "key/new")); !errors.Is(err, rpctypes.ErrUserEmpty) {
 		t.Errorf("got %v, want the refusal", err)
 	}
 	put(t, c, "key/running", "value")
-	expectEvent(t, running, "value")
+	kit.ExpectEvent(t, running, "value")
 }
 
 // A progress reply moves a quiet watch on only once its member's version is known, and
@@ -137,5 +137,5 @@ func TestQuietWatchesBehindNginxOutliveACompaction(t *testing.T) {
 
 	front.Proxy.Reset()
 	put(t, c, "quiet", "value")
-	expectAllWithin(t, patience, watches, "value")
+	expectAllWithin(t, kit.Patience, watches, "value")
 }

@@ -45,7 +45,7 @@ func TestARestoredStoreThatHasOvertakenAWatchEndsIt(t *testing.T) {
 			path := c.SaveSnapshot()
 			for range 20 {
 				put(t, c, "key", "lost")
-				expectEvent(t, watch, "lost")
+				kit.ExpectEvent(t, watch, "lost")
 			}
 			time.Sleep(time.Second) // the client gives no sign that it has asked for the status
 
@@ -68,7 +68,7 @@ func TestARestoredStoreThatHasOvertakenAWatchEndsIt(t *testing.T) {
 			}
 			again := kit.Watch(t, cli, "key")
 			put(t, c, "key", "after")
-			expectEvent(t, again, "after")
+			kit.ExpectEvent(t, again, "after")
 		})
 	}
 }

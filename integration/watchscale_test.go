@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
@@ -26,7 +27,7 @@ func watchTogether(t *testing.T, cli *clientv3.Client, n int, key string) []clie
 		go func() { opened <- cli.Watch(t.Context(), key) }()
 	}
 	all := make([]clientv3.WatchChan, n)
-	deadline := time.After(patience)
+	deadline := time.After(kit.Patience)
 	for i := range all {
 		select {
 		case all[i] = <-opened:
@@ -42,7 +43,7 @@ func expectAllWithin(t *testing.T, limit time.Duration, watches []clientv3.Watch
 	t.Helper()
 	began := time.Now()
 	for i, watch := range watches {
-		if expectEvent(t, watch, value); time.Since(began) > limit {
+		if kit.ExpectEvent(t, watch, value); time.Since(began) > limit {
 			t.Fatalf("after %v, only %d of %d watches had the event", limit, i, len(watches))
 		}
 	}
@@ -55,13 +56,13 @@ func roundTrip(c *cluster.Fixture, d time.Duration) {
 
 // One create at a time would take 50 s, both to open and to resume.
 func TestWatchesOpenAndResumeTogether(t *testing.T) {
-	skipBehindProxy(t, "takes one create at a time")
+	kit.SkipBehindProxy(t, "takes one create at a time")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		roundTrip(c, 100*time.Millisecond)
 		watches := watchTogether(t, subject.Start(t, c.ClientConfig()), 500, "key")
 		eachFront(c, (*proxy.Proxy).Reset)
 		put(t, c, "key", "value")
-		expectAllWithin(t, patience, watches, "value")
+		expectAllWithin(t, kit.Patience, watches, "value")
 	})
 }
 
@@ -94,13 +95,13 @@ func TestNoWatchStarvesOnAConnectionThatKeepsBreaking(t *testing.T) {
 			}
 		})
 		rev := put(t, c, "key", "value")
-		watches = append(watches, cli.Watch(bounded(t), "key", clientv3.WithRev(rev)))
-		expectAllWithin(t, 2*patience, watches, "value")
+		watches = append(watches, cli.Watch(kit.Bounded(t), "key", clientv3.WithRev(rev)))
+		expectAllWithin(t, 2*kit.Patience, watches, "value")
 	})
 }
 
 func TestQuietWatchesOutliveAPauseAndACompaction(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		follower := c.Followers()[0]
@@ -112,20 +113,20 @@ func TestQuietWatchesOutliveAPauseAndACompaction(t *testing.T) {
 		// The compaction comes first, so that no other member can resume the watches.
 		follower.Freeze()
 		put(t, c, "other", "")
-		_, err := c.Admin().Compact(bounded(t), put(t, c, "other", ""))
-		check(t, err)
+		_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "other", ""))
+		kit.Check(t, err)
 		time.Sleep(2500 * time.Millisecond)
 		follower.Thaw()
 		put(t, c, "key", "first")
-		expectAllWithin(t, patience, watches, "first")
-		cluster.Eventually(t, patience, oneWatchStream(c))
+		expectAllWithin(t, kit.Patience, watches, "first")
+		kit.Eventually(t, oneWatchStream(c))
 		put(t, c, "key", "second")
-		expectAllWithin(t, patience, watches, "second")
+		expectAllWithin(t, kit.Patience, watches, "second")
 	})
 }
 
 func TestRunningWatchesHearWhileANewOneWaitsForAToken(t *testing.T) {
-	skipBehindProxy(t, "watches with the token that its own stream opened with")
+	kit.SkipBehindProxy(t, "watches with the token that its own stream opened with")
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true, JWT: true})
 	cfg := c.ClientConfig()
@@ -149,23 +150,23 @@ func TestRunningWatchesHearWhileANewOneWaitsForAToken(t *testing.T) {
 
 	opened := make(chan clientv3.WatchChan, 1)
 	go func() { opened <- cli.Watch(t.Context(), "key") }()
-	receive(t, held)
+	kit.Next(t, held)
 	put(t, c, "key", "during")
-	expectAllWithin(t, patience, running, "during")
+	expectAllWithin(t, kit.Patience, running, "during")
 	close(release)
-	added, _ := receive(t, opened)
+	added, _ := kit.Next(t, opened)
 	put(t, c, "key", "after")
-	expectAllWithin(t, patience, append(running, added), "after")
+	expectAllWithin(t, kit.Patience, append(running, added), "after")
 }
 
 func TestAWatchWhoseFixedTokenIsStaleOutlivesAPause(t *testing.T) {
-	needsMembers(t)
+	kit.NeedsMembers(t)
 	cluster.Long(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, JWT: true})
 	cfg := c.ClientConfig()
-	login, err := c.Admin().Authenticate(bounded(t), cfg.Username, cfg.Password)
-	check(t, err)
+	login, err := c.Admin().Authenticate(kit.Bounded(t), cfg.Username, cfg.Password)
+	kit.Check(t, err)
 	cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
 	follower := c.Followers()[0]
 	cli, spread := startOn(t, c, follower, cfg)
@@ -177,7 +178,7 @@ func TestAWatchWhoseFixedTokenIsStaleOutlivesAPause(t *testing.T) {
 	put(t, c, "key", "value")
 	time.Sleep(5 * time.Second)
 	follower.Thaw()
-	expectEvent(t, watch, "value")
+	kit.ExpectEvent(t, watch, "value")
 }
 
 func TestResumingThroughGRPCProxyAsksForNoCompactedRevision(t *testing.T) {
@@ -186,20 +187,20 @@ func TestResumingThroughGRPCProxyAsksForNoCompactedRevision(t *testing.T) {
 		cfg.Endpoints = []string{front.Endpoint()}
 		watches := watchTogether(t, subject.Start(t, cfg), 2, "key")
 		put(t, c, "key", "first")
-		expectAllWithin(t, patience, watches, "first")
-		_, err := c.Admin().Compact(bounded(t), put(t, c, "other", ""))
-		check(t, err)
+		expectAllWithin(t, kit.Patience, watches, "first")
+		_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "other", ""))
+		kit.Check(t, err)
 
 		front.Proxy.Reset()
 		for _, value := range []string{"second", "third"} {
 			put(t, c, "key", value)
-			expectAllWithin(t, patience, watches, value)
+			expectAllWithin(t, kit.Patience, watches, value)
 		}
 	})
 }
 
 func TestAnOversizedCatchUpEndsNoWatch(t *testing.T) {
-	skipBehindProxy(t, "sends no fragments")
+	kit.SkipBehindProxy(t, "sends no fragments")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		cfg.MaxCallRecvMsgSize = 4 << 20
@@ -214,7 +215,7 @@ func TestAnOversizedCatchUpEndsNoWatch(t *testing.T) {
 		eachFront(c, (*proxy.Proxy).Resume)
 
 		for len(want) > 0 {
-			resp, ok := receive(t, busy)
+			resp, ok := kit.Next(t, busy)
 			if !ok || resp.Err() != nil {
 				t.Fatalf("the watch ended with %v", resp.Err())
 			}
@@ -226,7 +227,7 @@ func TestAnOversizedCatchUpEndsNoWatch(t *testing.T) {
 			}
 		}
 		put(t, c, "quiet", "value")
-		expectEvent(t, quiet, "value")
+		kit.ExpectEvent(t, quiet, "value")
 	})
 }
 
@@ -237,7 +238,7 @@ func TestRequestProgressWaitsForAConnection(t *testing.T) {
 		eachFront(c, (*proxy.Proxy).Refuse)
 		eachFront(c, (*proxy.Proxy).Reset)
 		// Until the client has seen the reset, a request counts as sent.
-		cluster.Eventually(t, patience, func() error {
+		kit.Eventually(t, func() error {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()
 			if err := cli.RequestProgress(ctx); !errors.Is(err, context.DeadlineExceeded) {
@@ -245,8 +246,8 @@ func TestRequestProgressWaitsForAConnection(t *testing.T) {
 			}
 			return nil
 		})
-		eachFront(c, func(p *proxy.Proxy) { check(t, p.Accept()) })
-		check(t, cli.RequestProgress(bounded(t)))
+		eachFront(c, func(p *proxy.Proxy) { kit.Check(t, p.Accept()) })
+		kit.Check(t, cli.RequestProgress(kit.Bounded(t)))
 	})
 }
 

@@ -8,8 +8,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 var scale = flag.Int("scale", 10_000, "number of idle watches, and of leases")
@@ -19,34 +19,22 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// A kind is a way to build a client.
-type kind func(clientv3.Config) (*clientv3.Client, error)
-
-func plain(cfg clientv3.Config) (*clientv3.Client, error)   { return clientv3.New(cfg) }
-func wrapped(cfg clientv3.Config) (*clientv3.Client, error) { return etcdx.New(cfg) }
-
 // eachKind runs f for both kinds, under the names that benchstat -col /client compares.
-func eachKind(b *testing.B, f func(*testing.B, kind)) {
-	b.Run("client=clientv3", func(b *testing.B) { f(b, plain) })
-	b.Run("client=etcdx", func(b *testing.B) { f(b, wrapped) })
+func eachKind(b *testing.B, f func(*testing.B, kit.Kind)) {
+	b.Run("client=clientv3", func(b *testing.B) { f(b, kit.Clientv3) })
+	b.Run("client=etcdx", func(b *testing.B) { f(b, kit.Etcdx) })
 }
 
 // connect returns a client of all of c's members that has made one call.
-func (k kind) connect(b *testing.B, c *cluster.Fixture) *clientv3.Client {
+func connect(b *testing.B, k kit.Kind, c *cluster.Fixture) *clientv3.Client {
 	b.Helper()
 	cfg := c.ClientConfig()
 	cfg.Endpoints = nil
 	for _, m := range c.Members {
 		cfg.Endpoints = append(cfg.Endpoints, m.DirectEndpoint())
 	}
-	cli, err := k(cfg)
-	if err != nil {
-		b.Fatal(err)
-	}
-	b.Cleanup(func() { _ = cli.Close() })
-	if _, err := cli.Get(b.Context(), "absent"); err != nil {
-		b.Fatal(err)
-	}
+	cli := k.Start(b, cfg)
+	kit.Check(b, kit.ErrOf(cli.Get(b.Context(), "absent")))
 	return cli
 }
 

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 const (
@@ -78,8 +79,8 @@ func eachLoad(b *testing.B, f func(*testing.B, load)) {
 // BenchmarkCalls gives the time, CPU and allocations of a call. To compare the
 // times, see BenchmarkCallTimeRatio.
 func BenchmarkCalls(b *testing.B) {
-	eachKind(b, func(b *testing.B, k kind) {
-		cli := k.connect(b, startServer(b))
+	eachKind(b, func(b *testing.B, k kit.Kind) {
+		cli := connect(b, k, startServer(b))
 		eachLoad(b, func(b *testing.B, l load) {
 			m := startMeter(b)
 			l.run(b, cli, b.N)
@@ -93,8 +94,8 @@ func BenchmarkCallTimeRatio(b *testing.B) {
 	c := startServer(b)
 	start := time.Now()
 	eachLoad(b, func(b *testing.B, l load) {
-		takeTurns(b, func() time.Duration { return time.Since(start) }, func(k kind) func() {
-			cli := k.connect(b, c.For(b))
+		takeTurns(b, func() time.Duration { return time.Since(start) }, func(k kit.Kind) func() {
+			cli := connect(b, k, c.For(b))
 			return func() { l.run(b, cli, *turnCalls*l.callers) }
 		})
 	})

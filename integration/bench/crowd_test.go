@@ -24,7 +24,7 @@ func BenchmarkPausedMembers(b *testing.B) {
 	c := cluster.Start(b, cluster.Config{Size: 3})
 	streams := kit.CountRequests(b, "Watch", c.Members...)
 	for i := range idleClients {
-		kit.Watch(b, kind(wrapped).connect(b, c), fmt.Sprint(key, i))
+		kit.Watch(b, connect(b, kit.Etcdx, c), fmt.Sprint(key, i))
 	}
 	time.Sleep(3 * time.Second) // until all have been idle for a round of probes
 	requestsPerClient := func(meanwhile func()) float64 {
@@ -71,8 +71,8 @@ func BenchmarkBurstCPURatio(b *testing.B) {
 	cfg.DialOptions = []grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, name string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", addrs[name])
 	})}
-	takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kind) func() {
-		cli := kit.Kind(k).Start(b, cfg)
+	takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kit.Kind) func() {
+		cli := k.Start(b, cfg)
 		return func() {
 			var running sync.WaitGroup
 			for range calls {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 const idleClients = 1000
@@ -22,21 +23,21 @@ const idleClients = 1000
 // health check each second, from a client with member health off. The client's CPU
 // includes the relay of the members' heartbeats, which is the same for all.
 func BenchmarkIdleClients(b *testing.B) {
-	b.Run("client=clientv3", func(b *testing.B) { benchmarkIdleClients(b, plain, false) })
+	b.Run("client=clientv3", func(b *testing.B) { benchmarkIdleClients(b, kit.Clientv3, false) })
 	b.Run("client=healthcheck", func(b *testing.B) {
 		benchmarkIdleClients(b, func(cfg clientv3.Config) (*clientv3.Client, error) {
 			return etcdx.New(cfg, etcdx.WithHealthInterval(0))
 		}, true)
 	})
-	b.Run("client=etcdx", func(b *testing.B) { benchmarkIdleClients(b, wrapped, false) })
+	b.Run("client=etcdx", func(b *testing.B) { benchmarkIdleClients(b, kit.Etcdx, false) })
 }
 
-func benchmarkIdleClients(b *testing.B, k kind, healthChecks bool) {
+func benchmarkIdleClients(b *testing.B, k kit.Kind, healthChecks bool) {
 	c := cluster.Start(b, cluster.Config{Size: 3})
 	probes := func() float64 { return c.MetricSum("grpc_server_started_total", "grpc_type", "unary") }
 	memory := liveMemory()
 	for i := range idleClients {
-		cli := k.connect(b, c)
+		cli := connect(b, k, c)
 		cli.Watch(b.Context(), fmt.Sprint(key, i))
 		if healthChecks {
 			go checkEachSecond(b.Context(), cli)

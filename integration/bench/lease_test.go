@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 var leaseTTL = flag.Int64("ttl", 0, "TTL of the leases in `seconds`; the default is 10, or 60 above a scale of 10,000")
@@ -28,10 +30,10 @@ func benchmarkLeases(ctx context.Context, b *testing.B) {
 			ttl = 60
 		}
 	}
-	eachKind(b, func(b *testing.B, k kind) {
+	eachKind(b, func(b *testing.B, k kit.Kind) {
 		b.Run(fmt.Sprintf("leases=%d/ttl=%d", *scale, ttl), func(b *testing.B) {
 			c := startServer(b)
-			cli := k.connect(b, c)
+			cli := connect(b, k, c)
 			renewals := func() float64 {
 				return c.MetricSum("grpc_server_msg_received_total", "grpc_method", "LeaseKeepAlive")
 			}

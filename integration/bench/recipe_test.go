@@ -8,14 +8,15 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/recipe"
 )
 
 // compareRecipe is takeTurns for a recipe on etcdx, against the same work by
 // hand on clientv3.
-func compareRecipe(b *testing.B, connect func(kind) *clientv3.Client, byHand, byRecipe func(*clientv3.Client) (turn func())) {
+func compareRecipe(b *testing.B, connect func(kit.Kind) *clientv3.Client, byHand, byRecipe func(*clientv3.Client) (turn func())) {
 	start, prepared := time.Now(), 0
-	takeTurns(b, func() time.Duration { return time.Since(start) }, func(k kind) func() {
+	takeTurns(b, func() time.Duration { return time.Since(start) }, func(k kit.Kind) func() {
 		if prepared++; prepared == 3 { // after the reference and the control
 			return byRecipe(connect(k))
 		}
@@ -43,7 +44,7 @@ func BenchmarkListWatchTimeRatio(b *testing.B) {
 					b.Fatalf("read %d keys: %v", got, err)
 				}
 			}
-			compareRecipe(b, func(k kind) *clientv3.Client { return k.connect(b, c.For(b)) },
+			compareRecipe(b, func(k kit.Kind) *clientv3.Client { return connect(b, k, c.For(b)) },
 				func(cli *clientv3.Client) func() {
 					return func() { check(readPages(b.Context(), cli, prefix, pageKeys)) }
 				},
@@ -81,7 +82,7 @@ func BenchmarkOnceTimeRatio(b *testing.B) {
 			turn := func(cli *clientv3.Client, call func(context.Context, clientv3.KV) error) func() {
 				return func() { load{callers, call}.run(b, cli, *turnCalls*callers) }
 			}
-			compareRecipe(b, func(k kind) *clientv3.Client { return k.connect(b, c.For(b)) },
+			compareRecipe(b, func(k kit.Kind) *clientv3.Client { return connect(b, k, c.For(b)) },
 				func(cli *clientv3.Client) func() { return turn(cli, txn) },
 				func(cli *clientv3.Client) func() {
 					once := recipe.NewOnce(cli, "receipts/")

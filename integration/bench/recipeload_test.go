@@ -12,6 +12,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/recipe"
 )
@@ -25,7 +26,7 @@ func BenchmarkOnceAfterABurst(b *testing.B) {
 	link := proxy.Start(b, strings.TrimPrefix(c.Members[0].DirectEndpoint(), "http://"))
 	cfg := c.AddUser("app", "password", prefix, cluster.ReadWrite)
 	cfg.Endpoints = []string{link.Addr()}
-	cli, err := wrapped(cfg)
+	cli, err := kit.Etcdx(cfg)
 	if err != nil {
 		b.Fatal(err)
 	}
@@ -77,7 +78,7 @@ func BenchmarkListWatchOutage(b *testing.B) {
 
 	for _, readers := range []int{1, 1000} {
 		b.Run(fmt.Sprint("readers=", readers), func(b *testing.B) {
-			cli, err := wrapped(c.ClientConfig())
+			cli, err := kit.Etcdx(c.ClientConfig())
 			if err != nil {
 				b.Fatal(err)
 			}

@@ -54,8 +54,8 @@ func (l layout) start(b *testing.B) *cluster.Fixture {
 }
 
 // settle returns a client that goes through c's delays, and has met every member.
-func settle(b *testing.B, k kind, c *cluster.Fixture) *clientv3.Client {
-	cli := kit.Kind(k).Start(b, kit.Through(c.ClientConfig(), c.Members...))
+func settle(b *testing.B, k kit.Kind, c *cluster.Fixture) *clientv3.Client {
+	cli := k.Start(b, kit.Through(c.ClientConfig(), c.Members...))
 	load{1, get}.run(b, cli, 2*len(c.Members))
 	return cli
 }
@@ -63,7 +63,7 @@ func settle(b *testing.B, k kind, c *cluster.Fixture) *clientv3.Client {
 // compare gives the ratios of what the calls of l add to meter. In each turn clientv3
 // uses every member equally often.
 func compare[T ~int64](b *testing.B, c *cluster.Fixture, l load, meter func() T) {
-	takeTurns(b, meter, func(k kind) func() {
+	takeTurns(b, meter, func(k kit.Kind) func() {
 		cli := settle(b, k, c)
 		return func() { l.run(b, cli, l.callers*len(c.Members)) }
 	})
@@ -119,7 +119,7 @@ func BenchmarkPeerBytesRatio(b *testing.B) {
 func BenchmarkNewLeaderTimeRatio(b *testing.B) {
 	c := equidistant.start(b)
 	var spent time.Duration
-	takeTurns(b, func() time.Duration { return spent }, func(k kind) func() {
+	takeTurns(b, func() time.Duration { return spent }, func(k kit.Kind) func() {
 		cli := settle(b, k, c)
 		return func() {
 			load{1, put}.run(b, cli, 1) // so that the client knows the leader that is to go

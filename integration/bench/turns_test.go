@@ -3,6 +3,8 @@ package bench
 import (
 	"slices"
 	"testing"
+
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 // takeTurns resolves differences that are smaller than the machine's noise. Three
@@ -14,9 +16,9 @@ import (
 //	etcdx-ratio        the median over ops
 //	etcdx-total-ratio  of the sums, which a rare stall would show in
 //	control-ratio      the median for a second plain client; off 1 by the method's error
-func takeTurns[T ~int64](b *testing.B, clock func() T, prepare func(kind) (turn func())) {
+func takeTurns[T ~int64](b *testing.B, clock func() T, prepare func(kit.Kind) (turn func())) {
 	const reference, control, subject = 0, 1, 2
-	turns := []func(){reference: prepare(plain), control: prepare(plain), subject: prepare(wrapped)}
+	turns := []func(){reference: prepare(kit.Clientv3), control: prepare(kit.Clientv3), subject: prepare(kit.Etcdx)}
 	// Read as a ring, this has each client follow each other once. The clients
 	// change places in it after every op.
 	order := []int{0, 1, 2, 0, 2, 1}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 const (
@@ -20,8 +21,8 @@ const (
 
 // prepareFanOut opens watches on key, each with a reader. It returns a function
 // that writes key and waits until all have read the event.
-func prepareFanOut(b *testing.B, c *cluster.Fixture, k kind, key string) func() {
-	cli := k.connect(b, c)
+func prepareFanOut(b *testing.B, c *cluster.Fixture, k kit.Kind, key string) func() {
+	cli := connect(b, k, c)
 	var unread sync.WaitGroup
 	for range fanOutWatches {
 		events := cli.Watch(b.Context(), key)
@@ -42,7 +43,7 @@ func prepareFanOut(b *testing.B, c *cluster.Fixture, k kind, key string) func() 
 
 // BenchmarkFanOut gives the cost of one write that reaches 200 watches.
 func BenchmarkFanOut(b *testing.B) {
-	eachKind(b, func(b *testing.B, k kind) {
+	eachKind(b, func(b *testing.B, k kit.Kind) {
 		write := prepareFanOut(b, startServer(b), k, key)
 		write()
 		m := startMeter(b)
@@ -57,7 +58,7 @@ func BenchmarkFanOut(b *testing.B) {
 func BenchmarkFanOutCPURatio(b *testing.B) {
 	c := startServer(b)
 	clients := 0
-	takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kind) func() {
+	takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kit.Kind) func() {
 		clients++
 		write := prepareFanOut(b, c, k, fmt.Sprint(key, clients))
 		return func() {
@@ -78,10 +79,10 @@ func requireWatches(b *testing.B, c *cluster.Fixture, want int) {
 // BenchmarkIdleWatches gives the cost of many watches on one client, without
 // their readers. One op opens them all.
 func BenchmarkIdleWatches(b *testing.B) {
-	eachKind(b, func(b *testing.B, k kind) {
+	eachKind(b, func(b *testing.B, k kit.Kind) {
 		b.Run(fmt.Sprint("watches=", *scale), func(b *testing.B) {
 			c := startServer(b)
-			cli := k.connect(b, c)
+			cli := connect(b, k, c)
 			var watches []clientv3.WatchChan
 
 			memory, m := liveMemory(), startMeter(b)
@@ -102,11 +103,11 @@ func BenchmarkIdleWatches(b *testing.B) {
 // BenchmarkStreams gives the cost of watches whose metadata gives each a stream of
 // its own, to open and then for each second of idleness.
 func BenchmarkStreams(b *testing.B) {
-	eachKind(b, func(b *testing.B, k kind) {
+	eachKind(b, func(b *testing.B, k kit.Kind) {
 		for _, n := range []int{*scale / 10, *scale} {
 			b.Run(fmt.Sprint("streams=", n), func(b *testing.B) {
 				c := startServer(b)
-				cli := k.connect(b, c)
+				cli := connect(b, k, c)
 				memory, cpu := liveMemory(), clientCPU(b)
 				for i := range n {
 					cli.Watch(metadata.AppendToOutgoingContext(b.Context(), "watch", fmt.Sprint(i)), key)
@@ -133,7 +134,7 @@ func BenchmarkEndWatches(b *testing.B) {
 			c := startServer(b)
 			var ending time.Duration
 			for b.Loop() {
-				cli := kind(wrapped).connect(b, c)
+				cli := connect(b, kit.Etcdx, c)
 				watcher, watches := etcdx.NewWatcher(cli), make([]clientv3.WatchChan, n)
 				share(b, 100, n, func(i int) error {
 					watches[i] = watcher.Watch(b.Context(), key)
@@ -157,14 +158,14 @@ func BenchmarkEndWatches(b *testing.B) {
 // BenchmarkOpenAndResume gives the time to open many watches together over a 20 ms
 // round trip, and for all of them to get an event that was written during a reset.
 func BenchmarkOpenAndResume(b *testing.B) {
-	b.Run("client=clientv3/watches=1000", func(b *testing.B) { openAndResume(b, plain, 1000) })
+	b.Run("client=clientv3/watches=1000", func(b *testing.B) { openAndResume(b, kit.Clientv3, 1000) })
 	// clientv3 takes a round trip for each watch, so it would need minutes for more.
 	for _, n := range []int{1000, *scale} {
-		b.Run(fmt.Sprint("client=etcdx/watches=", n), func(b *testing.B) { openAndResume(b, wrapped, n) })
+		b.Run(fmt.Sprint("client=etcdx/watches=", n), func(b *testing.B) { openAndResume(b, kit.Etcdx, n) })
 	}
 }
 
-func openAndResume(b *testing.B, k kind, n int) {
+func openAndResume(b *testing.B, k kit.Kind, n int) {
 	c := startServer(b)
 	front := c.Members[0].Proxy
 	front.Delay(10 * time.Millisecond)

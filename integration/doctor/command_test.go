@@ -20,13 +20,14 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 )
 
 func TestInputWorksAsPeopleGiveIt(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{ClientCertAuth: true})
-	addr := hostPort(c.Endpoints()[0])
+	addr := kit.HostPort(c.Endpoints()[0])
 	_, port, _ := net.SplitHostPort(addr)
 	fromWindows := func(pem []byte) string {
 		path := filepath.Join(t.TempDir(), "saved by notepad.pem")
@@ -57,7 +58,7 @@ func TestEtcdctlsOtherFlagsWork(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	addr := hostPort(c.Endpoints()[0])
+	addr := kit.HostPort(c.Endpoints()[0])
 	trusted := filepath.Join(t.TempDir(), "ca.pem")
 	if err := os.WriteFile(trusted, []byte(strings.ReplaceAll(string(c.CA.CertPEM), "CERT", "TRUSTED CERT")), 0o600); err != nil {
 		t.Fatal(err)

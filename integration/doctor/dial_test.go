@@ -17,6 +17,7 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 )
 
@@ -55,7 +56,7 @@ func TestEachEndpointGetsItsOwnCauseInTheOrderGiven(t *testing.T) {
 func TestTLSToAPlainPortIsNamed(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
-	addr := hostPort(c.Endpoints()[0])
+	addr := kit.HostPort(c.Endpoints()[0])
 	expect(t, examine(t, endpoints("https://"+addr, "http://"+addr)), finding{"++!---", "the port likely serves plain text"})
 
 	report := examine(t, reach(c, "--cacert", c.CAFile)...)
@@ -66,7 +67,7 @@ func TestTLSToAPlainPortIsNamed(t *testing.T) {
 func TestPlainToATLSPortIsNamed(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{TLS: true})
-	addr := hostPort(c.Endpoints()[0])
+	addr := kit.HostPort(c.Endpoints()[0])
 	expect(t, examine(t, endpoints(addr)), finding{"++!---", "the port likely expects TLS: use https://"})
 	expect(t, examine(t, endpoints("http://"+addr, "https://"+addr), "--cacert", c.CAFile),
 		finding{"++!---", "an http:// first endpoint turns TLS off for all endpoints"})
@@ -86,7 +87,7 @@ func TestAWrongNameListsTheRightOnes(t *testing.T) {
 		cfg := c.ClientConfig()
 		cfg.Endpoints = []string{"etcd-0", "etcd-2"}
 		cfg.DialOptions = []grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "tcp", hostPort(c.Endpoints()[0]))
+			return new(net.Dialer).DialContext(ctx, "tcp", kit.HostPort(c.Endpoints()[0]))
 		})}
 		want := []finding{healthyTLS, {"++!---", "not valid for etcd-2, only for etcd-0, etcd-1"}}
 		expect(t, etcdx.Diagnose(t.Context(), cfg), want...)

@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"flag"
 	"log"
 	"os"
 	"os/exec"
@@ -16,25 +15,15 @@ import (
 	"testing"
 	"time"
 
-	"go.uber.org/goleak"
-
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 // binary is the path of the doctor under test.
 var binary string
 
-func TestMain(m *testing.M) {
-	cluster.Main()
-
-	// These tests mostly wait, so more can run at once than there are cores.
-	// The command line is parsed later, and overrides this.
-	if err := flag.Set("test.parallel", "6"); err != nil {
-		log.Fatal(err)
-	}
-	goleak.VerifyTestMain(withBinary{m})
-}
+func TestMain(m *testing.M) { kit.Main(withBinary{m}, 6) }
 
 type withBinary struct{ m *testing.M }
 
@@ -175,9 +164,4 @@ func expectWarnings(t *testing.T, report etcdx.Report, want ...string) {
 	}) {
 		t.Errorf("warnings: got %q, want %q", report.Warnings, want)
 	}
-}
-
-func hostPort(url string) string {
-	_, rest, _ := strings.Cut(url, "://")
-	return rest
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/internal/compat"
 )
@@ -68,7 +69,7 @@ func TestHealthyMembersAreDescribedAndLeftAsTheyWere(t *testing.T) {
 			t.Errorf("an advertised URL was dialed: %+v", report)
 		}
 
-		report := examine(t, at(first.DirectEndpoint()+","+hostPort(others[0].Endpoint())+","+others[1].Endpoint(), "--cluster")...)
+		report := examine(t, at(first.DirectEndpoint()+","+kit.HostPort(others[0].Endpoint())+","+others[1].Endpoint(), "--cluster")...)
 		expect(t, report, healthy, healthy, healthy, healthy)
 		expectWarnings(t, report,
 			first.Endpoint()+": member "+first.Name+" advertises this URL",

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/etcdx/etcdx/internal/etcdtest"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
 // These tests follow the README's commands as they are written. They fetch modules
@@ -30,9 +30,9 @@ func newUser(t *testing.T, program string) user {
 		t.Skip("set ETCDX_TEST_README=1 to run it")
 	}
 	u := user{t, t.TempDir()}
-	etcdtest.Check(t, os.CopyFS(filepath.Join(u.home, "program"), os.DirFS(filepath.Join("testdata", program))))
+	kit.Check(t, os.CopyFS(filepath.Join(u.home, "program"), os.DirFS(filepath.Join("testdata", program))))
 	tree, err := filepath.Abs(root)
-	etcdtest.Check(t, err)
+	kit.Check(t, err)
 	u.mustRun(fmt.Sprintf(`
 		go mod init example.com/program
 		mkdir ../etcdx && cd ../etcdx
@@ -64,7 +64,7 @@ func (u user) mustRun(script string) string {
 // readmeBlock returns the README's block of shell that holds text.
 func readmeBlock(t *testing.T, text string) string {
 	readme, err := os.ReadFile(filepath.Join(root, "README.md"))
-	etcdtest.Check(t, err)
+	kit.Check(t, err)
 	unquoted := regexp.MustCompile(`(?m)^> ?`).ReplaceAllString(string(readme), "")
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(unquoted, -1) {
 		if strings.Contains(block[1], text) {
@@ -93,7 +93,7 @@ func TestTheREADMEInstallsTheNewestClientAndGRPC(t *testing.T) {
 
 func TestTheREADMEFindsAComparisonInADependency(t *testing.T) {
 	u := newUser(t, "compares/program")
-	etcdtest.Check(t, os.CopyFS(filepath.Join(u.home, "dependency"), os.DirFS("testdata/compares/dependency")))
+	kit.Check(t, os.CopyFS(filepath.Join(u.home, "dependency"), os.DirFS("testdata/compares/dependency")))
 	u.mustRun(`
 		go -C ../dependency mod init example.com/store
 		go mod edit -require example.com/store@v0.0.0 -replace example.com/store=../dependency`)

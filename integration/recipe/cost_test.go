@@ -14,6 +14,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/recipe"
 )
 
@@ -23,7 +24,7 @@ func TestListWatchTakesAMassDeleteLikeAPlainWatch(t *testing.T) {
 	e, _ := onOwn(t, cluster.Config{})
 	const keys = 50_000
 	e.fill(e.name+strings.Repeat("k", 40), keys, "")
-	ctx, cancel := context.WithTimeout(e.ctx, patience)
+	ctx, cancel := context.WithTimeout(e.ctx, kit.Patience)
 	defer cancel()
 	for u, err := range recipe.ListWatch(ctx, e.newClient().Client, e.name) {
 		switch {

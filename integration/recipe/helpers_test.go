@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"flag"
 	"fmt"
-	"log"
 	"net/url"
 	"sync"
 	"sync/atomic"
@@ -16,19 +14,17 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
 const (
-	// patience bounds each wait for something that must happen.
-	patience = 30 * time.Second
 	// longTTL outlasts any test, so a key that goes did not merely expire.
 	longTTL = 10 * time.Minute
 	// shortTTL is for leases that are meant to run out.
@@ -38,27 +34,9 @@ const (
 )
 
 // shared is for the tests that neither compact nor fault a member.
-var shared *cluster.Cluster
+var shared kit.Shared
 
-func TestMain(m *testing.M) {
-	cluster.Main()
-	// These tests mostly wait. The command line is parsed later, and overrides this.
-	err := flag.Set("test.parallel", "12")
-	if err == nil {
-		shared, err = cluster.New(cluster.Config{})
-	}
-	if err != nil {
-		log.Fatal(err)
-	}
-	goleak.VerifyTestMain(thenClose{m})
-}
-
-type thenClose struct{ *testing.M }
-
-func (m thenClose) Run() int {
-	defer shared.Close()
-	return m.M.Run()
-}
+func TestMain(m *testing.M) { kit.Main(m, 12) }
 
 // An env is one test's view of a cluster, past all faults.
 type env struct {
@@ -72,14 +50,14 @@ type env struct {
 var envs atomic.Int64
 
 func newEnv(t *testing.T, c *cluster.Cluster) *env {
-	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*kit.Patience)
 	t.Cleanup(cancel)
 	return &env{t, c, c.Admin(), ctx, fmt.Sprintf("test%d.", envs.Add(1))}
 }
 
 func onShared(t *testing.T) *env {
 	t.Parallel()
-	return newEnv(t, shared)
+	return newEnv(t, shared.Get(t))
 }
 
 func onOwn(t *testing.T, cfg cluster.Config) (*env, *cluster.Fixture) {
@@ -90,14 +68,12 @@ func onOwn(t *testing.T, cfg cluster.Config) (*env, *cluster.Fixture) {
 
 func (e *env) check(err error) {
 	e.Helper()
-	if err != nil {
-		e.Fatal(err)
-	}
+	kit.Check(e.T, err)
 }
 
 func (e *env) eventually(condition func() error) {
 	e.Helper()
-	cluster.Eventually(e.T, patience, condition)
+	kit.Eventually(e.T, condition)
 }
 
 func (e *env) put(key, value string, opts ...clientv3.OpOption) int64 {
@@ -167,8 +143,8 @@ func receive[T any](e *env, ch <-chan T, what string) T {
 	select {
 	case v := <-ch:
 		return v
-	case <-time.After(patience):
-		e.Fatalf("waited %v for %s", patience, what)
+	case <-time.After(kit.Patience):
+		e.Fatalf("waited %v for %s", kit.Patience, what)
 		panic("unreachable")
 	}
 }

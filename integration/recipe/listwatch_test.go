@@ -22,6 +22,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/recipe"
 )
 
@@ -236,7 +237,7 @@ func TestListWatchReportsAnOutageAndItsEnd(t *testing.T) {
 
 	cli.cutOff()
 	start := time.Now()
-	if _, err, _ := r.pull(); !etcdx.IsTransient(err) || time.Since(start) < 3*time.Second || time.Since(start) > patience {
+	if _, err, _ := r.pull(); !etcdx.IsTransient(err) || time.Since(start) < 3*time.Second || time.Since(start) > kit.Patience {
 		t.Fatalf("got %v after %v, want a transient error after about 5 s", err, time.Since(start))
 	}
 	cli.reconnect()
@@ -440,7 +441,7 @@ func TestListWatchKeepsNoValues(t *testing.T) {
 
 // It is not parallel, so that it can count goroutines.
 func TestRecipesLeaveNothingRunningOnAClientThatStaysOpen(t *testing.T) {
-	e := newEnv(t, shared)
+	e := newEnv(t, shared.Get(t))
 	cli := e.newClient()
 	use := func() {
 		for u, err := range recipe.ListWatch(e.ctx, cli.Client, e.name) {
