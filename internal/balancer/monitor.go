@@ -3,6 +3,7 @@ package balancer
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/etcdx/etcdx/internal/health"
@@ -13,9 +14,8 @@ const (
 	// idleEchoAfter is how long a probe is out before a client that makes no calls asks
 	// whether the member is there. It needs to know only for its log.
 	idleEchoAfter = 500 * time.Millisecond
-	// An echo has echoLife on top of the member's timeout, and is repeated after echoEvery.
-	echoLife  = 500 * time.Millisecond
-	echoEvery = 2 * time.Second
+	// briefSlack is how long past the member's timeout a request beside a probe may take.
+	briefSlack = 500 * time.Millisecond
 	// maxCopyIntervals limits the gap between the copies of a probe.
 	maxCopyIntervals = 4
 )
@@ -37,7 +37,11 @@ const (
 	Echo
 )
 
-var errNewLeader = errors.New("an election interrupted the read")
+var (
+	errAskAgain = errors.New("the probe is to be repeated")
+	// An echo that is answered is repeated often enough for the answer to stay current.
+	echoBackoff = retry.Backoff{Min: 2 * time.Second, Max: 16 * time.Second}
+)
 
 // monitor makes the probes that the reviewer asks for.
 func (c *Conn) monitor() {
@@ -77,10 +81,19 @@ func (c *Conn) probe(q Question) {
 	if q == ReadQuorum { // a learner would count a health check as a failed request
 		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()
 	}
-	result, _ := retry.Race(ctx, c.probePolicy(timeout), func(ctx context.Context) (health.Result, error) {
-		result := g.pool.cfg.Probe(ctx, c, q)
+	var out atomic.Bool // a request that is left to run until it is answered
+	result, _ := retry.Race(ctx, c.probePolicy(timeout), func(ctx context.Context) (result health.Result, err error) {
+		if isCopy := out.Swap(true); isCopy {
+			result = c.askBriefly(ctx, q, timeout)
+			if result.Outcome == health.NoAnswer {
+				<-ctx.Done() // the first decides
+			}
+		} else {
+			result = g.pool.cfg.Probe(ctx, c, q)
+			out.Store(false)
+		}
 		if result.Outcome == health.NewLeader {
-			return health.Result{}, errNewLeader
+			return health.Result{}, errAskAgain
 		}
 		return result, ctx.Err()
 	})
@@ -126,33 +139,40 @@ func (c *Conn) probePolicy(timeout time.Duration) retry.Policy {
 		Gap: func(elapsed time.Duration) time.Duration {
 			return max(first, min(2*elapsed, maxCopyIntervals*g.interval))
 		},
-		// Each takes a place in a program's limit on calls in flight, and behind the
-		// first on a connection that is silent, a copy would tell nothing.
-		MaxCopies: 1,
+		// Behind the first on a connection that is silent, a copy would tell nothing.
 		Wanted: func() bool {
 			g.mu.Lock()
 			defer g.mu.Unlock()
 			return c.needed(time.Now()) && (c.verdict.Rank != health.Silent || c.health.Gateway || !c.health.Identified)
 		},
-		Retryable: func(err error) bool { return errors.Is(err, errNewLeader) },
+		Retryable: func(err error) bool { return errors.Is(err, errAskAgain) },
 	}
 }
 
 // echo asks whether the member is there, for as long as a probe is out.
 func (c *Conn) echo(ctx context.Context, timeout time.Duration) {
+	backoff := echoBackoff
 	for {
-		// A later answer would say nothing. It is canceled, since the server counts a deadline as a failure.
-		once, cancel := context.WithCancel(ctx)
-		limit := time.AfterFunc(timeout+echoLife, cancel)
-		if c.neededNow() && c.group.pool.cfg.Probe(once, c, Echo).Outcome == health.Answered {
+		if c.neededNow() && c.askBriefly(ctx, Echo, timeout).Outcome == health.Answered {
 			c.group.change(func() { c.health.Echoed = time.Now() })
+			backoff.Reset()
 		}
-		limit.Stop()
-		cancel()
-		if !retry.Sleep(ctx, echoEvery) {
+		if !retry.Sleep(ctx, backoff.Next()) {
 			return
 		}
 	}
+}
+
+// askBriefly is for a request beside a probe. A late answer would say nothing, and
+// meanwhile it takes a place in any limit that the program has on calls in flight.
+func (c *Conn) askBriefly(ctx context.Context, q Question, timeout time.Duration) health.Result {
+	ctx, cancel := context.WithCancel(ctx) // the server would count a deadline as a failure
+	defer cancel()
+	defer time.AfterFunc(timeout+briefSlack, cancel).Stop()
+	if result := c.group.pool.cfg.Probe(ctx, c, q); ctx.Err() == nil {
+		return result
+	}
+	return health.Result{}
 }
 
 func (c *Conn) awaitLeader() {

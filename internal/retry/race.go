@@ -6,17 +6,16 @@ import (
 	"time"
 )
 
-const defaultMaxCopies = 3
+// maxCopies is how many attempts run beside the first. A further one takes the
+// place of the oldest. The first is never given up, because on a link that is only
+// slow it is the one that will be answered.
+const maxCopies = 3
 
 // A Policy says when Race starts another attempt.
 type Policy struct {
 	// Gap returns how long the latest attempt may go unanswered, elapsed after the
 	// first began, before a copy is sent beside it.
 	Gap func(elapsed time.Duration) time.Duration
-	// MaxCopies is how many attempts run beside the first, by default 3. A further one
-	// takes the place of the oldest. The first is never given up, because on a link that
-	// is only slow it is the one that will be answered.
-	MaxCopies int
 	// Wanted, if set, is asked before each such copy. If it says no, it is asked
 	// again after another gap.
 	Wanted func() bool
@@ -125,7 +124,7 @@ func (r *race[T]) settle(ctx context.Context, firstCopyIn time.Duration) result[
 }
 
 func (r *race[T]) launch(ctx context.Context) {
-	if len(r.copies) == cmp.Or(r.MaxCopies, defaultMaxCopies) {
+	if len(r.copies) == maxCopies {
 		r.copies[0]()
 		r.copies = r.copies[1:]
 	}
