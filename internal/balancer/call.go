@@ -169,8 +169,8 @@ func (c *Call) Answered(h health.Header, tookQuorum bool) {
 	if tookQuorum {
 		conn.proved.advance(sent)
 	}
-	if kind := c.route.Kind; traitsOf[kind].maxUsual > 0 {
-		conn.group.pool.usual[kind].add(time.Since(sent))
+	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 {
+		conn.group.pool.usual[c.route.Kind].add(min(time.Since(sent), limit))
 	}
 }
 

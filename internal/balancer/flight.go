@@ -72,8 +72,7 @@ func (f *Flight) arm(call *Call, conn *Conn, now time.Time) {
 		return
 	}
 	f.leave() // an interceptor may make several attempts
-	usual := min(conn.group.pool.usual[f.kind].get(), traitsOf[f.kind].maxUsual)
-	timeout := health.Timeout(usual)
+	timeout := health.Timeout(conn.group.pool.usual[f.kind].get())
 	f.conn, f.sent, f.due = conn, now, now.Add(timeout)
 	if f.timer == nil {
 		f.timer = time.AfterFunc(timeout, f.expire)

@@ -72,16 +72,15 @@ func (k Kind) Copied() bool { return traitsOf[k].copied }
 // usualResolution is coarse, so that quick calls write nothing that others share.
 const usualResolution = 10 * time.Millisecond
 
-// usualTime is how long the calls of one kind take: the lower of the last two. A call
-// is late only when it takes much longer, so steady slowness sets off no probes.
-type usualTime struct{ last, before atomic.Int64 }
+// usualTime is how long the slower calls of one kind have lately taken. A call is late
+// only when it takes much longer, so slowness that has proved harmless sets off no probes.
+type usualTime struct{ nanos atomic.Int64 }
 
 func (u *usualTime) add(took time.Duration) {
-	next, last := int64(took.Truncate(usualResolution)), u.last.Load()
-	if next != last || last != u.before.Load() {
-		u.before.Store(last)
-		u.last.Store(next)
+	was := u.get()
+	if next := max(took, was*3/4).Truncate(usualResolution); next != was {
+		u.nanos.Store(int64(next))
 	}
 }
 
-func (u *usualTime) get() time.Duration { return time.Duration(min(u.last.Load(), u.before.Load())) }
+func (u *usualTime) get() time.Duration { return time.Duration(u.nanos.Load()) }
