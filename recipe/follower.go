@@ -34,8 +34,12 @@ type follower struct {
 	revision int64              // of the last update
 	seen     *pb.ResponseHeader // the copy's cluster, and the highest revision seen there
 	seenAt   time.Time
-	provenAt time.Time // when the copy was last found to be etcd's
-	behind   bool      // etcd's keys were found to have changed since the last update
+
+	// An outage may have hidden a restore, after which the store passed the same
+	// revisions again. The copy is in doubt until it has been compared with etcd's.
+	provenAt     time.Time // when the copy was last listed or compared
+	quietThrough int64     // a revision up to which a comparison found no change
+	behind       bool      // a comparison found changes, and no update has come since
 
 	failingSince time.Time // zero if nothing has failed since the last update
 	reported     bool      // the reader was told of an outage since the last update
@@ -86,7 +90,7 @@ func (f *follower) listAndWatch(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	f.keys.marks, f.provenAt = l.marks, time.Now()
+	f.keys.marks, f.provenAt, f.quietThrough = l.marks, time.Now(), 0
 	f.see(l.header.ClusterId, l.header.Revision)
 	if err := f.update(Update{Events: l.events, Revision: l.header.Revision, Listed: true}); err != nil {
 		return err
@@ -139,7 +143,6 @@ func await[T any](f *follower, cancel context.CancelFunc, call func() (T, error)
 type matcher func(revision int64) (bool, error)
 
 // inDoubt reports whether there has been an outage since the copy was last proved.
-// The cluster may have been restored in it, and have passed the same revisions again.
 func (f *follower) inDoubt() bool { return f.monitor.latest.Load().lastOutage.After(f.provenAt) }
 
 func (f *follower) onResponse(resp *clientv3.WatchResponse, open bool, matches matcher) error {
@@ -152,21 +155,36 @@ func (f *follower) onResponse(resp *clientv3.WatchResponse, open bool, matches m
 	case otherCluster(f.seen.ClusterId, resp.Header.GetClusterId()):
 		return etcdx.ErrClusterChanged // between the listing and the watch
 	}
-	if f.inDoubt() {
-		same, err := matches(resp.Events[0].Kv.ModRevision - 1)
-		if err != nil {
-			return err
-		}
-		if !same {
-			return errCopyInDoubt
-		}
-		f.provenAt = time.Now()
+	if err := f.checkContinuity(resp.Events[0].Kv.ModRevision, matches); err != nil {
+		return err
 	}
 	f.keys.apply(resp.Events)
 	// The header's revision can be ahead of the events while a watch catches up.
 	revision := resp.Events[len(resp.Events)-1].Kv.ModRevision
 	f.see(f.seen.ClusterId, max(f.seen.Revision, revision))
 	return f.update(Update{Events: resp.Events, Revision: revision})
+}
+
+// checkContinuity returns an error unless an event at revision follows from the copy.
+func (f *follower) checkContinuity(revision int64, matches matcher) error {
+	if revision <= f.quietThrough {
+		return errCopyInDoubt
+	}
+	if !f.inDoubt() {
+		return nil
+	}
+	same, err := matches(revision - 1)
+	if err != nil {
+		return err
+	}
+	if !same {
+		return errCopyInDoubt
+	}
+	// An older event may have been queued since before the outage, with more behind it.
+	if b := f.monitor.latest.Load(); b.outage == nil && revision > b.header.GetRevision() {
+		f.provenAt = time.Now()
+	}
+	return nil
 }
 
 func (f *follower) onBeat(matches matcher) error {
@@ -179,12 +197,18 @@ func (f *follower) onBeat(matches matcher) error {
 		}
 		f.see(f.seen.ClusterId, f.beat.header.Revision)
 	}
-	if f.beat.outage != nil || !f.inDoubt() {
-		return nil
+	if f.beat.outage == nil && f.inDoubt() {
+		return f.compare(matches)
 	}
+	return nil
+}
+
+// compare ends the doubt after an outage if the copy is current.
+func (f *follower) compare(matches matcher) error {
 	if f.behind {
 		return errCopyInDoubt // the watch has had a beat's time to bring the changes
 	}
+	revision := f.beat.header.GetRevision()
 	same, err := matches(0)
 	if err != nil {
 		return err
@@ -193,7 +217,10 @@ func (f *follower) onBeat(matches matcher) error {
 		f.behind, f.beat = true, f.monitor.latest.Load()
 		return nil
 	}
-	f.provenAt = time.Now()
+	f.provenAt, f.quietThrough = time.Now(), revision
+	if !f.reported {
+		return nil
+	}
 	return f.update(Update{Revision: f.revision})
 }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"hash/maphash"
 	"slices"
-	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -37,12 +36,15 @@ func prefixSpan(prefix string) span {
 
 // probe returns a range within s that is cheap to count.
 func (s span) probe(ctx context.Context) *probe {
-	p := &probe{values: context.WithoutCancel(ctx), start: s.start, end: s.start + "\x00"}
-	if s.end != "" {
-		p.start = strings.TrimPrefix(s.start+"etcdx", "\x00") // kine on PostgreSQL refuses that byte
-		p.end = clientv3.GetPrefixRangeEnd(p.start)
+	values := context.WithoutCancel(ctx)
+	if s.end == "" {
+		return &probe{values, s.start, s.start + "\x00"}
 	}
-	return p
+	prefix := s.start + "etcdx"
+	if s == prefixSpan("") {
+		prefix = "etcdx" // kine on PostgreSQL refuses a zero byte
+	}
+	return &probe{values, prefix, clientv3.GetPrefixRangeEnd(prefix)}
 }
 
 // A keySet knows which keys the reader of a ListWatch has, and in what state.

@@ -17,6 +17,19 @@ import (
 	"github.com/etcdx/etcdx/recipe"
 )
 
+// recordProbes returns the results of the readers' shared reads that mention name.
+func (c *client) recordProbes(name string) <-chan error {
+	probed := make(chan error, 100)
+	c.setHook(func(_ context.Context, req any, send func() error) error {
+		err := send()
+		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && strings.Contains(string(r.Key), name) {
+			probed <- err
+		}
+		return err
+	})
+	return probed
+}
+
 func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 	if cluster.ThroughGRPCProxy() {
 		t.Skip("with auth on, grpc-proxy cannot renew a lease")
@@ -102,18 +115,20 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 		_, err := e.admin.RoleGrantPermission(e.ctx, "single", e.name, "", cluster.Read)
 		e.check(err)
 		cli := e.newClientWith(cfg)
-		probed := make(chan error, 100)
-		cli.setHook(func(_ context.Context, req any, send func() error) error {
-			err := send()
-			if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && string(r.Key) == e.name {
-				probed <- err
-			}
-			return err
-		})
+		probed := cli.recordProbes(e.name)
 		r := e.readerOf(recipe.ListWatchKey(e.ctx, cli.Client, e.name), e.name)
 		r.wantListing()
 		e.check(receive(e, probed, "a probe"))
 		r.readTo(e.put(e.name, ""))
+	})
+
+	t.Run("follow a prefix that starts with a zero byte", func(t *testing.T) {
+		e := newEnv(t, c.Cluster)
+		prefix := "\x00" + e.name
+		cli := e.newClientWith(c.For(t).AddUser("zero", "password", prefix, cluster.Read))
+		probed := cli.recordProbes(e.name)
+		e.newReader(e.ctx, cli, prefix).wantListing()
+		e.check(receive(e, probed, "a probe"))
 	})
 
 	t.Run("resolve once the permission is given", func(t *testing.T) {

@@ -60,13 +60,7 @@ func (r *reader) next() recipe.Update {
 	if !ok || err != nil {
 		r.e.Fatalf("got %v, %t, want an update", err, ok)
 	}
-	for _, ev := range u.Events {
-		if ev.Type == clientv3.EventTypeDelete {
-			delete(r.copy, string(ev.Kv.Key))
-		} else {
-			r.copy[string(ev.Kv.Key)] = describe(ev.Kv)
-		}
-	}
+	r.apply(u)
 	want := make(map[string]string)
 	for _, kv := range r.e.list(r.prefix, clientv3.WithRev(u.Revision)) {
 		want[string(kv.Key)] = describe(kv)
@@ -75,6 +69,16 @@ func (r *reader) next() recipe.Update {
 		r.e.Fatalf("at revision %d the copy is\n%.1000s\nwant\n%.1000s", u.Revision, fmt.Sprint(r.copy), fmt.Sprint(want))
 	}
 	return u
+}
+
+func (r *reader) apply(u recipe.Update) {
+	for _, ev := range u.Events {
+		if ev.Type == clientv3.EventTypeDelete {
+			delete(r.copy, string(ev.Kv.Key))
+		} else {
+			r.copy[string(ev.Kv.Key)] = describe(ev.Kv)
+		}
+	}
 }
 
 func (r *reader) readTo(revision int64) {
@@ -316,6 +320,41 @@ func TestListWatchFollowsARestoredCluster(t *testing.T) {
 		r.wantOutage()
 		cli.reconnect()
 		r.wantListing("PUT a", "PUT b")
+	})
+	t.Run("while events from before wait for a slow reader", func(t *testing.T) {
+		e, c := onOwn(t, cluster.Config{})
+		cli := e.newClient()
+		slow, quick := e.newReader(e.ctx, cli, e.name), e.newReader(e.ctx, cli, e.name)
+		slow.next()
+		quick.next()
+		slow.readTo(e.put(e.name+"kept", ""))
+		backup := c.CopyFolders()
+		quick.readTo(e.put(e.name+"lost", ""))
+
+		cli.cutOff()
+		c.RestoreFolders(backup)
+		c.Leader()
+		for range 10 {
+			e.put("elsewhere", "")
+		}
+		quick.wantOutage()
+		cli.reconnect()
+		quick.wantListing("DELETE lost")
+
+		// The lost key may come, as the history that it was. Then it must go again.
+		ctx, cancel := context.WithTimeout(e.ctx, patience)
+		defer cancel()
+		defer context.AfterFunc(ctx, func() { _ = cli.Close() })()
+		for u := (recipe.Update{}); !u.Listed; {
+			var err error
+			if u, err, _ = slow.pull(); !etcdx.IsTransient(err) {
+				e.check(err)
+			}
+			slow.apply(u)
+		}
+		if len(slow.copy) != 1 {
+			t.Fatalf("the copy is %v", slow.copy)
+		}
 	})
 	t.Run("whose watch brings events that do not follow from the copy", func(t *testing.T) {
 		e, cli, r, restore := start(t)
