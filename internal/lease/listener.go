@@ -50,7 +50,7 @@ func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) <
 	if ctx.Done() != nil {
 		ln.stop = context.AfterFunc(ctx, func() { r.Update(func() { r.leave(ln, nil) }) })
 	}
-	if !l.waiting {
+	if !l.waiting() {
 		r.renew(l, now)
 	}
 	if l.start == nil {

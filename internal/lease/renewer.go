@@ -75,15 +75,19 @@ type lease struct {
 	deadline time.Time
 	start    *start // nil once the listeners have had a response
 
-	renewed  time.Time // when the latest renewal was due
-	waiting  bool      // for that renewal's answer
-	heldBack bool      // that renewal is still to be sent
-	queuedOn *session
+	renewed time.Time // when the latest renewal was due
+	// waitingSince is when an unanswered renewal was due. It is zero once the latest has
+	// been answered.
+	waitingSince time.Time
+	heldBack     bool // the latest renewal waits for the answer to the one before
+	queuedOn     *session
 
 	// These are the schedule's.
 	wakeAt time.Duration
 	index  int
 }
+
+func (l *lease) waiting() bool { return !l.waitingSince.IsZero() }
 
 // closesAt returns when the listeners are told that the lease may be gone.
 func (l *lease) closesAt() time.Time {
@@ -174,6 +178,10 @@ func (r *renewer) runSchedule(now time.Time) time.Time {
 			r.lose(l, timedOut)
 		case r.schedule.nextRenewal(l.renewed, l.ttl).After(now):
 			r.schedule.update(l)
+		case r.carrier != nil && r.carrier.behindOn(l):
+			l.renewed, l.heldBack = now, true
+			r.expectAnswer(l, now)
+			r.schedule.update(l)
 		default:
 			r.renew(l, now)
 		}
@@ -193,12 +201,17 @@ func (r *renewer) lastFailure() error {
 
 // renew has a renewal of l sent, and schedules the next.
 func (r *renewer) renew(l *lease, now time.Time) {
-	l.renewed, l.waiting = now, true
+	l.renewed, l.waitingSince, l.heldBack = now, earliest(l.waitingSince, now), false
 	r.schedule.update(l)
-	r.silentAt = earliest(r.silentAt, now.Add(patience(l.ttl)))
+	r.expectAnswer(l, now)
 	if r.carrier != nil {
-		r.carrier.offer(l)
+		r.carrier.enqueue(l)
 	}
+}
+
+// expectAnswer has the carrier put in doubt, unless it answers something in time for l.
+func (r *renewer) expectAnswer(l *lease, now time.Time) {
+	r.silentAt = earliest(r.silentAt, now.Add(patience(l.ttl)))
 }
 
 // chooseCarrier gives a new carrier the renewals that the last one left unanswered.
@@ -211,11 +224,11 @@ func (r *renewer) chooseCarrier(now time.Time) {
 	if r.carrier == nil || r.carrier == previous {
 		return
 	}
-	waiting := slices.DeleteFunc(slices.Clone(r.schedule.leases), func(l *lease) bool { return !l.waiting })
+	waiting := slices.DeleteFunc(slices.Clone(r.schedule.leases), func(l *lease) bool { return !l.waiting() })
 	slices.SortFunc(waiting, byUrgency)
 	for _, l := range waiting {
-		r.silentAt = earliest(r.silentAt, now.Add(patience(l.ttl)))
-		r.carrier.offer(l)
+		r.expectAnswer(l, now)
+		r.carrier.enqueue(l)
 	}
 }
 
@@ -234,8 +247,14 @@ func (r *renewer) doubtIfSilent(now time.Time) time.Time {
 func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
 	l.cluster, l.term, l.ttl = a.cluster, a.term, a.ttl
 	l.deadline = r.ledger.acknowledged(l.id, a)
-	if !a.sent.Before(l.renewed) && !r.reads.latest.outdates(a) {
-		l.waiting = false
+	switch {
+	case l.heldBack:
+		l.waitingSince = time.Time{}
+		r.renew(l, now)
+	case a.sent.Before(l.renewed) || r.reads.latest.outdates(a):
+		l.waitingSince = l.renewed
+	default:
+		l.waitingSince = time.Time{}
 	}
 	r.reads.needed = latest(r.reads.needed, a.sent.Add(-readGap(a.ttl)))
 	if l.start != nil {
@@ -298,8 +317,10 @@ func (r *renewer) halt() {
 
 // lose ends a lease against its holder's will.
 func (r *renewer) lose(l *lease, why error) {
-	r.drop(l, why)
-	r.addLoss(l, why)
+	if !l.ended() {
+		r.drop(l, why)
+		r.addLoss(l, why)
+	}
 }
 
 func (r *renewer) addLoss(l *lease, why error) {

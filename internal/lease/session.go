@@ -20,59 +20,58 @@ type session struct {
 	r      *renewer
 	stream *stream.Stream
 
-	queue      []*lease                       // to be sent
-	unanswered map[clientv3.LeaseID][]renewal // oldest first
-	// These count renewals. An etcd member answers them in order, and grpc-proxy not.
-	sent, answered int
-	outOfOrder     bool
+	queue      []*lease  // to be sent
+	unanswered []renewal // oldest first
+	// outOfOrder is set once an answer has been. An etcd member's never is, but
+	// grpc-proxy answers when it renews for itself.
+	outOfOrder bool
 }
 
 type renewal struct {
-	lease  *lease
-	sent   time.Time
-	number int // how many the stream had sent before it
+	id    clientv3.LeaseID
+	lease *lease
+	sent  time.Time
 }
 
 // NewSession implements stream.Engine. Only an answer shows that a stream works, so
 // each starts with a renewal.
 func (r *renewer) NewSession(st *stream.Stream) stream.Session[request, response] {
-	s := &session{r: r, stream: st, unanswered: make(map[clientv3.LeaseID][]renewal)}
+	s := &session{r: r, stream: st}
 	r.sessions = append(r.sessions, s)
 	if l := r.mostUrgent(); l != nil {
-		s.offer(l)
-		r.silentAt = earliest(r.silentAt, time.Now().Add(patience(l.ttl)))
+		r.expectAnswer(l, time.Now())
+		s.enqueue(l)
 	}
 	return s
 }
 
-// offer queues a renewal of l, unless that would only delay the others.
-func (s *session) offer(l *lease) {
-	l.heldBack = s.behindOn(l)
-	if !l.heldBack && l.queuedOn != s {
+func (s *session) enqueue(l *lease) {
+	if l.queuedOn != s {
 		l.queuedOn = s
 		s.queue = append(s.queue, l)
 		s.stream.Flush()
 	}
 }
 
-// behindOn reports whether a renewal of l is waiting its turn in a busy server. On a
-// link that is only slow, a quorum read takes as long as a renewal.
+// owed returns how many renewals are queued or unanswered.
+func (s *session) owed() int { return len(s.queue) + len(s.unanswered) }
+
+// behindOn reports whether a renewal of l is waiting its turn in a busy server, so that
+// another would only delay the rest. On a link that is merely slow, a quorum read takes
+// as long as a renewal.
 func (s *session) behindOn(l *lease) bool {
 	if s.outOfOrder || s.owed() < backlog {
 		return false
 	}
-	earlier := s.unanswered[l.id]
-	return len(earlier) > 0 && !s.r.reads.latest.sent.Before(earlier[0].sent)
+	return l.waiting() && !s.r.reads.latest.sent.Before(l.waitingSince)
 }
-
-// owed returns how many renewals are queued or unanswered.
-func (s *session) owed() int { return len(s.queue) + s.sent - s.answered }
 
 // Requests implements stream.Session.
 func (s *session) Requests() []*request {
 	r, now, cluster := s.r, time.Now(), s.r.cfg.Opener.Cluster().ID
-	requests := make([]*request, 0, len(s.queue))
-	for _, l := range s.queue {
+	batch, requests := make([]request, len(s.queue)), make([]*request, 0, len(s.queue))
+	s.unanswered = slices.Grow(s.unanswered, len(s.queue))
+	for i, l := range s.queue {
 		if l.queuedOn == s {
 			l.queuedOn = nil
 		}
@@ -81,9 +80,9 @@ func (s *session) Requests() []*request {
 		case differ(l.cluster, cluster):
 			r.lose(l, errClusterGone)
 		default:
-			s.unanswered[l.id] = append(s.unanswered[l.id], renewal{lease: l, sent: now, number: s.sent})
-			s.sent++
-			requests = append(requests, &request{ID: int64(l.id)})
+			batch[i].ID = int64(l.id)
+			requests = append(requests, &batch[i])
+			s.unanswered = append(s.unanswered, renewal{id: l.id, lease: l, sent: now})
 			r.readBeside(l, now)
 		}
 	}
@@ -112,9 +111,6 @@ func (s *session) Receive(resp *response) bool {
 		r.lose(l, rpctypes.ErrLeaseNotFound)
 	default:
 		r.acknowledged(l, a, resp, now)
-		if l.heldBack && s == r.carrier {
-			r.renew(l, now)
-		}
 	}
 	if works {
 		s.promote(now.Add(patience(l.ttl)))
@@ -124,18 +120,15 @@ func (s *session) Receive(resp *response) bool {
 
 // takeOldest removes and returns the oldest unanswered renewal of a lease.
 func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
-	renewals := s.unanswered[id]
-	if len(renewals) == 0 {
+	i := slices.IndexFunc(s.unanswered, func(sent renewal) bool { return sent.id == id })
+	if i < 0 {
 		return renewal{}, false
 	}
-	if len(renewals) == 1 {
-		delete(s.unanswered, id)
-	} else {
-		s.unanswered[id] = renewals[1:]
-	}
-	s.outOfOrder = s.outOfOrder || renewals[0].number != s.answered
-	s.answered++
-	return renewals[0], true
+	found := s.unanswered[i]
+	copy(s.unanswered[1:], s.unanswered[:i]) // from the front, which as a rule moves nothing
+	s.unanswered[0], s.unanswered = renewal{}, s.unanswered[1:]
+	s.outOfOrder = s.outOfOrder || i > 0
+	return found, true
 }
 
 // promote takes s for a stream that works. Its next answer, if one is owed, is due by
@@ -151,10 +144,10 @@ func (s *session) promote(silentAt time.Time) {
 // strayed takes an answer about l from another cluster than its own. With member health
 // off, nothing keeps a hedge away from such a member.
 func (s *session) strayed(l *lease) {
-	if s != s.r.carrier {
-		s.stream.Drain()
-	} else if !l.ended() {
+	if s == s.r.carrier {
 		s.r.lose(l, errClusterGone)
+	} else {
+		s.stream.Drain()
 	}
 }
 
@@ -168,18 +161,11 @@ func (s *session) Retired() {
 // user may not renew, so dropping that lease mends it.
 func (s *session) Ended(err error) (mended bool) {
 	s.leave()
-	if !errclass.Is(err, rpctypes.ErrPermissionDenied) {
-		return false
+	denied := len(s.unanswered) > 0 && errclass.Is(err, rpctypes.ErrPermissionDenied)
+	if denied {
+		s.r.lose(s.unanswered[0].lease, rpctypes.ErrPermissionDenied)
 	}
-	for _, renewals := range s.unanswered {
-		if oldest := renewals[0]; oldest.number == s.answered {
-			if !oldest.lease.ended() {
-				s.r.lose(oldest.lease, rpctypes.ErrPermissionDenied)
-			}
-			return true
-		}
-	}
-	return false
+	return denied
 }
 
 func (s *session) leave() {
