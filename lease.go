@@ -9,18 +9,22 @@ import (
 	"github.com/etcdx/etcdx/internal/lease"
 )
 
-// ErrLeaseUncertain means that a lease was not renewed in time, so that the
-// server may free it at any moment. The error that matches it also wraps the
-// last failure, and has that failure's [Class].
+// ErrLeaseUncertain means that no renewal was confirmed in time, so that the
+// server may free the lease at any moment. The error that matches it also wraps
+// the last failure, and has that failure's [Class].
 var ErrLeaseUncertain = lease.ErrUncertain
 
 // NewLease is the counterpart of clientv3.NewLease: a lease client with a
 // keep-alive stream of its own, which ends when it or c is closed.
 //
-// A channel from its KeepAlive closes before the lease can expire: no later
-// than the TTL after the last acknowledged renewal was sent. If that time has
-// passed already, or would before a first renewal could be answered, KeepAlive
-// waits for that renewal before it returns.
+// A channel from its KeepAlive closes before the lease can expire: within the TTL
+// of the last renewal whose leader a quorum read has confirmed. So it also closes
+// if no member in reach proves a quorum for about two thirds of the TTL. For a
+// lease that another client granted, this holds from the first response on.
+//
+// If the lease has little or no time left, KeepAlive waits for a first renewal
+// before it returns: for up to DialTimeout + 1 s, or 5 s if that is unset.
+// KeepAliveOnce returns the server's answer unconfirmed, and extends no deadline.
 func NewLease(c *clientv3.Client) clientv3.Lease {
 	return clientOf(c).newLease(c, false)
 }
