@@ -22,9 +22,10 @@
 // # The schedule
 //
 // A lease is renewed every max(TTL/3 - 0.5 s, TTL/6, 0.5 s), counted from the last
-// send, whatever has been answered. One quorum read goes out beside the renewals, for
-// all leases, and is repeated while an acknowledgement waits for one. When a read shows
-// a new term, what was acknowledged in an older one is renewed at once.
+// send, whatever has been answered. Among 1,000 leases or more, a TTL of 10 s or more is
+// renewed every TTL/3. One quorum read goes out beside the renewals, for all leases, and
+// is repeated while an acknowledgement waits for one. When a read shows a new term,
+// what was acknowledged in an older one is renewed at once.
 //
 // A server works through a stream's renewals one at a time. If it has 64 of them still
 // to answer, and a quorum read has overtaken a lease's renewal, then it is the server

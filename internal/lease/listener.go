@@ -77,7 +77,7 @@ func (r *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
 
 func (s *start) answered(a ack, resp *response) {
 	s.resp, s.needed = resp, a.sent.Add(-readGap(a.ttl))
-	if s.settled == nil {
+	if s.settled == nil && !s.grace.IsZero() { // an open channel waits no longer than the TTL
 		s.grace = earliest(s.grace, a.expiry(a.sent))
 	}
 }

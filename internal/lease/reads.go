@@ -36,6 +36,9 @@ func newQuorumReads() quorumReads {
 	return quorumReads{ctx: ctx, cancel: cancel, backoff: retry.Backoff{Min: 2 * minReadGap, Max: maxRereadGap}}
 }
 
+// lagging reports whether an acknowledgement waits for a reading.
+func (q *quorumReads) lagging() bool { return q.latest.sent.Before(q.needed) }
+
 // readBeside makes a read beside a renewal, unless a recent one serves that too.
 func (r *renewer) readBeside(l *lease, now time.Time) {
 	if now.Sub(latest(r.reads.sent, r.reads.latest.sent)) >= readGap(l.ttl) {
@@ -47,7 +50,7 @@ func (r *renewer) readBeside(l *lease, now time.Time) {
 // rereadIfDue repeats the read while an acknowledgement waits for one. In an outage
 // there is none, and so no more load. It returns when to look again, or zero.
 func (r *renewer) rereadIfDue(now time.Time) time.Time {
-	if !r.reads.latest.sent.Before(r.reads.needed) {
+	if !r.reads.lagging() {
 		r.reads.backoff.Reset()
 		return time.Time{}
 	}
@@ -69,7 +72,9 @@ func (r *renewer) read(now time.Time) {
 			r.ledger.read(reading{sent: now, cluster: got.ID, term: got.Term})
 			err = nil
 		}
-		r.Update(func() { r.reads.err = err })
+		if ctx.Err() == nil {
+			r.Update(func() { r.reads.err = err })
+		}
 	})
 }
 

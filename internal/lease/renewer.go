@@ -32,7 +32,10 @@ const (
 	reportGap = 100 * time.Millisecond
 )
 
-var errClusterGone = fmt.Errorf("%w: the lease belongs to one that the client no longer uses", errclass.ErrClusterChanged)
+var (
+	errClusterGone = fmt.Errorf("%w: the lease belongs to one that the client no longer uses", errclass.ErrClusterChanged)
+	errUnconfirmed = fmt.Errorf("%w by a leader that a quorum has confirmed", errclass.ErrNotAcknowledged)
+)
 
 type (
 	request  = pb.LeaseKeepAliveRequest
@@ -190,13 +193,16 @@ func (r *renewer) runSchedule(now time.Time) time.Time {
 
 // lastFailure returns why renewals are not getting through.
 func (r *renewer) lastFailure() error {
-	if err := r.Err(); err != nil {
-		return errclass.Sentinel(err)
-	}
-	if r.reads.err != nil {
+	switch {
+	case r.Err() != nil:
+		return errclass.Sentinel(r.Err())
+	case !r.reads.lagging():
+		return errclass.ErrNotAcknowledged
+	case r.reads.err != nil:
 		return errclass.Sentinel(r.reads.err)
+	default:
+		return errUnconfirmed
 	}
-	return errclass.ErrNotAcknowledged
 }
 
 // renew has a renewal of l sent, and schedules the next.

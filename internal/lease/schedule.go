@@ -10,11 +10,12 @@ const (
 	// which answers a renewal only when it makes its own next one.
 	clientv3Tick = 500 * time.Millisecond
 	minInterval  = 500 * time.Millisecond
-	// Renewals are rounded to a step, so that they go out in batches. Larger batches
-	// take less CPU for each lease, and a TTL of coarseTTL or more can afford them.
-	fineStep   = 100 * time.Millisecond
-	coarseStep = 500 * time.Millisecond
-	coarseTTL  = 10 * time.Second
+	// Renewals are rounded to a step, so that they go out in batches.
+	step = 100 * time.Millisecond
+	// So many leases take noticeable CPU. Among them, one with a TTL of crowdTTL or more
+	// can spare the half second, and is renewed as often as clientv3 would.
+	crowd    = 1000
+	crowdTTL = 10 * time.Second
 	// minPatience is the shortest silence that puts a stream in doubt. An 800 ms round
 	// trip stays below it.
 	minPatience = time.Second
@@ -30,7 +31,7 @@ func interval(ttl time.Duration) time.Duration {
 // patience is how long a stream may leave a renewal unanswered, and all others too,
 // before further streams are tried. It is just more than grpc-proxy may take.
 func patience(ttl time.Duration) time.Duration {
-	return max(ttl/3+clientv3Tick+fineStep, minPatience)
+	return max(ttl/3+clientv3Tick+step, minPatience)
 }
 
 // readGap is how much older than a renewal a quorum read may be, and still serve it.
@@ -45,9 +46,8 @@ type schedule struct {
 
 // nextRenewal returns when to renew a lease that was last renewed at sent.
 func (s *schedule) nextRenewal(sent time.Time, ttl time.Duration) time.Time {
-	step := fineStep
-	if ttl >= coarseTTL {
-		step = coarseStep
+	if len(s.leases) >= crowd && ttl >= crowdTTL {
+		return s.origin.Add((sent.Sub(s.origin) + ttl/3).Round(clientv3Tick))
 	}
 	return s.origin.Add((sent.Sub(s.origin) + interval(ttl)).Round(step))
 }

@@ -53,14 +53,11 @@ func (s *session) enqueue(l *lease) {
 	}
 }
 
-// owed returns how many renewals are queued or unanswered.
-func (s *session) owed() int { return len(s.queue) + len(s.unanswered) }
-
 // behindOn reports whether a renewal of l is waiting its turn in a busy server, so that
 // another would only delay the rest. On a link that is merely slow, a quorum read takes
 // as long as a renewal.
 func (s *session) behindOn(l *lease) bool {
-	if s.outOfOrder || s.owed() < backlog {
+	if s.outOfOrder || len(s.queue)+len(s.unanswered) < backlog {
 		return false
 	}
 	return l.waiting() && !s.r.reads.latest.sent.Before(l.waitingSince)
@@ -113,7 +110,7 @@ func (s *session) Receive(resp *response) bool {
 		r.acknowledged(l, a, resp, now)
 	}
 	if works {
-		s.promote(now.Add(patience(l.ttl)))
+		s.promote(now)
 	}
 	return true
 }
@@ -131,13 +128,15 @@ func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
 	return found, true
 }
 
-// promote takes s for a stream that works. Its next answer, if one is owed, is due by
-// silentAt.
-func (s *session) promote(silentAt time.Time) {
+// promote takes s for a stream that works.
+func (s *session) promote(now time.Time) {
 	s.stream.Promote()
 	s.r.silentAt = time.Time{}
-	if s.owed() > 0 {
-		s.r.silentAt = silentAt
+	if len(s.unanswered) > 0 {
+		s.r.expectAnswer(s.unanswered[0].lease, now)
+	}
+	if len(s.queue) > 0 {
+		s.r.expectAnswer(s.queue[0], now)
 	}
 }
 

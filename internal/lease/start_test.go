@@ -124,3 +124,16 @@ func TestTheLedgerFollowsAShorterTTL(t *testing.T) {
 		s.expectClosed(s.hold(s.t.Context(), 1), 2800*time.Millisecond, 3*time.Second-1, ErrUncertain)
 	})
 }
+
+// Only a deposed leader is in reach, from just after the Grant.
+func TestAnUnconfirmedFirstAnswerExtendsNothing(t *testing.T) {
+	for begins := time.Duration(0); begins < 70*time.Second; begins += 7 * time.Second {
+		scriptLeases(t, promptly(60), func(s *leaseScript) {
+			s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{after: never} }
+			s.grant(60)
+			s.runFor(begins)
+			h := s.hold(s.t.Context(), 60)
+			s.expectClosed(h, 59*time.Second, max(s.now(), time.Minute), ErrUncertain, errUnconfirmed)
+		})
+	}
+}
