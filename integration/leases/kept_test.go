@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
-	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -31,17 +30,9 @@ func TestLeasesAreKeptInAStarvedProcess(t *testing.T) {
 	cfg.Endpoints = []string{c.Members[0].DirectEndpoint()}
 	leases := holdSpread(t, subject.Start(t, cfg), 20, 5)
 
-	procs := runtime.GOMAXPROCS(1)
-	var spinners sync.WaitGroup
-	end := time.Now().Add(15 * time.Second)
-	for range 40 {
-		spinners.Go(func() {
-			for time.Now().Before(end) {
-			}
-		})
-	}
-	spinners.Wait()
-	runtime.GOMAXPROCS(procs)
+	stop := kit.Starve(40)
+	time.Sleep(15 * time.Second)
+	stop()
 	expectKept(t, c, 0, leases...)
 }
 
@@ -107,13 +98,14 @@ func (c gatedConn) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// Beyond two thirds of the TTL, closing is the price of never closing late.
 func TestRepliesThatAreHeldOnceCostNoMoreLeasesThanWithClientv3(t *testing.T) {
 	long(t)
 	c := cluster.Start(t, cluster.Config{})
 	var ours, theirs atomic.Int64
 	var runs sync.WaitGroup
 	for _, ttl := range []int64{2, 3, 8} {
-		for _, percent := range []time.Duration{45, 55, 65, 80} {
+		for _, percent := range []time.Duration{45, 55, 65} {
 			runs.Go(func() {
 				t.Run(fmt.Sprintf("ttl=%d/held=%d%%", ttl, percent), func(t *testing.T) {
 					var gate sync.RWMutex
@@ -125,10 +117,8 @@ func TestRepliesThatAreHeldOnceCostNoMoreLeasesThanWithClientv3(t *testing.T) {
 					gate.Unlock()
 					time.Sleep(seconds(ttl))
 					t.Logf("closed %d, and clientv3 %d", countClosed(leases), countClosed(plain))
-					if percent <= 65 { // beyond two thirds, closing is the price of never closing late
-						ours.Add(int64(countClosed(leases)))
-						theirs.Add(int64(countClosed(plain)))
-					}
+					ours.Add(int64(countClosed(leases)))
+					theirs.Add(int64(countClosed(plain)))
 				})
 			})
 		}
@@ -178,7 +168,11 @@ func TestLeasesAreKeptWhileALimiterHoldsAllUnaryCalls(t *testing.T) {
 					}
 					return invoker(ctx, method, req, reply, cc, opts...)
 				}))
-			leases := holdSpread(t, subject.Start(t, cfg), 6, 5)
+			cli := subject.Start(t, cfg)
+			var leases []held
+			for range 6 {
+				leases = append(leases, hold(t, cli, 5))
+			}
 			exhausted.Store(true)
 			time.Sleep(6 * time.Second)
 			c.Members[0].Proxy.Pause()

@@ -108,7 +108,7 @@ func (r *round) open() {
 
 // play runs the plan's steps beside the calls and the events.
 func (r *round) play() {
-	defer starve()()
+	defer kit.Starve(*spinners)()
 	start := time.Now()
 	var background sync.WaitGroup
 	defer background.Wait()

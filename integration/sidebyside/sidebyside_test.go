@@ -4,9 +4,6 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"runtime"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -79,26 +76,3 @@ func TestEtcdxKeepsWhatClientv3Keeps(t *testing.T) {
 }
 
 func newEtcdx(cfg clientv3.Config) (*clientv3.Client, error) { return subject.New(cfg) }
-
-// starve keeps the process short of CPU until stop is called, if the flag asks for it.
-func starve() (stop func()) {
-	if *spinners == 0 {
-		return func() {}
-	}
-	threads := runtime.GOMAXPROCS(1)
-	var (
-		stopped  atomic.Bool
-		spinning sync.WaitGroup
-	)
-	for range *spinners {
-		spinning.Go(func() {
-			for !stopped.Load() {
-			}
-		})
-	}
-	return func() {
-		stopped.Store(true)
-		spinning.Wait()
-		runtime.GOMAXPROCS(threads)
-	}
-}

@@ -4,6 +4,10 @@
 //	go test -race ./integration/soak    # one round, about 30 s
 //	go test -race ./integration/soak -v -timeout 20m -duration 15m
 //	go test -race ./integration/soak -v -seed 7
+//	go test ./integration/soak -v -election 500ms
+//	go test ./integration/soak -v -election 5s
+//	go test ./integration/soak -v -starve 2
+//	ETCD_GRPC_PROXY=1 go test ./integration/soak -v    # without auth
 //
 // A run is a series of rounds on the same clients. Each round has every kind of
 // fault and keys of its own, and is checked and forgotten before the next, so a

@@ -46,7 +46,7 @@ func (r *round) onMember(name string, cause, mend func(*cluster.Member)) func() 
 		}
 		r.logFault(name, role+m.Name)
 		cause(m)
-		time.Sleep(between(r.random, 300*time.Millisecond, 3*time.Second))
+		time.Sleep(between(r.random, 300*time.Millisecond, *electionTimeout*3))
 		mend(m)
 		r.cluster.Leader()
 	}
@@ -102,6 +102,6 @@ func (r *round) cutOffHolder() {
 	}
 	cli := <-caught
 	r.logFault("cut off", cli.name)
-	time.Sleep((sessionTTL + 1) * time.Second)
+	time.Sleep(grantedTTL() + time.Second)
 	cli.eachLink((*proxy.Proxy).Resume)
 }

@@ -3,6 +3,7 @@ package soak
 import (
 	"context"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -13,6 +14,11 @@ import (
 
 // sessionTTL, in seconds, is short so that a holder can be cut off for longer.
 const sessionTTL = 3
+
+// grantedTTL is what etcd makes of sessionTTL: at least 1.5 election timeouts, rounded up.
+func grantedTTL() time.Duration {
+	return time.Duration(max(sessionTTL, math.Ceil(1.5*electionTimeout.Seconds()))) * time.Second
+}
 
 // A lock knows who believes that they hold a concurrency.Mutex. A holder does
 // from when Lock returns until it calls Unlock, or its session's Done closes.
@@ -57,7 +63,7 @@ func (r *round) takeTurn(running context.Context, cli *client, session *concurre
 	ctx := session.Ctx()
 	mutex := concurrency.NewMutex(session, r.lock.name)
 	// The wait may have to outlast a lease that nobody renews.
-	lockCtx, cancel := context.WithTimeout(ctx, 2*sessionTTL*time.Second)
+	lockCtx, cancel := context.WithTimeout(ctx, 2*grantedTTL())
 	defer cancel()
 	// A Lock that fails cleans up with no deadline, which on a dark connection
 	// takes as long as TCP does. Its key must not block the others meanwhile.

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
-	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -34,10 +33,7 @@ type recipes struct {
 
 func (r *round) startRecipes() *recipes {
 	s := &recipes{r: r, prefix: fmt.Sprintf("recipes%d/", r.number), crew: newCrew(r.t)}
-	workers := []func(context.Context, *client, *rand.Rand){s.keepCopy, s.count, s.increment}
-	if renewsLeases() {
-		workers = append(workers, s.register, s.campaign, s.takeLock)
-	}
+	workers := []func(context.Context, *client, *rand.Rand){s.keepCopy, s.count, s.increment, s.register, s.campaign, s.takeLock}
 	for _, cli := range r.clients {
 		for _, work := range workers {
 			s.crew.start(work, cli, fork(r.random))
@@ -45,9 +41,6 @@ func (r *round) startRecipes() *recipes {
 	}
 	return s
 }
-
-// renewsLeases is false through grpc-proxy, which cannot renew with auth on.
-func renewsLeases() bool { return !cluster.ThroughGRPCProxy() }
 
 func (s *recipes) fail(cli *client, format string, args ...any) {
 	s.mu.Lock()
@@ -68,22 +61,18 @@ func (s *recipes) check(history []event) {
 		s.r.lock.overlaps = append(s.r.lock.overlaps, e.overlaps...) // they need the same fix in etcd
 	}
 
-	summary, onLeases := "recipes", 5
-	if !renewsLeases() {
-		onLeases = 0
-		t.Run("Register, Campaign and Lock", func(t *testing.T) { t.Skip("with auth on, grpc-proxy cannot renew a lease") })
-	}
+	summary := "recipes"
 	for _, count := range []struct {
 		what       string
 		got, least int
 	}{
 		{"copies", len(s.copies.all), 100},
 		{"listings", s.copies.listings, 10},
-		{"gaps in a registration", int(s.gaps.Load()), onLeases},
-		{"terms", len(s.election.terms), onLeases},
-		{"fenced writes", len(s.election.writes), onLeases},
-		{"locks", len(s.lock.terms), onLeases},
-		{"waits for a lock given up", int(s.waitsGivenUp.Load()), min(onLeases, 1)},
+		{"gaps in a registration", int(s.gaps.Load()), 5},
+		{"terms", len(s.election.terms), 5},
+		{"fenced writes", len(s.election.writes), 5},
+		{"locks", len(s.lock.terms), 5},
+		{"waits for a lock given up", int(s.waitsGivenUp.Load()), min(5, 1)},
 		{"updates", len(s.tally.values), 100},
 		{"commits", int(s.commits.Load()), 100},
 		{"outcomes read from a receipt", int(s.receiptsRead.Load()), 1},

@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 )
 
@@ -74,7 +75,9 @@ func (r *round) work() int {
 		watchers.start(r.watchEverything, cli, fork(r.random))
 		watchers.start(r.watchEndKey, cli, fork(r.random))
 	}
+	stopStarving := kit.Starve(*spinners)
 	faults := r.injectFaults()
+	stopStarving()
 
 	workers.cancel()
 	contenders.cancel()

@@ -17,9 +17,11 @@ import (
 )
 
 var (
-	duration = flag.Duration("duration", 0, "start new rounds for this long; the default is one round")
-	seed     = flag.Uint64("seed", 0, "seed of the faults and the workload; the default is a random one")
-	jwt      = flag.Bool("jwt", false, "have the members issue signed tokens instead of simple ones")
+	duration        = flag.Duration("duration", 0, "start new rounds for this long; the default is one round")
+	seed            = flag.Uint64("seed", 0, "seed of the faults and the workload; the default is a random one")
+	jwt             = flag.Bool("jwt", false, "have the members issue signed tokens instead of simple ones")
+	electionTimeout = flag.Duration("election", cluster.ElectionTimeout(), "the members' election timeout; their faults last in proportion")
+	spinners        = flag.Int("starve", 0, "starve the clients: run on one thread, beside so many goroutines that spin")
 )
 
 const (
@@ -44,7 +46,9 @@ func TestSoak(t *testing.T) {
 	t.Logf("repeat with -seed %d", seed)
 	random := rand.New(rand.NewPCG(seed, 0))
 
-	c := cluster.Start(t, cluster.Config{Size: 3, TLS: true, Auth: true, JWT: *jwt, Fsync: true})
+	auth := !cluster.ThroughGRPCProxy() // which renews no lease with auth on
+	c := cluster.Start(t, cluster.Config{Size: 3, TLS: true, Auth: auth, JWT: *jwt, Fsync: true, ElectionTimeout: *electionTimeout})
+	awaitAnswers(t, c.Admin(), len(c.Members)) // so that the harness's own connections are counted
 	withoutClients := measureFootprint()
 	var clients []*client
 	for i := range clientCount {
@@ -131,6 +135,12 @@ func (c *client) eachLink(f func(*proxy.Proxy)) {
 // connectToAll waits until every endpoint has answered a call.
 func (c *client) connectToAll(t *testing.T) {
 	t.Helper()
+	awaitAnswers(t, c.Client, len(c.links))
+}
+
+// awaitAnswers waits until so many members have answered a call.
+func awaitAnswers(t *testing.T, c *clientv3.Client, members int) {
+	t.Helper()
 	answered := make(map[uint64]bool)
 	cluster.Eventually(t, patience, func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), longestCall)
@@ -139,8 +149,8 @@ func (c *client) connectToAll(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		if answered[resp.Header.MemberId] = true; len(answered) < len(c.links) {
-			return fmt.Errorf("%s reaches %d of %d endpoints", c.name, len(answered), len(c.links))
+		if answered[resp.Header.MemberId] = true; len(answered) < members {
+			return fmt.Errorf("the client reaches %d of %d members", len(answered), members)
 		}
 		return nil
 	})
