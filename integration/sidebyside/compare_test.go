@@ -87,7 +87,7 @@ func (r *round) compareCalls(elected bool) {
 }
 
 // compareRequests limits what etcdx adds to the servers' load.
-func (r *round) compareRequests(elapsed time.Duration) {
+func (r *round) compareRequests(elapsed time.Duration, elected bool) {
 	probes, others := r.ours.requests.take()
 	_, plain := r.plain.requests.take()
 	r.t.Logf("requests in %v: etcdx %d and %d probes, clientv3 %d", elapsed.Round(time.Second), others.total(), probes.total(), plain.total())
@@ -95,8 +95,8 @@ func (r *round) compareRequests(elapsed time.Duration) {
 	// Each connection may get a new watch stream, a keep-alive stream and a login.
 	connections := len(r.ours.clients) * len(r.ours.links)
 	limit := plain.total()*11/10 + 3*connections
-	if r.plan.singlesOut() {
-		limit += len(r.ours.calls) / 2 // copies of the reads that waited on a bad member
+	if elected || r.plan.singlesOut() {
+		limit += len(r.ours.calls) / 2 // copies of the reads that waited on a bad member, or for a leader
 	}
 	if r.plan.has(staleTokens) {
 		limit += len(r.ours.calls) // each call that happens to be in flight logs in, and is sent again

@@ -62,6 +62,9 @@ func newPlan(random *rand.Rand, main kind, s setup) plan {
 		roundTrips: slices.Repeat([]time.Duration{millis(random, 20, 120)}, s.links()),
 		largeValue: between(random, 1_000, 200_000),
 	}
+	if *grpcProxy {
+		p.watches /= 4 // it opens them one by one, and each costs it a watch of its own
+	}
 	// In half of the rounds, the members are at different distances.
 	if random.IntN(2) == 0 {
 		for link := range p.roundTrips {

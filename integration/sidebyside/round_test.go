@@ -65,9 +65,11 @@ func (r *round) run(ours, plain *side) {
 		w.callers.Wait()
 		w.mend()
 	}
-	r.compareRequests(time.Since(began))
+	elapsed := time.Since(began)
 	r.cluster.Leader()
-	r.compareCalls(r.header().RaftTerm != r.first.RaftTerm)
+	elected := r.header().RaftTerm != r.first.RaftTerm
+	r.compareRequests(elapsed, elected)
+	r.compareCalls(elected)
 	r.compareLeases()
 }
 
@@ -95,7 +97,7 @@ func (r *round) open() {
 			select {
 			case <-opened:
 			case <-timeout:
-				r.t.Fatal("a watch did not open")
+				r.t.Fatalf("a watch did not open; it is etcdx's: %t", w == r.ours)
 			}
 		}
 	}
