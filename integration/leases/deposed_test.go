@@ -1,7 +1,6 @@
 package leases
 
 import (
-	"errors"
 	"testing"
 	"time"
 
@@ -21,8 +20,6 @@ const (
 	// lateWake is when a deposed leader wakes: just before the holder would give up.
 	lateWake = 13 * time.Second
 )
-
-var errElsewhere = errors.New("the stream went to a follower")
 
 // A coup is a leader that is deposed while it is paused, and never hears of it.
 type coup struct {
@@ -109,35 +106,22 @@ func TestAChannelClosesFirstWhenOnlyADeposedLeaderIsInReach(t *testing.T) {
 	}
 }
 
-// The gateway sends the keep-alive stream to the leader, and later calls to all members
-// in turn. So the new leader proves a quorum while the old one acknowledges.
-func TestAChannelNeverOutlivesItsLeaseBehindAGateway(t *testing.T) {
+// The gateway sends renewals to the leader, and other calls to all members in turn. So the
+// new leader proves a quorum, which it refuses this user, while the old one acknowledges.
+func TestAChannelClosesFirstBehindAGatewayThatReachesBothLeaders(t *testing.T) {
 	long(t)
 	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, ElectionTimeout: 3 * time.Second})
 	p := planCoup(c)
+	g, err := gateway.New(gateway.Rules{Pin: pb.Lease_LeaseKeepAlive_FullMethodName}, p.leader.Proxy.Addr(), p.witness.Proxy.Addr())
+	kit.Check(t, err)
+	t.Cleanup(g.Close)
 	cfg := configFor(c, true)
-	cfg.Endpoints = []string{c.StartGateway(gateway.Rules{}).Endpoint()}
-	var h held
-	kit.Eventually(t, func() error {
-		cli := subject.Start(t, cfg)
-		h = keep(t.Context(), t, cli, grant(t, cli, deposedTTL))
-		if kit.Receive(t, h.renewals).MemberId != p.leader.ID {
-			_ = cli.Close()
-			return errElsewhere
-		}
-		return nil
-	})
+	cfg.Endpoints = []string{g.Endpoint()}
+	h := hold(t, subject.Start(t, cfg), deposedTTL)
 	freed := p.attach(t, h.id)
 	p.begin()
 	p.wakeAt(lateWake)
-	select {
-	case <-freed:
-		if !h.closed() {
-			t.Error("the lease was freed while its channel was open")
-		}
-	case <-time.After(seconds(deposedTTL)): // its renewals have found the new leader
-		expectKept(t, c, 0, h)
-	}
+	expectClosedFirst(t, h, freed)
 }
 
 func TestARenewalByKeepAliveOnceIsNotReliedOn(t *testing.T) {

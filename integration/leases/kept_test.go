@@ -245,6 +245,9 @@ func TestManyLeasesAreKeptOnALinkSlowerThanHalfTheirTTL(t *testing.T) {
 		t.Run(fmt.Sprintf("auth=%t", auth), func(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{Auth: auth})
+			if auth && !c.AtLeast(3, 5, 0) {
+				t.Skip("on etcd 3.4, this user's quorum read takes two round trips")
+			}
 			cli := subject.Start(t, configFor(c, auth))
 			leases := holdSpread(t, cli, 200, 6)
 			c.Members[0].Proxy.Delay(3300 * time.Millisecond / 2)

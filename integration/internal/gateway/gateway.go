@@ -23,12 +23,14 @@ import (
 // scheme has gRPC dial a target as it is written.
 const scheme = "passthrough:///"
 
-// Rules say which calls a gateway refuses. The zero value passes all.
+// Rules say which calls a gateway refuses or pins. The zero value passes all.
 type Rules struct {
 	// Forbid lists full method names, which are refused as PermissionDenied.
 	Forbid []string
 	// RequireHeader names a header. A call without it is refused as Unauthenticated.
 	RequireHeader string
+	// Pin is a full method name. Its calls always go to the first target.
+	Pin string
 }
 
 // A Gateway sends each call or stream to the next of its targets, starting with
@@ -81,7 +83,10 @@ func (g *Gateway) Drop(target string) {
 	g.dropped[scheme+target] = true
 }
 
-func (g *Gateway) next() (*grpc.ClientConn, error) {
+func (g *Gateway) next(method string) (*grpc.ClientConn, error) {
+	if method == g.rules.Pin {
+		return g.targets[0], nil
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for range g.targets {
@@ -123,7 +128,7 @@ func (g *Gateway) handle(_ any, client grpc.ServerStream) error {
 
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(client.Context(), md))
 	defer cancel()
-	target, err := g.next()
+	target, err := g.next(method)
 	if err != nil {
 		return err
 	}
