@@ -18,13 +18,14 @@ import (
 	"github.com/etcdx/etcdx/recipe"
 )
 
-// Asked for fragments, etcd takes minutes over this delete.
+// Asked for fragments, etcd takes minutes over this delete. The test is not parallel,
+// because it needs the processor.
 func TestListWatchTakesAMassDeleteLikeAPlainWatch(t *testing.T) {
 	cluster.Long(t)
-	e, _ := onOwn(t, cluster.Config{})
+	e := newEnv(t, cluster.Start(t, cluster.Config{}).Cluster)
 	const keys = 50_000
 	e.fill(e.name+strings.Repeat("k", 40), keys, "")
-	ctx, cancel := context.WithTimeout(e.ctx, kit.Patience)
+	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	for u, err := range recipe.ListWatch(ctx, e.newClient().Client, e.name) {
 		switch {
@@ -33,7 +34,9 @@ func TestListWatchTakesAMassDeleteLikeAPlainWatch(t *testing.T) {
 			t.Fatal(err)
 		case len(u.Events) == 0:
 		case u.Events[0].Type == clientv3.EventTypePut:
-			e.delete(e.name, clientv3.WithPrefix())
+			_, err := e.admin.Delete(ctx, e.name, clientv3.WithPrefix())
+			e.check(err)
+			defer time.AfterFunc(kit.Patience, cancel).Stop()
 		case u.Listed || len(u.Events) != keys:
 			t.Fatalf("got %d deletes with Listed=%t", len(u.Events), u.Listed)
 		default:
@@ -46,11 +49,7 @@ func TestOnceSendsALargeCommitOnceOverAThinLink(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()
 	once := e.newOnce(cli)
-	var sent atomic.Int64
-	cli.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
-		sent.Add(1)
-		return send()
-	})
+	sent := cli.countTxns()
 	cli.links[0].Throttle(100_000)
 	ctx, cancel := context.WithTimeout(e.ctx, 12*time.Second)
 	defer cancel()
@@ -64,11 +63,7 @@ func TestOnceSendsNoCopyWhileTheWholeLinkIsSilent(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()
 	once := e.newOnce(cli)
-	var sent atomic.Int64
-	cli.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
-		sent.Add(1)
-		return send()
-	})
+	sent := cli.countTxns()
 	cli.cutOff()
 	ctx, cancel := context.WithTimeout(e.ctx, 5*hedgeDelay)
 	defer cancel()

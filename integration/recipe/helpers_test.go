@@ -199,6 +199,16 @@ func (c *client) onTxn(f func(ctx context.Context, nth int, req *pb.TxnRequest, 
 	})
 }
 
+// countTxns counts the transactions from now on that write.
+func (c *client) countTxns() *atomic.Int64 {
+	var count atomic.Int64
+	c.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
+		count.Add(1)
+		return send()
+	})
+	return &count
+}
+
 // loseFirstReplies applies the first request of each kind, and reports it failed.
 func (c *client) loseFirstReplies() {
 	var txn, grant, revoke sync.Once

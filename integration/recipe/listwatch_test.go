@@ -342,7 +342,7 @@ func TestListWatchFollowsARestoredCluster(t *testing.T) {
 		quick.wantListing("DELETE lost")
 
 		// The lost key may come, as the history that it was. Then it must go again.
-		ctx, cancel := context.WithTimeout(e.ctx, patience)
+		ctx, cancel := context.WithTimeout(e.ctx, kit.Patience)
 		defer cancel()
 		defer context.AfterFunc(ctx, func() { _ = cli.Close() })()
 		for u := (recipe.Update{}); !u.Listed; {

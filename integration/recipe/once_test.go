@@ -72,11 +72,7 @@ func TestOnceAnswersLikeATxnInOneRoundTrip(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()
 	once := e.newOnce(cli)
-	var calls atomic.Int64
-	cli.onTxn(func(_ context.Context, _ int, _ *pb.TxnRequest, send func() error) error {
-		calls.Add(1)
-		return send()
-	})
+	calls := cli.countTxns()
 	key := e.name + "key"
 	ops := []clientv3.Op{clientv3.OpPut(key, "value"), clientv3.OpGet(key)}
 	for _, want := range []struct {
