@@ -20,7 +20,8 @@ func (r *round) injectFaults() int {
 		r.onMember("lock the backend of", r.cluster.LockBackend, (*cluster.Member).UnlockBackend),
 	}
 	faults = append(faults, faults...)
-	faults = append(faults, r.reset, r.reset, r.reset, r.darken, r.cutOffHolder)
+	faults = append(faults, r.reset, r.reset, r.reset, r.darken)
+	faults = append(faults, func() { r.cutOffHolder(r.lock.ambush) }, func() { r.cutOffHolder(r.recipeLock.ambush) })
 	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 
 	for _, fault := range faults {
@@ -88,12 +89,12 @@ func (r *round) darken() {
 	time.Sleep(time.Second)
 }
 
-// cutOffHolder silences the lock's next holder until its lease has run out, so
+// cutOffHolder silences a lock's next holder until its lease has run out, so
 // that the lock passes on without its consent.
-func (r *round) cutOffHolder() {
+func (r *round) cutOffHolder(ambush chan<- func(*client)) {
 	caught := make(chan *client, 1)
 	select {
-	case r.lock.ambush <- func(cli *client) {
+	case ambush <- func(cli *client) {
 		cli.eachLink((*proxy.Proxy).Pause)
 		caught <- cli
 	}:

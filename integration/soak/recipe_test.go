@@ -21,9 +21,9 @@ type recipes struct {
 	prefix string // of the keys that they write, apart from the round's history
 	crew   *crew
 
-	copies         copyLog
-	election, lock election
-	tally          tally
+	copies   copyLog
+	election election
+	tally    tally
 
 	commits, receiptsRead, gaps, waitsGivenUp atomic.Int64
 
@@ -56,7 +56,7 @@ func (s *recipes) check(history []event) {
 	report(t, s.problems)
 	report(t, s.copies.check(history))
 	report(t, s.tally.check())
-	for _, e := range []*election{&s.election, &s.lock} {
+	for _, e := range []*election{&s.election, &s.r.recipeLock} {
 		report(t, e.checkWrites())
 		s.r.lock.overlaps = append(s.r.lock.overlaps, e.overlaps...) // they need the same fix in etcd
 	}
@@ -71,7 +71,7 @@ func (s *recipes) check(history []event) {
 		{"gaps in a registration", int(s.gaps.Load()), 5},
 		{"terms", len(s.election.terms), 5},
 		{"fenced writes", len(s.election.writes), 5},
-		{"locks", len(s.lock.terms), 5},
+		{"locks", len(s.r.recipeLock.terms), 5},
 		{"waits for a lock given up", int(s.waitsGivenUp.Load()), min(5, 1)},
 		{"updates", len(s.tally.values), 100},
 		{"commits", int(s.commits.Load()), 100},

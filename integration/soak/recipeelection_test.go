@@ -16,6 +16,9 @@ import (
 
 // An election knows every term, numbered in the order of winning.
 type election struct {
+	// ambush, if set, takes a function for the next leader to call.
+	ambush chan func(*client)
+
 	mu       sync.Mutex
 	terms    []*recipe.Term
 	writes   map[int64]int // by revision, the term whose fence let a write through
@@ -52,6 +55,11 @@ func (s *recipes) serveTerms(ctx context.Context, cli *client, random *rand.Rand
 		number, rose := e.enter(cli, term, time.Since(s.r.start))
 		if !rose {
 			s.fail(cli, "term %d has revision %d, which is not above all before it", number, term.Revision())
+		}
+		select {
+		case f := <-e.ambush:
+			f(cli)
+		default:
 		}
 		// The work needs etcd, so a leader that is cut off leads until it is told.
 		for pause(term.Context(), between(random, 50*time.Millisecond, 300*time.Millisecond)) && write(term.Context(), term, number) != nil {

@@ -13,7 +13,7 @@ var errWaitOver = errors.New("the wait for the lock is over")
 
 // takeLock is campaign for a lock. Some of its waits are too short to get it.
 func (s *recipes) takeLock(ctx context.Context, cli *client, random *rand.Rand) {
-	s.serveTerms(ctx, cli, random, &s.lock, func() (*recipe.Term, error) {
+	s.serveTerms(ctx, cli, random, &s.r.recipeLock, func() (*recipe.Term, error) {
 		for {
 			wait, stop := context.WithTimeoutCause(ctx, between(random, 100*time.Millisecond, 2*time.Second), errWaitOver)
 			deadline, _ := wait.Deadline()

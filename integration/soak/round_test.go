@@ -25,12 +25,13 @@ type round struct {
 	number  int
 	random  *rand.Rand // for the test's own goroutine
 
-	prefix  string // of every key that is written or watched
-	start   time.Time
-	first   int64 // the first revision that can hold such a key
-	ledger  *ledger
-	watches watchLog
-	lock    *lock
+	prefix     string // of every key that is written or watched
+	start      time.Time
+	first      int64 // the first revision that can hold such a key
+	ledger     *ledger
+	watches    watchLog
+	lock       *lock
+	recipeLock election
 }
 
 func newRound(t *testing.T, c *cluster.Fixture, clients []*client, number int, random *rand.Rand) *round {
@@ -38,7 +39,8 @@ func newRound(t *testing.T, c *cluster.Fixture, clients []*client, number int, r
 	return &round{
 		t: t, cluster: c, clients: clients, number: number, random: random,
 		prefix: prefix, start: time.Now(), ledger: newLedger(prefix),
-		lock: newLock(fmt.Sprintf("lock%d", number)),
+		lock:       newLock(fmt.Sprintf("lock%d", number)),
+		recipeLock: election{ambush: make(chan func(*client))},
 	}
 }
 
