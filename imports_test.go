@@ -25,7 +25,7 @@ var layers = [][]string{
 	{"internal/balancer"},
 	{"internal/stream"},
 	{"internal/event", "internal/errclass"},
-	{"internal/health", "internal/cause", "internal/compat", "internal/later", "internal/retry"},
+	{"internal/health", "internal/cause", "internal/compat", "internal/retry"},
 	{"internal/etcdtest"},
 }
 

@@ -13,6 +13,10 @@ import (
 	"github.com/etcdx/etcdx"
 )
 
+// maxScans bounds the comparisons that leave a copy in doubt. A listing costs etcd no more
+// than the next one would.
+const maxScans = 2
+
 var (
 	errLoopLeft   = errors.New("the reader left the loop")
 	errOutOfTouch = &codedError{codes.Unavailable, "out of touch with etcd"}
@@ -39,6 +43,7 @@ type follower struct {
 	// revisions again. The copy is in doubt until it has been compared with etcd's.
 	provenAt     time.Time // when the copy was last listed or compared
 	quietThrough int64     // a revision up to which a comparison found no change
+	scans        int       // comparisons since then that left the doubt
 	behind       bool      // a comparison found changes, and no update has come since
 
 	failingSince time.Time // zero if nothing has failed since the last update
@@ -90,7 +95,7 @@ func (f *follower) listAndWatch(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	f.keys.marks, f.provenAt, f.quietThrough = l.marks, time.Now(), 0
+	f.keys.marks, f.provenAt, f.quietThrough, f.scans = l.marks, time.Now(), 0, 0
 	f.see(l.header.ClusterId, l.header.Revision)
 	if err := f.update(Update{Events: l.events, Revision: l.header.Revision, Listed: true}); err != nil {
 		return err
@@ -182,7 +187,12 @@ func (f *follower) checkContinuity(revision int64, matches matcher) error {
 	}
 	// An older event may have been queued since before the outage, with more behind it.
 	if b := f.monitor.latest.Load(); b.outage == nil && revision > b.header.GetRevision() {
-		f.provenAt = time.Now()
+		f.provenAt, f.scans = time.Now(), 0
+		return nil
+	}
+	f.scans++
+	if f.scans > maxScans {
+		return errCopyInDoubt
 	}
 	return nil
 }
@@ -217,7 +227,7 @@ func (f *follower) compare(matches matcher) error {
 		f.behind, f.beat = true, f.monitor.latest.Load()
 		return nil
 	}
-	f.provenAt, f.quietThrough = time.Now(), revision
+	f.provenAt, f.quietThrough, f.scans = time.Now(), revision, 0
 	if !f.reported {
 		return nil
 	}

@@ -80,3 +80,10 @@ func Sentinel(err error) error {
 func Is(err, sentinel error) bool {
 	return errors.Is(Sentinel(err), rpctypes.Error(sentinel))
 }
+
+// RefusedForAuth reports whether etcd itself, and not a gateway, refused a request for
+// its token or its user.
+func RefusedForAuth(err error) bool {
+	v := Inspect(err)
+	return (v.Class == Denied || v.Class == StaleToken) && v.ServerText() != ""
+}

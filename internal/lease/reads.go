@@ -47,8 +47,8 @@ func (r *renewer) readBeside(l *lease, now time.Time) {
 	}
 }
 
-// rereadIfDue repeats the read while an acknowledgement waits for one. In an outage
-// there is none, and so no more load. It returns when to look again, or zero.
+// rereadIfDue repeats the read while an acknowledgement waits for one. It returns
+// when to look again, or zero.
 func (r *renewer) rereadIfDue(now time.Time) time.Time {
 	if !r.reads.lagging() {
 		r.reads.backoff.Reset()

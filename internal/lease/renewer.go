@@ -217,7 +217,8 @@ func (r *renewer) renew(l *lease, now time.Time) {
 
 // expectAnswer has the carrier put in doubt, unless it answers something in time for l.
 func (r *renewer) expectAnswer(l *lease, now time.Time) {
-	r.silentAt = earliest(r.silentAt, now.Add(patience(l.ttl)))
+	wait := min(patience(l.ttl), max(l.closesAt().Sub(now)*3/4, minPatience))
+	r.silentAt = earliest(r.silentAt, now.Add(wait))
 }
 
 // chooseCarrier gives a new carrier the renewals that the last one left unanswered.

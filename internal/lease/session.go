@@ -103,6 +103,7 @@ func (s *session) Receive(resp *response) bool {
 	a.cluster = cmp.Or(l.cluster, r.cfg.clusterOf(resp.Header))
 	switch {
 	case l.ended():
+	case resp.TTL <= 0 && a.term < l.term: // from a deposed leader, which may never have known it
 	case resp.TTL <= 0:
 		r.ledger.forget(l.id)
 		r.lose(l, rpctypes.ErrLeaseNotFound)

@@ -27,8 +27,10 @@ func (s *Stream) failed(err error) {
 	v := s.v
 	wasPrimary, wasRetired := s.Primary(), s.Retired()
 	mended := s.end(err)
-	switch {
-	case errors.Is(err, errclass.ErrClusterChanged) && !s.draining:
+	switch changed := errors.Is(err, errclass.ErrClusterChanged); {
+	case changed && v.primary != nil: // if the client has left the cluster, the primary will say so
+		v.retryAt = time.Now().Add(v.backoff.Next())
+	case changed && !s.draining:
 		for len(v.streams) > 0 {
 			v.streams[0].Drop()
 		}

@@ -11,8 +11,7 @@ import (
 )
 
 // An Opener opens streams to etcd. It chooses the member and handles the login.
-// No method blocks, but Report calls the program's logger, and so must not be
-// called under a lock.
+// No method blocks.
 type Opener interface {
 	// NewAttempt prepares to open one stream. prev is the attempt that this one
 	// replaces or runs beside, or nil. The new attempt stays in prev's cluster,
@@ -31,8 +30,6 @@ type Opener interface {
 type Request struct {
 	// Method is the full gRPC name.
 	Method string
-	// MaxBackoff is the longest wait between two logins.
-	MaxBackoff time.Duration
 	// Notify is told of trouble that does not end the attempt. It is called
 	// under no lock, from any goroutine, and must not block. It gets:
 	//

@@ -154,8 +154,8 @@ func (s *Stream) become(r role) {
 	s.role = r
 }
 
-// Drain retires s, sends the session's last requests, closes the sending side, and
-// reads to the end. Servers before 3.7 count a keep-alive stream that is canceled as
+// Drain retires s, closes the sending side, and reads to the end.
+// Servers before 3.7 count a keep-alive stream that is canceled as
 // Unavailable, which trips the usual alert on failed requests.
 func (s *Stream) Drain() {
 	if s.draining || s.role == ended {

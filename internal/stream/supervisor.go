@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/etcdx/etcdx/internal/event"
-	"github.com/etcdx/etcdx/internal/later"
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
@@ -73,7 +73,7 @@ type Supervisor struct {
 	step   func(time.Time) time.Time
 	failed func(error)
 
-	mu      later.Mutex
+	mu      sync.Mutex
 	stopped bool
 	timer   *time.Timer
 	timerAt time.Time
@@ -119,16 +119,13 @@ func (v *Supervisor) Update(f func()) bool {
 	return true
 }
 
-// Defer runs f once the lock has been released.
-func (v *Supervisor) Defer(f func()) { v.mu.Defer(f) }
-
-// Report publishes e once the lock has been released. It is about s, if that is not nil.
+// Report publishes e. It is about s, if that is not nil.
 func (v *Supervisor) Report(s *Stream, e event.Event) {
 	var about Attempt
 	if s != nil {
 		about = s.attempt
 	}
-	v.Defer(func() { v.cfg.Opener.Report(about, e) })
+	v.cfg.Opener.Report(about, e)
 }
 
 // Want asks for a stream, unless there is a primary.
@@ -244,6 +241,7 @@ func (v *Supervisor) openIfDue(now time.Time) time.Time {
 	if !v.Moving() {
 		if !trying {
 			v.open(now, 0)
+			return v.hedgeAt // for a Step, in which the engine may find it late
 		}
 		return time.Time{}
 	}
@@ -270,9 +268,8 @@ func (v *Supervisor) open(now time.Time, inDoubtFor time.Duration) {
 	s := &Stream{v: v, wake: make(chan struct{}, 1)}
 	s.ctx, s.cancel = context.WithCancel(v.ctx)
 	s.attempt = v.cfg.Opener.NewAttempt(v.prev, Request{
-		Method:     v.cfg.Method,
-		MaxBackoff: v.cfg.MaxBackoff,
-		Notify:     func(err error) { s.Update(func() { s.notified(err) }) },
+		Method: v.cfg.Method,
+		Notify: func(err error) { s.Update(func() { s.notified(err) }) },
 	})
 	v.streams = append(v.streams, s)
 	v.prev, v.hedgeAt = s.attempt, now.Add(v.cfg.HedgeGap(inDoubtFor))

@@ -152,11 +152,7 @@ func (a *attempt) Call(ctx context.Context, method string, req, reply any) error
 }
 
 // Move implements balancer.Stream.
-func (a *attempt) Move(time.Duration) {
-	if a.req.Notify != nil {
-		a.req.Notify(stream.ErrMove)
-	}
-}
+func (a *attempt) Move(time.Duration) { a.req.Notify(stream.ErrMove) }
 
 // ClusterChosen implements balancer.Stream.
 func (a *attempt) ClusterChosen() {

@@ -75,7 +75,7 @@ func (p *prober) send(ctx context.Context, route balancer.Route, method string, 
 	if p.conn == nil {
 		p.took, p.conn = time.Since(p.began), call.Conn()
 	}
-	if route.Only != nil && call.Conn() != route.Only && (err == nil || refusedForAuth(err)) {
+	if route.Only != nil && call.Conn() != route.Only && (err == nil || errclass.RefusedForAuth(err)) {
 		return errNotRouted
 	}
 	return err

@@ -27,7 +27,7 @@ func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 	// exact is set if the header is from the very member that proved the quorum. A
 	// second request may reach one that lags, or a deposed leader.
 	exact := true
-	switch proved := err == nil || refusedForAuth(err); {
+	switch proved := err == nil || errclass.RefusedForAuth(err); {
 	case !proved:
 		return nil, err
 	case header.GetRevision() > 0:
@@ -60,7 +60,7 @@ func (p *prober) readLinearizable(ctx context.Context) (*pb.ResponseHeader, erro
 	var resp pb.RangeResponse
 	err := p.send(ctx, route, compat.MethodRange, errclass.ProbeRequest(), &resp)
 	// A refusal of no token at all means that auth has been turned on.
-	needsToken := p.c.needsLogin(err) || refusedForAuth(err) && !t.isSet()
+	needsToken := p.c.needsLogin(err) || errclass.RefusedForAuth(err) && !t.isSet()
 	if !route.Anonymous && needsToken && p.c.tokens.expire(t) {
 		go func() { _ = p.c.ensureToken(p.c.lifetime, login{name: t.name, password: t.password}) }()
 	}
@@ -95,7 +95,7 @@ func listsWithQuorum(conn *balancer.Conn) bool {
 // touchBackend goes as far as a read would have, so that a locked backend shows.
 func (p *prober) touchBackend(ctx context.Context) (*pb.ResponseHeader, error) {
 	header, err := p.emptyTxn(ctx, p.route)
-	if errclass.Of(err) == errclass.Denied || refusedForAuth(err) {
+	if errclass.Of(err) == errclass.Denied || errclass.RefusedForAuth(err) {
 		return nil, nil // Config.Token is stale, or a gateway forbids transactions
 	}
 	return header, err
@@ -122,11 +122,6 @@ func (p *prober) readExactly(ctx context.Context) (*pb.ResponseHeader, error) {
 	nested := &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: new(pb.TxnRequest)}}
 	err := p.send(ctx, route, compat.MethodTxn, &pb.TxnRequest{Success: []*pb.RequestOp{nested}}, &resp)
 	return resp.Header, err
-}
-
-func refusedForAuth(err error) bool {
-	v := errclass.Inspect(err)
-	return (v.Class == errclass.Denied || v.Class == errclass.StaleToken) && v.ServerText() != ""
 }
 
 func (c *Client) refusedForGood(err error) bool {
@@ -221,7 +216,7 @@ func (c *Client) CheckQuorum(ctx context.Context) error {
 // checkEmbedded is CheckQuorum for a client that calls its server directly.
 func checkEmbedded(ctx context.Context, cli *clientv3.Client) error {
 	_, err := cli.Get(ctx, string(errclass.ProbeRequest().Key), clientv3.WithCountOnly())
-	if refusedForAuth(err) {
+	if errclass.RefusedForAuth(err) {
 		return nil
 	}
 	return errclass.Wrap(err)

@@ -109,7 +109,7 @@ func TestAStreamThatWasRefusedForWantOfALeaderWaitsForOne(t *testing.T) {
 		r.watch(r.t.Context(), "a")
 		r.set("abc", loseLeader)
 		time.Sleep(5 * time.Second)
-		req := stream.Request{Method: compat.MethodWatch, MaxBackoff: time.Second}
+		req := stream.Request{Method: compat.MethodWatch}
 		refused := r.c.NewAttempt(nil, req)
 		refused.Failed(stream.NoLeader)
 

@@ -91,7 +91,7 @@ func (g *group) endAll(err error) {
 		g.unhook()
 	}
 	close(g.ended)
-	g.Defer(func() { g.owner.forget(g) })
+	g.owner.forget(g)
 }
 
 // NewSession implements stream.Engine.

@@ -109,10 +109,8 @@ func (g *group) tick(now time.Time) {
 			s.age()
 		}
 		g.checkLag(f, cluster)
-		switch lagging := f.lag.revision > 0 && f.lag.ticks < lagTicks; {
-		case s.kind == kindUnknown:
-			s.ping()
-		case round, lagging, s.retired: // progress lets a quiet watch leave a retired stream
+		lagging := f.lag.revision > 0 && f.lag.ticks < lagTicks
+		if round || lagging || s.retired { // progress lets a quiet watch leave a retired stream
 			s.askProgress()
 		}
 	}

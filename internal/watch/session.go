@@ -299,6 +299,9 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 			sub.restart()
 		}
 	}
+	if s.kind == kindUnknown && len(s.queue) == 0 {
+		s.ping() // now, while the stream's token is known to be good: etcd logs a stale one
+	}
 	return nil
 }
 

@@ -77,8 +77,7 @@ func (f *feed) learnMember() bool {
 
 	first, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return member == 0 || memberOf(s) == member })
 	// Only servers newer than the fix keep their status from a user.
-	restricted := errclass.Of(err) == errclass.Denied || errclass.Of(err) == errclass.StaleToken
-	if restricted || err == nil && memberOf(first) == member && ordersProgress(first.Version) {
+	if errclass.RefusedForAuth(err) || err == nil && memberOf(first) == member && ordersProgress(first.Version) {
 		f.stream.Update(func() {
 			f.session.trustProgress()
 			g.handOver()

@@ -170,3 +170,17 @@ func TestAProxyIsNeverAskedForACompactedRevision(t *testing.T) {
 		})
 	}
 }
+
+func TestAGatewaysRefusalOfTheStatusProvesNoVersion(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.old, s.statusErr = true, status.Error(codes.PermissionDenied, "RBAC: access denied")
+		s.watch("key")
+		s.wait(time.Second)
+		g := s.Watcher.(*watcher).groups[""]
+		g.Update(func() {
+			if g.feeds[0].session.progress.trusted {
+				s.t.Error("an old server's progress replies are trusted")
+			}
+		})
+	})
+}

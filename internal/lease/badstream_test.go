@@ -1,0 +1,119 @@
+package lease
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream/streamtest"
+)
+
+// The first stream fails after the call is late, and the second hangs while it opens.
+func TestOnceHedgesBesideAnOpenThatHangs(t *testing.T) {
+	scriptLeases(t, promptly(30), func(s *leaseScript) {
+		var hung atomic.Bool
+		s.opener.Dial = func(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
+			if s.now() < 1500*time.Millisecond {
+				return nil, rpctypes.ErrGRPCTimeout
+			}
+			if !hung.Swap(true) {
+				<-ctx.Done()
+				return nil, ctx.Err()
+			}
+			return s.openScripted(ctx, a)
+		}
+		ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
+		defer cancel()
+		if _, err := s.KeepAliveOnce(ctx, 1); err != nil {
+			s.t.Errorf("at %v: %v", s.now(), err)
+		}
+	})
+}
+
+// Stream 0 is on a deposed leader for 2 s. All else is in term 2.
+func TestAFirstAnswerFromAnOldTermIsNotTheLastTry(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.stream == 0 && r.at < 2*time.Second {
+			return scriptedAnswer{ttl: 60, term: 1, roundTrip: time.Millisecond}
+		}
+		return scriptedAnswer{ttl: 60, term: 2}
+	}, func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{term: 2, roundTrip: 5 * time.Millisecond} }
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+// KeepAlive begins with 15 s of 60 left, on a stream that hangs. Any other would work.
+func TestALeaseWithLittleTimeLeftGetsAHedge(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.stream == 0 {
+			return scriptedAnswer{after: never}
+		}
+		return scriptedAnswer{ttl: 60}
+	}, func(s *leaseScript) {
+		s.granted(1, 60)
+		s.runFor(45 * time.Second)
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+// The stream is on a deposed leader, which has never heard of a lease granted in term 2.
+func TestADeposedLeaderCannotDenyANewerLease(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		if r.stream == 0 && r.at < 2*time.Second {
+			return scriptedAnswer{ttl: 0, term: 1}
+		}
+		return scriptedAnswer{ttl: 10, term: 2}
+	}, func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{term: 2} }
+		s.Registry.ledger.granted(1, ack{sent: s.start, cluster: 1, term: 2, ttl: seconds(10)})
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+// A long lease's answer is the last before the stream hangs.
+func TestALongLeasesAnswerDoesNotPutOffTheDoubt(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.id == 2:
+			return scriptedAnswer{ttl: 3600, roundTrip: 50 * time.Millisecond}
+		case r.stream == 0 && r.at > 0:
+			return scriptedAnswer{after: never}
+		}
+		return scriptedAnswer{ttl: 4}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(780 * time.Millisecond)
+		s.hold(s.t.Context(), 2)
+		s.runFor(10 * time.Second)
+		s.expectHeld(h)
+	})
+}
+
+// With health off, transport's admit fails a hedge on a stray member with ErrClusterChanged.
+func TestAStrayHedgeEndsNoLease(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.stream > 0:
+			return scriptedAnswer{err: errclass.ErrClusterChanged}
+		case r.at > 0 && r.at < 7*time.Second:
+			return scriptedAnswer{ttl: 10, roundTrip: 7*time.Second - r.at}
+		}
+		return scriptedAnswer{ttl: 10}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
