@@ -81,7 +81,9 @@ func TestAPauseOfAllMembersStirsUpNoIdleClient(t *testing.T) {
 		clients = 40
 		window  = 4 * time.Second
 	)
-	c := start(t, cluster.Config{Size: 3})
+	kit.NeedsMembers(t)
+	// Not parallel, since a busy machine would add pauses of its own.
+	c := cluster.Start(t, cluster.Config{Size: 3})
 	streams := kit.CountRequests(t, "Watch", c.Members...)
 	var watches []clientv3.WatchChan
 	for _, cli := range crowd(t, clients, c.ClientConfig()) {

@@ -11,6 +11,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
@@ -22,6 +23,9 @@ const (
 	// far is a delay each way that makes a member not near, and not slow either.
 	far = 25 * time.Millisecond
 )
+
+// measureOften lets a client soon forget a round trip that a busy machine has spoiled.
+var measureOften = etcdx.WithHealthInterval(200 * time.Millisecond)
 
 // A call returns the header of its reply, which names the member that it reached.
 type call func(context.Context, *clientv3.Client) (*pb.ResponseHeader, error)
@@ -71,7 +75,7 @@ func TestWritesGoToALeaderThatIsNear(t *testing.T) {
 			if cfg.Auth {
 				login = c.AddUser("app", "password", "key", cluster.ReadWrite)
 			}
-			cli := subject.Start(t, login)
+			cli := subject.Start(t, login, measureOften)
 			expectRoute(t, c, cli, put, c.Leader())
 			expectRoute(t, c, cli, writingTxn, c.Leader())
 		})
@@ -81,12 +85,12 @@ func TestWritesGoToALeaderThatIsNear(t *testing.T) {
 func TestWritesTakeTurnsAmongNearFollowersWhenTheLeaderIsFar(t *testing.T) {
 	c := start(t, cluster.Config{Size: 3})
 	c.Leader().Proxy.Delay(far)
-	expectRoute(t, c, subject.Start(t, c.ClientConfig()), put, c.Followers()...)
+	expectRoute(t, c, subject.Start(t, c.ClientConfig(), measureOften), put, c.Followers()...)
 }
 
 func TestWritesFollowALeaderThatHasJustChanged(t *testing.T) {
 	c := start(t, cluster.Config{Size: 3})
-	cli := subject.Start(t, c.ClientConfig())
+	cli := subject.Start(t, c.ClientConfig(), measureOften)
 	expectRoute(t, c, cli, put, c.Leader())
 	for _, next := range c.Followers() {
 		c.MoveLeader(next)
@@ -99,11 +103,11 @@ func TestWritesFollowALeaderThatHasJustChanged(t *testing.T) {
 
 func TestReadsOfOneKeyTakeTurnsAmongTheNearMembers(t *testing.T) {
 	c := start(t, cluster.Config{Size: 3})
-	expectRoute(t, c, subject.Start(t, c.ClientConfig()), get(), c.Members...)
+	expectRoute(t, c, subject.Start(t, c.ClientConfig(), measureOften), get(), c.Members...)
 
 	followers := c.Followers()
 	followers[0].Proxy.Delay(far)
-	cli := subject.Start(t, c.ClientConfig())
+	cli := subject.Start(t, c.ClientConfig(), measureOften)
 	expectRoute(t, c, cli, get(), followers[1], c.Leader())
 	expectRoute(t, c, cli, get(clientv3.WithSerializable()), followers[1], c.Leader())
 }
