@@ -63,9 +63,7 @@ func leaseSurvives(t *testing.T, c *cluster.Fixture, f fault, role string) {
 
 	f.inflict(bad)
 	struck := time.Now()
-	// Less than a follower waits for a frozen leader.
-	ctx, cancel := context.WithTimeout(t.Context(), 6500*time.Millisecond)
-	defer cancel()
+	ctx := kit.Bounded(t)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	for range 3 {

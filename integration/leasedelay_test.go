@@ -29,7 +29,7 @@ func TestALeaseSurvivesAPauseOfItsOnlyMember(t *testing.T) {
 	})
 }
 
-func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
+func TestManyKeepAliveOnceCallsOnAPausedMemberTakeNoMoreStreams(t *testing.T) {
 	kit.SkipBehindProxy(t, "has streams of its own")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		var started, open atomic.Int32
@@ -59,7 +59,7 @@ func TestManyKeepAliveOnceCallsOnAPausedMemberTakeFewMoreStreams(t *testing.T) {
 			}
 			wg.Wait()
 			t.Logf("%d calls took %d streams", calls, started.Load())
-			if n := started.Swap(0); n > calls+20 {
+			if n := started.Swap(0); n > calls {
 				t.Errorf("%d calls took %d streams", calls, n)
 			}
 			// This is less than a stream that was being read to its end would stay.

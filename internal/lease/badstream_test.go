@@ -13,8 +13,8 @@ import (
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
-// The first stream fails after the call is late, and the second hangs while it opens.
-func TestOnceHedgesBesideAnOpenThatHangs(t *testing.T) {
+// The first stream fails after the renewal is late, and the second hangs while it opens.
+func TestAHedgeOpensBesideAnOpenThatHangs(t *testing.T) {
 	scriptLeases(t, promptly(30), func(s *leaseScript) {
 		var hung atomic.Bool
 		s.opener.Dial = func(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
@@ -27,11 +27,9 @@ func TestOnceHedgesBesideAnOpenThatHangs(t *testing.T) {
 			}
 			return s.openScripted(ctx, a)
 		}
-		ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
-		defer cancel()
-		if _, err := s.KeepAliveOnce(ctx, 1); err != nil {
-			s.t.Errorf("at %v: %v", s.now(), err)
-		}
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
 	})
 }
 

@@ -11,7 +11,7 @@ import (
 )
 
 func (s *leaseScript) grant(ttl int64) {
-	if _, err := s.lessor.Grant(s.t.Context(), ttl); err != nil {
+	if _, err := s.Grant(s.t.Context(), ttl); err != nil {
 		s.t.Fatal(err)
 	}
 }
@@ -39,7 +39,7 @@ func TestALeaseEndsWithItsClusterAndNewOnesGoOn(t *testing.T) {
 
 		s.runFor(time.Second)
 		s.expectClosed(s.hold(s.t.Context(), 61), s.now(), s.now(), errclass.ErrClusterChanged)
-		if _, err := s.lessor.KeepAliveOnce(s.t.Context(), 60); !errors.Is(err, errclass.ErrClusterChanged) {
+		if _, err := s.KeepAliveOnce(s.t.Context(), 60); !errors.Is(err, errclass.ErrClusterChanged) {
 			s.t.Errorf("KeepAliveOnce got %v", err)
 		}
 		s.runFor(time.Minute)

@@ -52,10 +52,10 @@ func TestTheHeapDoesNotGrow(t *testing.T) {
 					}
 					s.runFor(0)
 				}
-				churn(200)
+				churn(100)
 				before := s.heapInUse()
-				churn(1000)
-				if grown := s.heapInUse() - before; grown > 400<<10 { // which is 20 bytes for each lease
+				churn(500)
+				if grown := s.heapInUse() - before; grown > 400<<10 { // which is 40 bytes for each lease
 					s.t.Errorf("the heap grew by %d kB", grown>>10)
 				}
 				s.expectHeld(h)

@@ -11,19 +11,19 @@ import (
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// KeepAliveOnce renews on a stream of its own, as clientv3's does, and tries further
-// streams until one answers or ctx ends. No quorum read confirms the answer, so it
-// extends no deadline.
+// KeepAliveOnce renews on a stream of its own, as clientv3's does, and tries again if that
+// fails or its member goes bad. No quorum read confirms the answer, so it extends no
+// deadline.
 func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, l.Client.WithDialCauses(err)
 	}
 	o := &once{
 		cfg: l.Config, id: id, cluster: l.Registry.ledger.lookup(id).cluster,
-		needsLeader: stream.RequiresLeader(ctx), lateAt: time.Now().Add(minPatience), done: make(chan struct{}),
+		needsLeader: stream.RequiresLeader(ctx), done: make(chan struct{}),
 	}
 	c := newCrew(ctx)
-	o.Supervisor = supervise(c, onceOpener{l.Opener, &l.Registry.onceHedges}, func(time.Duration) time.Duration { return minPatience }, o)
+	o.Supervisor = supervise(c, l.Opener, noHedges, o)
 	o.Update(o.Want)
 	select {
 	case <-o.done:
@@ -45,13 +45,8 @@ func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clien
 	}
 }
 
-// onceOpener takes hedges from a budget of its own.
-type onceOpener struct {
-	stream.Opener
-	hedges *stream.Budget
-}
-
-func (o onceOpener) AllowHedge() bool { return o.hedges.Take(time.Now()) }
+// noHedges leaves the budget to KeepAlive, which has leases to lose.
+func noHedges(time.Duration) time.Duration { return seconds(maxTTL) }
 
 // once is the stream.Engine of one KeepAliveOnce call.
 type once struct {
@@ -60,7 +55,6 @@ type once struct {
 	id          clientv3.LeaseID
 	cluster     uint64 // the lease's, or zero
 	needsLeader bool
-	lateAt      time.Time
 
 	done chan struct{} // closed once one of these is set
 	resp *response
@@ -74,10 +68,6 @@ func (o *once) Step(now time.Time) time.Time {
 		o.Failed(errClusterGone)
 	case o.needsLeader && o.Leaderless(now):
 		o.Failed(rpctypes.ErrNoLeader)
-	case now.Before(o.lateAt):
-		return o.lateAt
-	default:
-		o.Doubt(errclass.ErrNotAcknowledged)
 	}
 	return time.Time{}
 }

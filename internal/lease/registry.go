@@ -6,8 +6,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // closeWait is how long Close gives streams to end cleanly. A frozen member must not
@@ -18,9 +16,6 @@ const closeWait = 500 * time.Millisecond
 // ready to use.
 type Registry struct {
 	ledger ledger
-	// onceHedges is KeepAliveOnce's own budget, so that its calls cannot use up the
-	// streams that KeepAlive needs.
-	onceHedges stream.Budget
 
 	mu       sync.Mutex
 	renewers map[*renewer]struct{} // that have not stopped

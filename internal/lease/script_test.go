@@ -136,7 +136,7 @@ type scriptedStream struct {
 func (s *leaseScript) openScripted(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stream := &scriptedStream{ctx: ctx, script: s, attempt: a, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<15)}
+	stream := &scriptedStream{ctx: ctx, script: s, attempt: a, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<11)}
 	s.streams = append(s.streams, stream)
 	return stream, nil
 }
@@ -152,7 +152,10 @@ func (s *scriptedStream) SendMsg(m any) error {
 		s.first = r
 		return nil
 	}
-	s.requests <- r
+	select {
+	case s.requests <- r:
+	case <-s.ctx.Done():
+	}
 	if s.sent == 2 && s.script.swapFirst {
 		s.requests <- s.first
 	}
