@@ -96,10 +96,7 @@ func TestRecipesOnAnIdleStoreLeaveRequestProgressAnswered(t *testing.T) {
 		"Register": func(e *env, cli *client) { e.register(cli, e.name, "", longTTL) },
 		"Campaign": func(e *env, cli *client) { e.lead(cli, longTTL) },
 		"ListWatch": func(e *env, cli *client) {
-			go func() {
-				for range recipe.ListWatch(e.ctx, cli.Client, e.name) {
-				}
-			}()
+			go e.drain(e.ctx, cli)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -45,6 +45,15 @@ func (e *env) readerOf(updates iter.Seq2[recipe.Update, error], prefix string) *
 	return &reader{e, prefix, pull, make(map[string]string)}
 }
 
+// drain runs a ListWatch to its end.
+func (e *env) drain(ctx context.Context, cli *client) {
+	for _, err := range recipe.ListWatch(ctx, cli.Client, e.name) {
+		if err != nil && ctx.Err() == nil && !etcdx.IsTransient(err) {
+			e.Error(err)
+		}
+	}
+}
+
 func describe(kv *mvccpb.KeyValue) string {
 	return fmt.Sprintf("%q, created at %d and modified at %d", kv.Value, kv.CreateRevision, kv.ModRevision)
 }

@@ -130,10 +130,7 @@ func TestShuttingDownWithNoQuorumIsQuiet(t *testing.T) {
 	ctx, cancel := context.WithCancel(e.ctx)
 	defer cancel()
 	var running sync.WaitGroup
-	running.Go(func() {
-		for range recipe.ListWatch(ctx, cli.Client, e.name) {
-		}
-	})
+	running.Go(func() { e.drain(ctx, cli) })
 	reg, term, once := e.register(cli, e.name+"service", "", longTTL), e.lead(cli, longTTL), e.newOnce(cli)
 
 	var revoking sync.Map
