@@ -113,7 +113,7 @@ func TestMessageSizeLimitsHoldForCallsAndWatches(t *testing.T) {
 func TestATokenStandsInForAPassword(t *testing.T) {
 	t.Parallel()
 	c, ctx := secured.Get(t), kit.Bounded(t)
-	cfg := confinedUser(t, c)
+	cfg := kit.ConfinedUser(t, c)
 	key := cfg.Username
 	login, err := c.Admin().Authenticate(ctx, cfg.Username, cfg.Password)
 	kit.Check(t, err)

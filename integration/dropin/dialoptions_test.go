@@ -62,7 +62,7 @@ func (c tokenCredentials) GetRequestMetadata(context.Context, ...string) (map[st
 func TestTheCallersCredentialsSecureTheConnectionAndLogIn(t *testing.T) {
 	t.Parallel()
 	c, ctx := secured.Get(t), kit.Bounded(t)
-	user := confinedUser(t, c)
+	user := kit.ConfinedUser(t, c)
 	login, err := c.Admin().Authenticate(ctx, user.Username, user.Password)
 	kit.Check(t, err)
 

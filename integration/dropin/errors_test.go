@@ -42,7 +42,7 @@ type refusal struct{ got, want error }
 // provokeRefusals makes calls to every service that the server must refuse.
 func provokeRefusals(t *testing.T, opts ...etcdx.Option) []refusal {
 	c := cluster.Start(t, cluster.Config{Auth: true})
-	cli, confined := subject.Start(t, c.ClientConfig(), opts...), subject.Start(t, confinedUser(t, c.Cluster), opts...)
+	cli, confined := subject.Start(t, c.ClientConfig(), opts...), subject.Start(t, kit.ConfinedUser(t, c.Cluster), opts...)
 	ctx := kit.Bounded(t)
 	put, err := cli.Put(ctx, "k", "v")
 	kit.Check(t, err)
@@ -150,7 +150,7 @@ func TestASizeLimitProvesAWriteUnappliedOnlyIfItStoppedTheRequest(t *testing.T) 
 
 func TestARefusedWatchMatchesItsSentinel(t *testing.T) {
 	t.Parallel()
-	cli := subject.Start(t, confinedUser(t, secured.Get(t)))
+	cli := subject.Start(t, kit.ConfinedUser(t, secured.Get(t)))
 	resp := kit.Receive(t, cli.Watch(kit.Bounded(t), "forbidden"))
 	if err := resp.Err(); !errors.Is(err, rpctypes.ErrPermissionDenied) || etcdx.StatusOf(err).Code() != codes.PermissionDenied {
 		t.Errorf("got %T %v", err, err)

@@ -34,7 +34,7 @@ func TestNewWaitsOutALeaderChangeDuringLogin(t *testing.T) {
 
 func TestAPasswordDecidesWhoTheClientIs(t *testing.T) {
 	t.Parallel()
-	cfg := confinedUser(t, secured.Get(t))
+	cfg := kit.ConfinedUser(t, secured.Get(t))
 	cli, ctx := subject.Start(t, cfg), kit.Bounded(t)
 	kit.Check(t, kit.ErrOf(cli.Put(ctx, cfg.Username, "v")))
 	if _, err := cli.Put(ctx, "forbidden", "v"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
@@ -59,7 +59,7 @@ func TestAPasswordIsHarmlessBeforeAuthIsOnAndUsedAfterwards(t *testing.T) {
 func TestACallRenewsATokenThatHasGoneStale(t *testing.T) {
 	t.Parallel()
 	c := secured.Get(t)
-	cfg := confinedUser(t, c)
+	cfg := kit.ConfinedUser(t, c)
 	cli, ctx := subject.Start(t, cfg), kit.Bounded(t)
 	kit.Check(t, kit.ErrOf(c.Admin().UserChangePassword(ctx, cfg.Username, cfg.Password))) // which voids the user's tokens
 	kit.Check(t, kit.ErrOf(cli.Put(ctx, cfg.Username, "v")))

@@ -3,9 +3,6 @@ package dropin
 import (
 	"context"
 	"net"
-	"testing"
-
-	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
@@ -17,16 +14,6 @@ var (
 	secured = kit.Shared{Config: cluster.Config{ClientCertAuth: true, Auth: true}}
 	trio    = kit.Shared{Config: cluster.Config{Size: 3}}
 )
-
-// confinedUser returns the login of a new user who may touch only keys under
-// the user's own name.
-func confinedUser(t *testing.T, c *cluster.Cluster) clientv3.Config {
-	t.Helper()
-	cfg := c.ClientConfig()
-	cfg.Username, cfg.Password = kit.Unique(), "password"
-	kit.Check(t, c.AddUser(cfg.Username, cfg.Password, cfg.Username, cluster.ReadWrite))
-	return cfg
-}
 
 // dialerTo ignores the address that it is given.
 func dialerTo(url string) func(context.Context, string) (net.Conn, error) {

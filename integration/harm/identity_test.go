@@ -21,16 +21,7 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
-// newUser returns the login of a user who may touch only keys under the user's name.
-func newUser(t *testing.T, c *cluster.Cluster) clientv3.Config {
-	t.Helper()
-	cfg := c.ClientConfig()
-	cfg.Username, cfg.Password = kit.Unique(), "password"
-	kit.Check(t, c.AddUser(cfg.Username, cfg.Password, cfg.Username, cluster.ReadWrite))
-	return cfg
-}
-
-// checkRunsAs requires calls and new watches to have the rights of a newUser, and no more.
+// checkRunsAs requires calls and new watches to have the rights of a confined user, and no more.
 func checkRunsAs(ctx context.Context, t *testing.T, cli *clientv3.Client, user string) {
 	t.Helper()
 	if _, err := cli.Put(ctx, "forbidden", "v"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
@@ -76,7 +67,7 @@ func TestLoggingInForSomeoneElseLeavesTheClientWhoItWas(t *testing.T) {
 		t.Run(how, func(t *testing.T) {
 			kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
 				c, ctx := secured.Get(t), kit.Bounded(t)
-				cfg := newUser(t, c)
+				cfg := kit.ConfinedUser(t, c)
 				cli := kind.Start(t, cfg)
 
 				if _, err := logIn(ctx, cli, cfg.Username, "wrong"); !errors.Is(err, rpctypes.ErrAuthFailed) {
@@ -97,7 +88,7 @@ func TestLoggingInForSomeoneElseLeavesTheClientWhoItWas(t *testing.T) {
 // The context of a call in progress has all the marks of clientv3's own login.
 func TestAnInterceptorThatLogsInForSomeoneElseLeavesTheClientWhoItWas(t *testing.T) {
 	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
-		cfg := newUser(t, secured.Get(t))
+		cfg := kit.ConfinedUser(t, secured.Get(t))
 		var (
 			self   atomic.Pointer[clientv3.Client]
 			tokens kit.Record[string]
@@ -131,7 +122,7 @@ func TestAForwardedTokenHoldsForItsOwnCallsAlone(t *testing.T) {
 		c, ctx := secured.Get(t), kit.Bounded(t)
 		anonymous := c.ClientConfig()
 		anonymous.Username, anonymous.Password = "", ""
-		users := []clientv3.Config{newUser(t, c), newUser(t, c)}
+		users := []clientv3.Config{kit.ConfinedUser(t, c), kit.ConfinedUser(t, c)}
 		cli := kind.Start(t, anonymous)
 
 		for _, user := range users {
@@ -148,7 +139,7 @@ func TestAForwardedTokenHoldsForItsOwnCallsAlone(t *testing.T) {
 func TestAPasswordThatIsSetOnTheClientIsUsedForTheNextLogin(t *testing.T) {
 	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
 		c := cluster.Start(t, cluster.Config{Auth: true})
-		cfg := newUser(t, c.Cluster)
+		cfg := kit.ConfinedUser(t, c.Cluster)
 		cli := kind.Start(t, cfg)
 		cli.Password = "rotated"
 		// This voids the user's tokens.
@@ -165,7 +156,7 @@ func TestAPasswordOutranksACertificateOnceAuthIsEnabled(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
 				c := cluster.Start(t, cluster.Config{ClientCertAuth: true})
-				cfg := newUser(t, c.Cluster)
+				cfg := kit.ConfinedUser(t, c.Cluster)
 				presentAs(t, c, &cfg, certificate)
 				cli := kind.Start(t, cfg)
 				kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), cfg.Username, "before")))

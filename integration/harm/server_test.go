@@ -149,7 +149,7 @@ func TestAnIdleWatchLeavesNoTraceOnceARefreshedTokenHasExpired(t *testing.T) {
 		m, cli := c.Members[0], kind.Start(t, c.ClientConfig())
 		kit.Watch(t, cli, "key")
 		// A change to auth has the next call log in again.
-		newUser(t, c.Cluster)
+		kit.ConfinedUser(t, c.Cluster)
 		kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "other", "v")))
 
 		before := tollOn(t, c, m)

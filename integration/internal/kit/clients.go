@@ -127,3 +127,13 @@ func ExpectEvent(t testing.TB, ch clientv3.WatchChan, value string) clientv3.Wat
 	}
 	return resp
 }
+
+// ConfinedUser returns the login of a new user who may touch only keys under the
+// user's own name.
+func ConfinedUser(t testing.TB, c *cluster.Cluster) clientv3.Config {
+	t.Helper()
+	cfg := c.ClientConfig()
+	cfg.Username, cfg.Password = Unique(), "password"
+	Check(t, c.AddUser(cfg.Username, cfg.Password, cfg.Username, cluster.ReadWrite))
+	return cfg
+}
