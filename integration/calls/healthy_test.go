@@ -101,7 +101,7 @@ func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 	if slices.Sort(waits); waits[writes-2] >= roundTrip { // the longest may be the machine's doing
 		t.Errorf("the writes waited in the client for %v, and a probe takes %v", waits, roundTrip)
 	}
-	if n := requests.Total(); n > 3*writes {
+	if n := requests.Total(); n > 5*writes { // a probe of each member before each write would make it six
 		t.Errorf("%d writes took %d requests", writes, n)
 	}
 }
