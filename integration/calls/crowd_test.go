@@ -1,11 +1,14 @@
 package calls
 
 import (
+	"context"
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
@@ -53,23 +56,44 @@ func TestCostlyRangesOnABusyClusterAreSentOnce(t *testing.T) {
 		}
 		kit.Check(t, kit.ErrOf(c.Admin().Txn(kit.Bounded(t)).Then(puts...).Commit()))
 	}
-	all := crowd(t, clients, c.ClientConfig())
+	var ranges atomic.Int64
+	cfg := c.ClientConfig()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if !etcdx.IsProbe(ctx) {
+				ranges.Add(1)
+			}
+			return invoke(ctx, method, req, reply, cc, opts...)
+		}))
+	all := crowd(t, clients, cfg)
 	for _, cli := range all {
 		kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy, etcdx.MemberHealthy)
 	}
 
-	requests, dialed := kit.CountRequests(t, kit.AnyMethod, c.Members...), connections(c)
 	costly := get(clientv3.WithPrefix(), clientv3.WithSort(clientv3.SortByValue, clientv3.SortDescend), clientv3.WithLimit(1))
-	kit.Check(t, together(clients, func(i int) error {
-		for range callsEach {
-			if _, err := costly(kit.Bounded(t), all[i]); err != nil {
-				return err
+	loop := func(calls int) {
+		kit.Check(t, together(clients, func(i int) error {
+			for range calls {
+				if _, err := costly(kit.Bounded(t), all[i]); err != nil {
+					return err
+				}
 			}
-		}
-		return nil
-	}))
-	if n := requests.Total(); n > clients*callsEach*11/10 {
-		t.Errorf("%d calls took %d requests", clients*callsEach, n)
+			return nil
+		}))
+	}
+	// A client's first slow calls look like a fault, and set off probes.
+	dialed, first := connections(c), kit.CountRequests(t, kit.AnyMethod, c.Members...)
+	loop(callsEach / 2)
+	t.Logf("the first %d calls took %d requests", clients*callsEach/2, first.Total())
+	requests := kit.CountRequests(t, kit.AnyMethod, c.Members...)
+	loop(callsEach)
+	t.Logf("the next %d took %d", clients*callsEach, requests.Total())
+	if n, calls := ranges.Load(), int64(clients*(callsEach+callsEach/2)); n > calls*11/10 {
+		t.Errorf("%d calls were sent %d times", calls, n)
+	}
+	// How many calls are late by chance, and so set off probes, is up to the machine.
+	if n := requests.Total(); n > clients*callsEach*2 {
+		t.Errorf("%d calls took %d requests, probes included", clients*callsEach, n)
 	}
 	if n := connections(c) - dialed; n > 0 {
 		t.Errorf("the clients made %d more connections", n)

@@ -18,8 +18,9 @@ var moveBackoff = retry.Backoff{Min: 2 * time.Second, Max: 30 * time.Second}
 // A Stream is a watch or keep-alive stream, which can be opened again elsewhere.
 // Its methods are called under no lock, and must not block.
 type Stream interface {
-	// Move says that its connection has been bad for so long, and another is good.
-	Move(badFor time.Duration)
+	// Move says that its connection has been bad for so long, and another is better.
+	// silent is set if its member does not even answer.
+	Move(badFor time.Duration, silent bool)
 	// ClusterChosen says that Pool.Cluster has changed.
 	ClusterChosen()
 }
@@ -59,8 +60,8 @@ func (r *review) advise(c *Conn) {
 }
 
 func (r *review) moveStreams(c *Conn) {
-	// News takes longer to spread among members that are far apart.
-	due := c.bad.Add(moveGrace + 2*min(c.health.RoundTrip(), moveGrace))
+	// News takes longer to spread among members that are busy or far apart.
+	due := c.bad.Add(moveGrace + 2*c.verdict.Noise)
 	if r.now.Before(due) {
 		r.wakeBy(due)
 		return
@@ -73,9 +74,9 @@ func (r *review) moveStreams(c *Conn) {
 	}
 	if !r.now.Before(c.moveAt) {
 		c.moveAt = r.now.Add(c.moves.Next())
-		badFor := r.now.Sub(c.bad)
+		badFor, silent := r.now.Sub(c.bad), c.verdict.Rank == health.Silent
 		for s := range c.streams {
-			r.news = append(r.news, func() { s.Move(badFor) })
+			r.news = append(r.news, func() { s.Move(badFor, silent) })
 		}
 	}
 	r.wakeBy(c.moveAt)
@@ -88,7 +89,7 @@ func (r *review) copies(c *Conn, f *Flight) bool {
 	case !t.copied:
 		return false
 	case c.verdict.Behind:
-		return m.Outcome == health.Leaderless || r.now.Sub(c.bad) >= t.patience
+		return m.Outcome == health.Leaderless || r.now.Sub(c.bad) >= t.patience+c.verdict.Noise
 	case !m.Proved.After(f.sent) || r.now.Before(m.BulkUntil):
 		return false
 	}

@@ -91,7 +91,7 @@ func (f *Flight) expire() {
 	g := c.group
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if due := f.sent.Add(c.health.Timeout()); now.Before(due) {
+	if due := f.sent.Add(health.Timeout(c.health.RoundTrip())); now.Before(due) {
 		f.due = due // the member is far away
 		f.timer.Reset(due.Sub(now))
 		return

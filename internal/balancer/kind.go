@@ -56,11 +56,11 @@ type traits struct {
 
 var traitsOf = [kinds]traits{
 	Plain:      {},
-	Read:       {prefers: nearMember, copied: true, maxUsual: 500 * time.Millisecond},
+	Read:       {prefers: nearMember, copied: true, maxUsual: 2 * time.Second},
 	Scan:       {copied: true, patience: moveGrace, maxUsual: 5 * time.Second},
 	Login:      {needsQuorum: true, copied: true, patience: time.Second},
-	Write:      {prefers: nearLeader, needsQuorum: true, maxUsual: 500 * time.Millisecond},
-	Grant:      {prefers: nearLeader, needsQuorum: true, copied: true, maxUsual: 500 * time.Millisecond},
+	Write:      {prefers: nearLeader, needsQuorum: true, maxUsual: 2 * time.Second},
+	Grant:      {prefers: nearLeader, needsQuorum: true, copied: true, maxUsual: 2 * time.Second},
 	MoveLeader: {prefers: anyLeader},
 	Watch:      {},
 	KeepAlive:  {prefers: nearLeader},
@@ -78,7 +78,7 @@ type usualTime struct{ nanos atomic.Int64 }
 
 func (u *usualTime) add(took time.Duration) {
 	was := u.get()
-	if next := max(took, was*3/4).Truncate(usualResolution); next != was {
+	if next := max(took, was*7/8).Truncate(usualResolution); next != was {
 		u.nanos.Store(int64(next))
 	}
 }

@@ -13,7 +13,7 @@ import (
 const (
 	// idleEchoAfter is how long a probe is out before a client that makes no calls asks
 	// whether the member is there. It needs to know only for its log.
-	idleEchoAfter = 500 * time.Millisecond
+	idleEchoAfter = 900 * time.Millisecond
 	// briefSlack is how long past the member's timeout a request beside a probe may take.
 	briefSlack = 500 * time.Millisecond
 	// maxCopyIntervals limits the gap between the copies of a probe.

@@ -9,7 +9,8 @@
 //   - It is troubled if it refuses a probe, or if a probe is overdue.
 //   - It is behind if it is troubled, and an untroubled peer has since proved a
 //     quorum. Only then does work leave it. So nothing moves when it is the link,
-//     the client or the whole cluster that is slow.
+//     the client or the whole cluster that is slow. A member that has been silent
+//     for 3 s is behind even a peer that has no leader.
 //
 // # One failover
 //

@@ -10,6 +10,8 @@ const (
 	// twice its usual time. Being late only sets off a comparison with the other
 	// members, so it can be short.
 	minTimeout = 100 * time.Millisecond
+	// maxNoise bounds how far one slow answer can put off failover.
+	maxNoise = time.Second
 	// probationProbes is how many good probes in a row a bad member needs before it
 	// is preferred again, so that one that comes and goes stays out.
 	probationProbes = 3
@@ -132,8 +134,14 @@ func (m *Member) RoundTrip() time.Duration {
 // is late.
 func Timeout(usual time.Duration) time.Duration { return minTimeout + 2*usual }
 
-// Timeout is how long a probe may take before it is overdue.
-func (m *Member) Timeout() time.Duration { return Timeout(m.RoundTrip()) }
+// Timeout is how long a probe may take before it is overdue. One that closely follows a
+// slow answer has longer, so that a busy cluster is not probed harder.
+func (m *Member) Timeout() time.Duration {
+	if m.Asked.Sub(m.Checked) > answerLife {
+		return Timeout(m.RoundTrip())
+	}
+	return Timeout(max(m.RoundTrip(), min(max(m.samples[0], m.samples[1]), maxNoise)))
+}
 
 // InDoubt reports whether a proof is wanted that is newer than the one m has.
 func (m *Member) InDoubt() bool { return m.Wanted.After(m.Proved) && m.Outcome != Unsupported }

@@ -16,6 +16,8 @@ const (
 	echoGrace = 50 * time.Millisecond
 	// lossyFor is how long a gateway is distrusted after it has lost a probe.
 	lossyFor = 30 * time.Second
+	// goneAfter is how long a member sends nothing before even one with no leader is better.
+	goneAfter = 3 * time.Second
 	// DeadAfter is how long a member sends nothing at all before the calls on it that
 	// have no deadline are ended. Nothing else would ever end them.
 	DeadAfter = 20 * time.Second
@@ -80,6 +82,8 @@ type Verdict struct {
 	Behind bool
 	// Lagging is set if streams should, because it is much slower than another.
 	Lagging bool
+	// Noise is how long the slowest of its fit peers took over its latest probe.
+	Noise time.Duration
 	// Dead is set if it has been asked, and has sent nothing for DeadAfter.
 	Dead bool
 	// Lossy is set for a gateway that has a bad member behind it.
@@ -97,12 +101,16 @@ func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 	v.Leads = !m.Gateway && m.LeadsIn != 0 && m.LeadsIn >= HighestTerm(peers)
 	slow := false
 	for _, peer := range peers {
-		if peer == m || !peer.fit(now) {
+		if peer == m {
 			continue
 		}
+		v.Behind = v.Behind || m.overtakenBy(peer, now)
+		if !peer.fit(now) {
+			continue
+		}
+		v.Noise = max(v.Noise, min(peer.samples[0], maxNoise))
 		v.Near = v.Near && m.RoundTrip() <= peer.RoundTrip()+nearWindow
 		v.NearByLink = v.NearByLink && m.link <= peer.link+nearWindow
-		v.Behind = v.Behind || m.OvertakenBy(peer, now)
 		slow = slow || m.slowerThan(peer)
 		// The peer's figures must be the newer, or all may have become slow since.
 		v.Lagging = v.Lagging || m.lags(peer, now) && !peer.Checked.Before(m.Checked)
@@ -158,8 +166,12 @@ func (m *Member) overdue(now time.Time) bool {
 // fit reports whether m can be held up to others as an example.
 func (m *Member) fit(now time.Time) bool { return m.sampled > 0 && !m.Troubled(now) }
 
-// OvertakenBy reports whether peer has proved a quorum since m's trouble began.
-func (m *Member) OvertakenBy(peer *Member, now time.Time) bool {
+// overtakenBy reports whether peer has proved a quorum since m's trouble began, or at
+// least answers while m has long been silent.
+func (m *Member) overtakenBy(peer *Member, now time.Time) bool {
+	if m.SilentFor(now) >= goneAfter && !m.receiving(now) && peer.prospect(now) == NoElected {
+		return true
+	}
 	since, troubled := m.trouble(now)
 	if !troubled || !peer.fit(now) {
 		return false

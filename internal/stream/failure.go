@@ -110,7 +110,8 @@ func (s *Stream) notified(err error) {
 	case err == nil:
 		s.v.leaderBy = time.Time{} // it takes a leader to log in
 	case errors.Is(err, ErrMove):
-		s.Doubt(err)
+		s.silent = errors.Is(err, ErrSilent)
+		s.Doubt(ErrMove)
 	case s.session == nil: // a login has failed
 		s.note(err)
 	}

@@ -35,8 +35,10 @@ func (v *Supervisor) Leaderless(now time.Time) bool {
 func (s *Stream) awaitLeader(now time.Time) {
 	v := s.v
 	// A stream that has answered may be on a member with a leader. If not, its server
-	// will end it.
-	serves := func(other *Stream) bool { return other != s && !other.answered.IsZero() && !other.draining }
+	// will end it, unless that server has gone silent.
+	serves := func(other *Stream) bool {
+		return other != s && !other.answered.IsZero() && !other.draining && !other.silent
+	}
 	if !v.leaderBy.IsZero() || slices.ContainsFunc(v.streams, serves) {
 		return
 	}

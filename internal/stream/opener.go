@@ -3,6 +3,7 @@ package stream
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"google.golang.org/grpc"
@@ -42,6 +43,9 @@ type Request struct {
 // ErrMove means that a stream's member looks bad and another is healthy. The
 // stream is left open, since it may still work.
 var ErrMove = errors.New("etcdx: moving to a healthy member")
+
+// ErrSilent is ErrMove for a member that sends nothing at all. The other may have no leader.
+var ErrSilent = fmt.Errorf("%w, from one that is silent", ErrMove)
 
 // An Attempt is one gRPC stream, from before it opens until it has ended. Its
 // methods are safe for concurrent use.

@@ -38,6 +38,7 @@ type Stream struct {
 	answered time.Time // when the first response came
 	doubt    error     // why a replacement is being sought, or nil
 	stranded bool
+	silent   bool // member health has found that its member sends nothing
 	draining bool
 }
 
@@ -217,6 +218,7 @@ func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
 	if v.stopped || s.role == ended {
 		return
 	}
+	s.silent = false
 	if s.answered.IsZero() {
 		s.answered = time.Now()
 		v.leaderBy = time.Time{}

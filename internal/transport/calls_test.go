@@ -3,12 +3,16 @@ package transport
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/errclass"
@@ -125,6 +129,7 @@ func TestOnlyACallWithNoDeadlineGivesUpOnAnUnresponsiveMember(t *testing.T) {
 		r.load(put, time.Second)
 		r.set("a", freeze)
 		unbounded, bounded := r.start(r.t.Context(), put, 0), r.start(r.t.Context(), put, 2*time.Minute)
+		read := r.start(r.t.Context(), readTxn, 2*time.Minute)
 		if res := <-unbounded; res.took < 20*time.Second || res.took > 22*time.Second || !errclass.Inspect(res.err).MaybeApplied() {
 			r.t.Errorf("with no deadline, got %v", res)
 		}
@@ -132,6 +137,9 @@ func TestOnlyACallWithNoDeadlineGivesUpOnAnUnresponsiveMember(t *testing.T) {
 		r.set("a", heal)
 		if res := <-bounded; res.err != nil {
 			r.t.Errorf("with a deadline, got %v", res)
+		}
+		if res := <-read; res.err != nil {
+			r.t.Errorf("a read with a deadline got %v", res)
 		}
 	})
 }
@@ -269,5 +277,26 @@ func TestReadsGetPastABadMemberBehindAGateway(t *testing.T) {
 		}
 		r.set("a", heal)
 		aMinute()
+	})
+}
+
+func TestALogThatBlocksHoldsUpNoFailover(t *testing.T) {
+	var unblocked chan struct{}
+	withRig(t, "abc", func(r *rig) {
+		defer close(unblocked)
+		r.load(get, time.Second)
+		r.set("a", freeze)
+		r.expectLoad(get, 5*time.Second, "bc")
+		r.set("b", stick)
+		r.expectLoad(get, 5*time.Second, "c")
+	}, func(cfg *clientv3.Config, _ *Options) {
+		unblocked = make(chan struct{})
+		core, _ := observer.New(zap.WarnLevel)
+		cfg.Logger = zap.New(core, zap.Hooks(func(e zapcore.Entry) error {
+			if strings.HasPrefix(e.Message, "etcdx:") {
+				<-unblocked
+			}
+			return nil
+		}))
 	})
 }

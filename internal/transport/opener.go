@@ -148,11 +148,22 @@ func (a *attempt) Failed(action stream.Action) {
 }
 
 func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
+	if t := a.c.tokens.load(); t.isSet() && t.needsRenewal() {
+		if err := a.c.ensureToken(ctx, login{name: t.name, password: t.password}); err != nil {
+			return err
+		}
+	}
 	return a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
 }
 
 // Move implements balancer.Stream.
-func (a *attempt) Move(time.Duration) { a.req.Notify(stream.ErrMove) }
+func (a *attempt) Move(_ time.Duration, silent bool) {
+	if silent {
+		a.req.Notify(stream.ErrSilent)
+	} else {
+		a.req.Notify(stream.ErrMove)
+	}
+}
 
 // ClusterChosen implements balancer.Stream.
 func (a *attempt) ClusterChosen() {

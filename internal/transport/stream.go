@@ -178,7 +178,7 @@ type foreignStream struct {
 	patience time.Duration
 }
 
-func (f foreignStream) Move(badFor time.Duration) {
+func (f foreignStream) Move(badFor time.Duration, _ bool) {
 	if badFor >= f.patience {
 		f.s.cancel(cut{errMoved})
 	}

@@ -54,11 +54,12 @@ func TestAStreamLeavesALeaderlessMemberWhoseRoundTripExceedsTheInterval(t *testi
 func TestIfNoMemberLooksHealthyNothingMoves(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		lenient, strict := r.watch(r.t.Context(), "a"), r.watch(clientv3.WithRequireLeader(r.t.Context()), "a")
-		r.set("a", freeze)
+		r.set("ac", stick)
 		r.set("b", loseLeader)
-		r.set("c", stick)
 		r.expectNews(strict, time.Minute, nil)
 		r.expectNews(lenient, time.Minute, nil)
+		r.set("a", freeze)
+		r.expectNews(strict, 20*time.Second, stream.ErrSilent) // to where it will hear that there is no leader
 	})
 }
 

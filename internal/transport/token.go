@@ -37,14 +37,15 @@ func (t *token) needsRenewal() bool {
 	return t == nil || t.stale || !t.expires.IsZero() && time.Now().After(t.expires)
 }
 
-// expiryOf returns when a JWT that has just been issued expires. It returns zero for a
+// expiryOf returns the second before a JWT that has just been issued expires.
+// It returns zero for a
 // simple token, and if this machine's clock is too far ahead to tell.
 func expiryOf(value string) time.Time {
 	var claims struct{ Exp int64 }
 	if parts := strings.Split(value, "."); len(parts) == 3 {
 		_ = json.NewDecoder(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(parts[1]))).Decode(&claims)
 	}
-	if expires := time.Unix(claims.Exp, 0); time.Now().Before(expires) {
+	if expires := time.Unix(claims.Exp-1, 0); time.Now().Before(expires) {
 		return expires
 	}
 	return time.Time{}

@@ -1,0 +1,77 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/forward"
+)
+
+func TestTheCopyOfAReadHasARequestOfItsOwn(t *testing.T) {
+	var prefixedTwice atomic.Bool
+	withRig(t, "abc", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("a", freeze)
+		r.expectLoad(get, time.Second, "bc")
+		if prefixedTwice.Load() {
+			r.t.Error("a copy had the first attempt's prefix")
+		}
+	}, intercept(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		if read, ok := req.(*pb.RangeRequest); ok {
+			if string(read.Key) == "tenant/key" {
+				prefixedTwice.Store(true)
+			}
+			read.Key = append([]byte("tenant/"), read.Key...)
+		}
+		return invoke(ctx, method, req, reply, cc, opts...)
+	}))
+}
+
+func TestOnlyAGrantWithNoIDIsCopied(t *testing.T) {
+	for id, want := range map[int64]int{0: 2, 7: 1} {
+		withRig(t, "abc", func(r *rig) {
+			r.elect("a")
+			r.load(put, time.Second)
+			r.set("a", func(m *member) { stick(m); slowCalls(5 * time.Second)(m) })
+			sent := tally(r.during(func() {
+				_, _ = clientv3.RetryLeaseClient(r.cli).LeaseGrant(r.t.Context(), &pb.LeaseGrantRequest{ID: id})
+			}), false)
+			if len(sent) != want {
+				r.t.Errorf("a Grant with the ID %d went to %q", id, sent)
+			}
+			aMinute()
+		})
+	}
+}
+
+func TestARevokeThatWasResentMayHaveBeenApplied(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(put, time.Second)
+		var revoked atomic.Bool
+		r.set("a", func(m *member) {
+			m.refuse = func(method string, _ bool) error {
+				switch {
+				case method != "LeaseRevoke":
+					return nil
+				case revoked.Swap(true):
+					return rpctypes.ErrGRPCLeaseNotFound
+				default:
+					return rpctypes.ErrGRPCTimeout
+				}
+			}
+		})
+		_, err := forward.Lease(r.cli.Lease, r.c.Finish).Revoke(r.t.Context(), 1)
+		if !errors.Is(err, rpctypes.ErrLeaseNotFound) || !errclass.Inspect(err).MaybeApplied() {
+			r.t.Errorf("got %v", err)
+		}
+	})
+}
