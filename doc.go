@@ -13,8 +13,9 @@
 //     [WithLazyDial] undoes this.
 //  4. A watch or keep-alive under clientv3.WithRequireLeader rides out an
 //     election, and moves to a member that has a leader.
-//  5. The client probes its members, repeats a read that waits on a bad one,
-//     and holds a write while there is no quorum. Interceptors see the probes.
+//  5. The client probes its members, sends each call the shortest way, repeats
+//     a read that waits on a bad member, and holds a write while there is no
+//     quorum. Interceptors see the probes.
 //     [WithHealthInterval] with zero undoes this.
 //  6. A watch or lease ends with [ErrClusterChanged] when its cluster has been
 //     replaced, and so does a watch when its history has been rolled back.
@@ -51,6 +52,6 @@
 // A KeepAlive channel closes before its lease can expire. [LeaseContext] turns
 // that into a context, with a cause.
 //
-// Package recipe has a cache, a registration, an election and a write that can
-// safely be sent again.
+// Package recipe has a cache, a registration, an election, a lock, a gRPC
+// resolver, and writes that can safely be sent again.
 package etcdx

@@ -33,8 +33,8 @@ func WithLazyDial() Option {
 // and so the time between probes of one that is in doubt. A member that only
 // carries streams is probed at twice that. The default is 1 s.
 //
-// Zero or less turns member health off: nothing is probed, avoided, held or
-// moved, a half-open connection is not replaced, and a member of another cluster
+// Zero or less turns member health off: calls take plain turns, nothing is probed,
+// held or moved, a half-open connection is not replaced, and a member of another cluster
 // is not kept from calls.
 //
 // Probes pass through the caller's interceptors, where [IsProbe] recognizes them.

@@ -19,7 +19,7 @@ const (
 	Scan
 	// Login is spread too. Its bcrypt goes on when it is canceled, so it is slow to be copied.
 	Login
-	// Write goes to the leader if that is near, and is held while no member has a quorum.
+	// Write goes to the leader if that is near, and is held while the members answer but have no quorum.
 	Write
 	// Grant is a Write that may be copied, since a lease that nobody uses just expires.
 	Grant

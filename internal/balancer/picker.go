@@ -64,7 +64,7 @@ func (g *group) newPicker() *picker {
 		switch c := e.link.conn; {
 		case c == nil && e.Err != nil:
 			p.err = connectError{e.Err}
-		case e.Status.State == health.OtherCluster && c != nil && c.standing == health.Stray:
+		case c != nil && c.standing == health.Stray && e.Status.State == health.OtherCluster:
 			p.err = connectError{e.Status.Err}
 		case c == nil, c.standing == health.Stray: // the client may be about to follow it
 			connecting = true
@@ -76,12 +76,10 @@ func (g *group) newPicker() *picker {
 			unidentified = append(unidentified, choice{c, c.verdict.Rating})
 		}
 	}
-	switch {
-	case len(p.all) > 0:
-	case len(undecided) > 0:
-		p.all, p.pending = undecided, true
-	case len(unidentified) > 0:
-		p.all, p.pending = unidentified, true
+	for _, pending := range [][]choice{undecided, unidentified} {
+		if len(p.all) == 0 {
+			p.all, p.pending = pending, true
+		}
 	}
 
 	switch {

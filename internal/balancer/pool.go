@@ -9,8 +9,8 @@
 //   - One reviewer wakes when a record has changed or a verdict is due. It gives gRPC
 //     a new picker, starts probes, and tells calls and streams to leave.
 //
-// A call that goes well meets neither. It reads an immutable picker, and sets one
-// timer. [Kind] lists where each kind of call goes.
+// In a busy client, a call that goes well meets neither. It reads an immutable picker,
+// and sets one timer. [Kind] lists where each kind of call goes.
 package balancer
 
 import (

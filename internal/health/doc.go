@@ -8,9 +8,9 @@
 //   - It is in doubt while a proof is wanted that is newer than the one it has.
 //   - It is troubled if it refuses a probe, or if a probe is overdue.
 //   - It is behind if it is troubled, and an untroubled peer has since proved a
-//     quorum. Only then does work leave it. So nothing moves when it is the link,
-//     the client or the whole cluster that is slow. A member that has been silent
-//     for 3 s is behind even a peer that has no leader.
+//     quorum. Work leaves it then. So nothing moves when it is the link, the client
+//     or the whole cluster that is slow. After 3 s of total silence it is enough
+//     that a peer answers, even to say that it has no leader.
 //
 // # One failover
 //
@@ -26,13 +26,13 @@
 //	         writes go out. A is now behind, so the Get is copied to B or C.
 //	1301 ms  The new term has B and C asked for their status. Writes go to B.
 //	1600 ms  A has been behind for 300 ms, so its streams are told to move.
-//	3204 ms  A has been silent for 3 s, and a second connection to it is tried.
+//	3204 ms  A has been troubled for 3 s, and a second connection to it is tried.
 //
 // The Put stays on A until its deadline, because it may have been applied.
 //
 // # Where a call goes
 //
-// Calls use only the members of the best [Rank] there is. Among those, a member is
+// As a rule, calls use the members of the best [Rank] there is. Among those, one is
 // near if its quorum read takes at most 15 ms longer than the quickest. That time
 // includes a follower's trip to the leader, so it predicts a call's own.
 //
@@ -40,5 +40,6 @@
 //
 // If a probe can tell it, add an [Outcome], have transport's outcomeOf return it,
 // and list it in Outcome.refuses. If it shows in timing, extend Member.trouble.
-// All else follows from being troubled.
+// Routing and failover follow from being troubled. Status.Connected says how it is
+// reported, and Member.NextProbe how often it is probed.
 package health

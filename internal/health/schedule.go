@@ -47,7 +47,7 @@ type Demand struct {
 	Occupied bool
 	// Awaited is set if a write is waiting for a fresh proof from it.
 	Awaited bool
-	// Stranded is set if any member that is occupied is troubled.
+	// Stranded is set if any member that is occupied is troubled, and not yet behind.
 	Stranded bool
 	// Stray is set if the member is in another cluster.
 	Stray bool

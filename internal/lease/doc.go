@@ -17,7 +17,8 @@
 // It makes no difference which of the two came first, how long elections take, or who
 // was paused. A Grant is both an acknowledgement and a quorum read. If the read is
 // refused outright, as by a gateway, acknowledgements count alone. The ledger holds
-// this rule, and has no clock.
+// this rule, and has no clock. A lease that has no deadline yet waits for its first
+// response as long as clientv3's does.
 //
 // # The schedule
 //

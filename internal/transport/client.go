@@ -1,6 +1,6 @@
 // Package transport is what stands between clientv3 and gRPC in an etcdx client:
 // the interceptors, the login, the probes, auto-sync, and the opening of streams.
-// It knows nothing of watches or leases.
+// It knows nothing of resume points or lease deadlines.
 package transport
 
 import (

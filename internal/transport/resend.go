@@ -58,29 +58,37 @@ type resender struct {
 // prepare readies x for another attempt, and reports whether there is to be one.
 func (r *resender) prepare(x *exchange, err error) bool {
 	r.attempts++
-	writes := x.route.Kind == balancer.Write || x.route.Kind == balancer.Grant
-	noLeader := errclass.Is(err, rpctypes.ErrNoLeader)
 	_, bounded := x.ctx.Deadline()
 	switch {
-	case !bounded && time.Since(x.began) >= resendFor, noLeader && stream.RequiresLeader(x.ctx):
+	case !bounded && time.Since(x.began) >= resendFor:
 		return false
-	case writes && noLeader && x.call.AddedLeader():
+	case errclass.Is(err, rpctypes.ErrNoLeader) && stream.RequiresLeader(x.ctx):
+		return false
+	case x.route.Kind == balancer.Write, x.route.Kind == balancer.Grant:
+		return r.prepareWrite(x, err)
+	case x.route.Kind == balancer.MoveLeader && errclass.Is(err, rpctypes.ErrNotLeader):
+		x.c.pool.AskStatus() // the leader is not known yet, or has changed
+		return r.attempts < moveLeaderAttempts && len(x.c.endpoints()) > 1
+	case x.method == compat.MethodTxn && memberFailed(err):
+		// clientv3 repeats a Get, but takes every Txn for a write.
+		return r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
+	default:
+		return false
+	}
+}
+
+// prepareWrite is prepare for a write, which is sent again only if it was refused unread.
+func (r *resender) prepareWrite(x *exchange, err error) bool {
+	switch {
+	case errclass.Is(err, rpctypes.ErrNoLeader) && x.call.AddedLeader():
 		x.call.Refused()
 		return true
-	case writes && errclass.ProposalDropped(err):
+	case errclass.ProposalDropped(err):
 		if r.firstDropped.IsZero() {
 			r.firstDropped = time.Now()
 		}
 		x.call.Refused()
 		return time.Since(r.firstDropped) < resendDroppedFor
-	case x.route.Kind == balancer.MoveLeader && errclass.Is(err, rpctypes.ErrNotLeader):
-		x.c.pool.AskStatus() // the leader is not known yet, or has changed
-		return r.attempts < moveLeaderAttempts && len(x.c.endpoints()) > 1
-	case writes:
-		return false
-	case x.method == compat.MethodTxn && memberFailed(err):
-		// clientv3 repeats a Get, but takes every Txn for a write.
-		return r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
 	default:
 		return false
 	}
