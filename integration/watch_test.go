@@ -292,7 +292,7 @@ func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
 				return status.Error(codes.Unavailable, "the connection broke")
 			}
 			err := s.RecvMsg(resp)
-			if resp.WatchId == clientv3.InvalidWatchID && step.CompareAndSwap(holdReply, awaitCreated) {
+			if resp.WatchId == clientv3.InvalidWatchID && !resp.Created && step.CompareAndSwap(holdReply, awaitCreated) {
 				reply = proto.CloneOf(resp)
 				close(held)
 				err = s.RecvMsg(resp)

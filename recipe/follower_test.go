@@ -65,8 +65,12 @@ func TestALaggingReaderDoesNotScanForEachEvent(t *testing.T) {
 			}
 		}()
 		n := 0
-		for range ListWatch(ctx, &clientv3.Client{KV: b, Watcher: b}, "p/") {
-			if n++; n == 2 {
+		for _, err := range ListWatch(ctx, &clientv3.Client{KV: b, Watcher: b}, "p/") {
+			if err != nil {
+				continue // the outage
+			}
+			n++
+			if n == 2 {
 				time.Sleep(10 * time.Second)
 			}
 			time.Sleep(100 * time.Millisecond)
