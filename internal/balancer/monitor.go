@@ -176,12 +176,10 @@ func (c *Conn) askBriefly(ctx context.Context, q Question, timeout time.Duration
 }
 
 func (c *Conn) awaitLeader() {
-	outcome := c.group.pool.cfg.Probe(c.ctx, c, AwaitLeader).Outcome
+	result := c.group.pool.cfg.Probe(c.ctx, c, AwaitLeader)
 	c.group.change(func() {
 		c.awaitingLeader = false
-		if outcome == health.Quorum || outcome == health.NewLeader {
-			c.health.Elected(time.Now())
-		}
+		c.health.RecordWait(result, time.Now())
 	})
 }
 

@@ -251,9 +251,13 @@ func (m *Member) Close(now time.Time) {
 	}
 }
 
-// Elected takes the news that a member which had no leader has one now.
-func (m *Member) Elected(now time.Time) {
-	if m.Outcome == Leaderless {
+// RecordWait takes the result of a read that has waited for the member to get a leader.
+func (m *Member) RecordWait(r Result, now time.Time) {
+	switch {
+	case m.Outcome != Leaderless:
+	case r.Outcome == Quorum:
+		m.Outcome, m.Err, m.Refusing, m.Proved = Quorum, nil, time.Time{}, latest(m.Proved, r.Sent)
+	case r.Outcome == NewLeader:
 		m.Outcome, m.Err, m.Refusing, m.Wanted = Answered, nil, time.Time{}, now
 	}
 }

@@ -78,7 +78,7 @@ func (m *Member) NextProbe(d Demand, now time.Time) time.Time {
 		return m.again(d, leaderlessIntervals)
 	case m.Outcome == Failed, !m.Asked.IsZero():
 		return m.again(d, 1)
-	case m.Probation == probationProbes && !m.InDoubt():
+	case m.Probation == probationProbes && !m.InDoubt() && !d.Awaited:
 		return m.again(d, 1) // its probes fail, although calls may succeed
 	case !m.current, d.Awaited, m.NeedsStatus(d, now):
 		return now

@@ -17,6 +17,9 @@ import (
 // ready before the watch's confirmation had gone out.
 const maxOversized = 4
 
+// maxHurries allows for the calls beside a stream, which take turns at a gateway too.
+const maxHurries = 2
+
 // A feed joins an open stream to its session. It is a stream.Session.
 type feed struct {
 	group   *group
@@ -28,8 +31,9 @@ type feed struct {
 	memberID    uint64 // from the responses, and zero until one has it
 	// minRevision is what a replacement must show to be better than what it replaces.
 	minRevision int64
-	// hurried is set if the stream followed another with no wait, or has had one follow it.
-	hurried bool
+	// hurries is how many streams in a row have been opened with no wait, up to this one.
+	// It is maxHurries once another has followed this one so.
+	hurries int
 	// reading is set while a read for the session is under way.
 	reading bool
 	lag     lag
@@ -112,12 +116,12 @@ func (f *feed) works() bool { return f.stream.Hopeful() && len(f.session.live) >
 // that is to be left. A gateway that takes turns sends that one elsewhere. After a
 // wait, the probes in between could bring it round to the same member.
 func (f *feed) hurryIfLandedBadly() {
-	if f.hurried || f.memberID == 0 || !f.stream.Hopeful() || !f.behind() {
+	if f.hurries == maxHurries || f.memberID == 0 || !f.stream.Hopeful() || !f.behind() {
 		return
 	}
 	g := f.group
 	if slices.ContainsFunc(g.feeds, func(other *feed) bool { return other.stream.Doubted() && other.memberID == f.memberID }) {
-		f.hurried, g.hurried = true, true
+		f.hurries, g.hurries = maxHurries, f.hurries+1
 		g.HedgeNow()
 	}
 }

@@ -43,8 +43,8 @@ type group struct {
 	feeds []*feed // oldest first
 	// progressSent is closed once a reader's progress request is being sent.
 	progressSent chan struct{}
-	// hurried is set if the next stream follows another with no wait.
-	hurried bool
+	// hurries is feed.hurries for the next stream.
+	hurries int
 	// oversized counts the streams in a row that failed for the size of a response.
 	oversized int
 	schedule  schedule
@@ -96,11 +96,11 @@ func (g *group) endAll(err error) {
 
 // NewSession implements stream.Engine.
 func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.WatchResponse] {
-	f := &feed{stream: s, group: g, session: g.set.open(g.mark != nil), answered: make(chan struct{}), hurried: g.hurried}
+	f := &feed{stream: s, group: g, session: g.set.open(g.mark != nil), answered: make(chan struct{}), hurries: g.hurries}
 	if g.Moving() {
 		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
 	}
-	g.feeds, g.hurried = append(g.feeds, f), false
+	g.feeds, g.hurries = append(g.feeds, f), 0
 	g.owner.running.Go(f.inquire)
 	return f
 }
