@@ -134,7 +134,8 @@ func (r *round) compareLeases() {
 			continue
 		}
 		lost++
-		if outage := r.witness.longestOutage(closed.Add(-leaseTTL), closed); plainKept && outage < bearableOutage {
+		from := closed.Add(-leaseTTL)
+		if outage := r.witness.longestOutage(from, closed); plainKept && outage < bearableOutage && !r.clogged(from, closed) {
 			unexplained = append(unexplained, fmt.Sprintf("lease %d closed after %v, although a quorum was proved at least every %v",
 				i, closed.Sub(r.witness.began), outage))
 		}
@@ -142,6 +143,17 @@ func (r *round) compareLeases() {
 	r.t.Logf("lost leases, of %d: etcdx %d, clientv3 %d; the longest outage: %v", r.plan.leases, lost, plainLost,
 		r.witness.longestOutage(r.witness.began, time.Now()).Round(time.Millisecond))
 	r.report("leases", unexplained)
+}
+
+// clogged reports whether one of clientv3's own calls was held up in that time for
+// longer than a lease can bear. Which leases wait behind a large message is chance.
+func (r *round) clogged(from, to time.Time) bool {
+	for _, c := range r.plain.calls {
+		if c.ended.Sub(c.began) >= bearableOutage && c.ended.After(from) && c.began.Before(to) {
+			return true
+		}
+	}
+	return false
 }
 
 func (r *round) expired(l *lease) bool {
