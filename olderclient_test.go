@@ -81,7 +81,7 @@ func TestDiagnoseDialsEachEndpointOnceAlthoughTheDialBlocks(t *testing.T) {
 	}
 }
 
-func TestAMaintenanceCallCarriesTheTokenAndCostsNoLogin(t *testing.T) {
+func TestAMaintenanceCallCarriesTheTokenAndLogsInOnlyIfClientv3Does(t *testing.T) {
 	server := etcdtest.Start(t, func(method string, nth int, stream grpc.ServerStream) error {
 		switch tokens := metadata.ValueFromIncomingContext(stream.Context(), rpctypes.TokenFieldNameGRPC); {
 		case method == compat.MethodAuthenticate:
@@ -94,7 +94,11 @@ func TestAMaintenanceCallCarriesTheTokenAndCostsNoLogin(t *testing.T) {
 	if _, err := mustNew(t, loginConfig(server)).Status(etcdtest.Context(t, etcdtest.Ample), server.Addr); err != nil {
 		t.Error(err)
 	}
-	if n := server.Count(compat.MethodAuthenticate); n != 1 {
-		t.Errorf("%d logins", n)
+	ours := server.Count(compat.MethodAuthenticate)
+	if _, err := mustNewClientv3(t, loginConfig(server)).Status(etcdtest.Context(t, etcdtest.Ample), server.Addr); err != nil {
+		t.Error(err)
+	}
+	if theirs := server.Count(compat.MethodAuthenticate) - ours; ours > theirs {
+		t.Errorf("%d logins, and %d from clientv3", ours, theirs)
 	}
 }
