@@ -25,8 +25,8 @@ var layers = [][]string{
 	{"internal/balancer"},
 	{"internal/stream"},
 	{"internal/event", "internal/errclass"},
-	{"internal/health", "internal/cause", "internal/compat", "internal/retry"},
-	{"internal/etcdtest"},
+	{"internal/health", "internal/cause", "internal/compat"},
+	{"internal/retry", "internal/etcdtest"},
 }
 
 func layerOf(pkg string) int {

@@ -166,9 +166,8 @@ func (c *Conn) echo(ctx context.Context, timeout time.Duration) {
 // askBriefly is for a request beside a probe. A late answer would say nothing, and
 // meanwhile it takes a place in any limit that the program has on calls in flight.
 func (c *Conn) askBriefly(ctx context.Context, q Question, timeout time.Duration) health.Result {
-	ctx, cancel := context.WithCancel(ctx) // the server would count a deadline as a failure
+	ctx, cancel := retry.CancelAfter(ctx, timeout+briefSlack)
 	defer cancel()
-	defer time.AfterFunc(timeout+briefSlack, cancel).Stop()
 	if result := c.group.pool.cfg.Probe(ctx, c, q); ctx.Err() == nil {
 		return result
 	}

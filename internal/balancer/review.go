@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 const (
@@ -111,11 +112,7 @@ func (g *group) review(due, now time.Time) time.Time {
 }
 
 // wakeBy asks for another review no later than t, unless that is zero.
-func (r *review) wakeBy(t time.Time) {
-	if !t.IsZero() && (r.next.IsZero() || t.Before(r.next)) {
-		r.next = t
-	}
-}
+func (r *review) wakeBy(t time.Time) { r.next = retry.Earliest(r.next, t) }
 
 // chooseCluster settles which cluster the client uses, and which connections lead there.
 func (r *review) chooseCluster() {

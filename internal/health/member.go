@@ -3,6 +3,8 @@ package health
 import (
 	"cmp"
 	"time"
+
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 const (
@@ -216,7 +218,7 @@ func (m *Member) Record(r Result, now time.Time) {
 	case Answered:
 		m.link = min(m.link, r.Took)
 	case Quorum:
-		m.Proved = latest(m.Proved, r.Sent)
+		m.Proved = retry.Latest(m.Proved, r.Sent)
 		m.link = min(m.link, r.Took)
 		m.Probation = max(m.Probation-1, 0)
 		m.sample(r.Took)
@@ -256,7 +258,7 @@ func (m *Member) RecordWait(r Result, now time.Time) {
 	switch {
 	case m.Outcome != Leaderless:
 	case r.Outcome == Quorum:
-		m.Outcome, m.Err, m.Refusing, m.Proved = Quorum, nil, time.Time{}, latest(m.Proved, r.Sent)
+		m.Outcome, m.Err, m.Refusing, m.Proved = Quorum, nil, time.Time{}, retry.Latest(m.Proved, r.Sent)
 	case r.Outcome == NewLeader:
 		m.Outcome, m.Err, m.Refusing, m.Wanted = Answered, nil, time.Time{}, now
 	}
@@ -272,10 +274,3 @@ func (m *Member) sample(took time.Duration) {
 
 // Demote puts m on probation, because work has had to leave it.
 func (m *Member) Demote() { m.Probation = probationProbes }
-
-func latest(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
-}

@@ -1,6 +1,10 @@
 package health
 
-import "time"
+import (
+	"time"
+
+	"github.com/etcdx/etcdx/internal/retry"
+)
 
 const (
 	// nearWindow is how much further away than the nearest a member may be, and still
@@ -130,7 +134,7 @@ func (m *Member) NeedsProofFrom(peer *Member, d Demand, now time.Time) bool {
 		return d.Occupied && m.lags(peer, now) && peer.Checked.Before(m.Checked)
 	}
 	hasWork := d.Calling || d.Occupied
-	return hasWork && !m.receiving(now) && peer.Proved.Before(latest(since, m.BulkUntil))
+	return hasWork && !m.receiving(now) && peer.Proved.Before(retry.Latest(since, m.BulkUntil))
 }
 
 // HighestTerm returns the latest raft term that any of members has shown.
@@ -177,7 +181,7 @@ func (m *Member) overtakenBy(peer *Member, now time.Time) bool {
 		return false
 	}
 	// A proof from before a transfer stalled says nothing: the whole link may have paused.
-	if peer.Proved.Before(latest(since, m.BulkUntil)) {
+	if peer.Proved.Before(retry.Latest(since, m.BulkUntil)) {
 		return false
 	}
 	// When all are slow, one of them is still the first to answer.
@@ -219,7 +223,7 @@ func (m *Member) SilentFor(now time.Time) time.Duration {
 	if m.Asked.IsZero() {
 		return 0
 	}
-	return now.Sub(latest(m.Asked, m.LastByte))
+	return now.Sub(retry.Latest(m.Asked, m.LastByte))
 }
 
 func (m *Member) rank(slow bool, now time.Time) Rank {

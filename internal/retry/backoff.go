@@ -1,5 +1,5 @@
-// Package retry has the library's one backoff, and its one way to race copies of
-// a request. It knows nothing of etcd.
+// Package retry has the library's one backoff, its one way to race copies of a
+// request, and the arithmetic of waiting. It knows nothing of etcd.
 package retry
 
 import (

@@ -82,3 +82,28 @@ func TestBackoffDoublesUpToItsLimitAndStartsOver(t *testing.T) {
 		b.Reset()
 	}
 }
+
+func TestEarliestTakesZeroForNever(t *testing.T) {
+	var never time.Time
+	soon, later := time.Unix(1, 0), time.Unix(2, 0)
+	for _, pair := range [][2]time.Time{{soon, later}, {later, soon}, {never, soon}, {soon, never}} {
+		if got := Earliest(pair[0], pair[1]); !got.Equal(soon) {
+			t.Errorf("Earliest%v = %v", pair, got)
+		}
+	}
+}
+
+func TestCancelAfterEndsAContextThatHasNoDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		began := time.Now()
+		ctx, cancel := CancelAfter(t.Context(), time.Second)
+		defer cancel()
+		if _, bounded := ctx.Deadline(); bounded {
+			t.Error("the server would see a deadline")
+		}
+		<-ctx.Done()
+		if took := time.Since(began); took != time.Second {
+			t.Errorf("it ended after %v", took)
+		}
+	})
+}

@@ -160,12 +160,10 @@ func (p *prober) withToken(ctx context.Context, t *token, send func(context.Cont
 	if !t.isSet() || t.needsRenewal() && !t.expires.IsZero() { // a JWT cannot hang
 		return false, send(ctx, p.route)
 	}
-	// A deadline would reach the server, which counts it as a failure.
-	ctx, cancel := context.WithCancel(ctx)
+	brief, cancel := retry.CancelAfter(ctx, tokenTimeout+2*p.route.Only.Handshake())
 	defer cancel()
-	timer := time.AfterFunc(tokenTimeout+2*p.route.Only.Handshake(), cancel)
-	err = send(ctx, balancer.Route{Only: p.route.Only})
-	return !timer.Stop() && err != nil, err
+	err = send(brief, balancer.Route{Only: p.route.Only})
+	return err != nil && brief.Err() != nil && ctx.Err() == nil, err
 }
 
 // result reads the answer to a probe. success is the outcome if there is no error.
