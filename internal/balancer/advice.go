@@ -1,8 +1,9 @@
 package balancer
 
 import (
-	"context"
 	"time"
+
+	gbalancer "google.golang.org/grpc/balancer"
 
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/retry"
@@ -25,12 +26,12 @@ type Stream interface {
 	ClusterChosen()
 }
 
-// Attach has c probed, and s advised, until ctx ends.
-func (c *Conn) Attach(ctx context.Context, s Stream) {
+// attach has c probed, and s advised, until gRPC calls the function that it returns.
+func (c *Conn) attach(s Stream) (detach func(gbalancer.DoneInfo)) {
 	c.group.change(func() { c.streams[s] = struct{}{} })
-	context.AfterFunc(ctx, func() {
+	return func(gbalancer.DoneInfo) {
 		c.group.change(func() { delete(c.streams, s) })
-	})
+	}
 }
 
 // advise tells the calls and streams on c when they should leave it.
@@ -53,7 +54,7 @@ func (r *review) advise(c *Conn) {
 			f.copied = true
 			f.owner.Copy(c)
 		}
-		if v.Dead && r.now.Sub(f.began) >= health.DeadAfter {
+		if v.Dead && r.now.Sub(f.sent) >= health.DeadAfter {
 			f.owner.Abandon()
 		}
 	}

@@ -39,6 +39,8 @@ type Route struct {
 	// Avoid is a connection to pass over, if another is of any use.
 	Avoid *Conn
 	Kind  Kind
+	// Stream, if set, is advised for as long as the attempt lasts.
+	Stream Stream
 	// Serializable is set for a read that takes no quorum. Only the link counts for it,
 	// and a learner can serve it.
 	Serializable bool
@@ -162,8 +164,8 @@ func (c *Call) Answered(h health.Header, tookQuorum bool) {
 	if c.route.Only != nil {
 		return // the monitor keeps the record of its probes
 	}
-	if !conn.heard.Load().covers(h) {
-		conn.group.change(func() { conn.hear(h) })
+	if h.Cluster != 0 {
+		conn.hear(h)
 	}
 	sent := c.PickedAt()
 	if tookQuorum {

@@ -23,8 +23,8 @@ type Conn struct {
 	questions chan Question // for the monitor
 
 	// Calls take no lock, so they find and leave these here.
-	proved  stamp // when its latest success that took a quorum was sent
-	heard   atomic.Pointer[heard]
+	proved  stamp                         // when its latest success that took a quorum was sent
+	heard   atomic.Pointer[health.Header] // a header that the record has taken in
 	version atomic.Pointer[string]
 	// probePicked is the meter's count of writes when the probe was picked, plus one.
 	probePicked atomic.Int64
@@ -47,24 +47,10 @@ type Conn struct {
 	moves     retry.Backoff
 }
 
-// heard is what the record says of the responses. One that says no more needs no lock.
-type heard struct {
-	health.Header
-	gateway, disputed bool
-}
-
-func (h *heard) covers(got health.Header) bool {
-	if got.Cluster == 0 {
-		return true
-	}
-	sameMember := h.gateway || got.Member == h.Member
-	return got.Cluster == h.Cluster && got.Term <= h.Term && sameMember && !h.disputed
-}
-
 func (g *group) newConn(e *endpoint, l *link, now time.Time) *Conn {
 	c := &Conn{group: g, endpoint: e, link: l, meter: l.creds.latest.Load(), handshake: now.Sub(l.dialing)}
 	c.ctx, c.stop = context.WithCancel(g.ctx)
-	c.heard.Store(new(heard))
+	c.heard.Store(new(health.Header))
 	c.SetVersion("")
 	if g.interval == 0 {
 		c.standing = health.Admitted
@@ -91,7 +77,11 @@ func (c *Conn) Name() string {
 }
 
 // Gateway reports whether different members have answered on c.
-func (c *Conn) Gateway() bool { return c.heard.Load().gateway }
+func (c *Conn) Gateway() bool {
+	c.group.mu.Lock()
+	defer c.group.mu.Unlock()
+	return c.health.Gateway
+}
 
 // Version returns the release of etcd that c's member runs, or "".
 func (c *Conn) Version() string { return *c.version.Load() }
@@ -109,16 +99,23 @@ func (c *Conn) Receiving() bool {
 
 func (c *Conn) subConn() gbalancer.SubConn { return c.link.sc }
 
-// hear takes the header of a response. The caller holds group.mu.
+// hear gives the record the header of a response. As a rule it is the same as the last.
 func (c *Conn) hear(h health.Header) {
-	c.health.Hear(h, time.Now())
-	c.shareHeader()
-}
-
-func (c *Conn) shareHeader() {
-	if now := (heard{c.health.Header, c.health.Gateway, c.health.Disputed()}); now != *c.heard.Load() {
-		c.heard.Store(new(now))
+	if h == *c.heard.Load() {
+		return
 	}
+	g, m := c.group, &c.health
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	was := m.Header
+	m.Hear(h, time.Now())
+	if m.Header != was || m.Disputed() {
+		g.notify()
+	}
+	if m.Disputed() {
+		h = health.Header{} // each answer counts now, even one that is like the last
+	}
+	c.heard.Store(new(h))
 }
 
 // observe brings the record up to date with what calls and the meter have seen. paused is

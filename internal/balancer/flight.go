@@ -19,18 +19,19 @@ type Flight struct {
 	done          func(gbalancer.DoneInfo)
 	serverTimeout atomic.Bool
 
-	mu    sync.Mutex
-	timer *time.Timer
-	call  *Call // nil between attempts
-	conn  *Conn // that got the attempt, or nil
-	due   time.Time
-	late  bool // it is among conn.lateCalls
+	mu sync.Mutex
+	// The timer is left running between attempts, because setting it wakes a thread.
+	timer   *time.Timer
+	firesAt time.Time // or zero, if it is not running
+	call    *Call     // nil between attempts
+	conn    *Conn     // that got the attempt, or nil
+	late    bool      // it is among conn.lateCalls
 
 	// While it is late, the reviewer uses these under group.mu.
-	owner       Owner
-	kind        Kind
-	began, sent time.Time
-	copied      bool
+	owner  Owner
+	kind   Kind
+	sent   time.Time
+	copied bool
 }
 
 // An Owner acts on the advice for a Flight. Its methods are called under a lock that
@@ -50,18 +51,8 @@ func (f *Flight) Begin(call *Call, owner Owner) {
 		f.done = f.finished
 	}
 	f.serverTimeout.Store(false)
-	f.call, f.owner, f.kind, f.began, f.copied = call, owner, call.route.Kind, call.began.load(), false
+	f.call, f.owner, f.kind, f.copied = call, owner, call.route.Kind, false
 	call.flight.Store(f)
-}
-
-// Await watches a wait for the next message of a stream that is open.
-func (f *Flight) Await(call *Call, owner Owner) {
-	now := time.Now()
-	call.began.store(now)
-	f.Begin(call, owner)
-	if conn := call.Conn(); conn != nil {
-		f.arm(call, conn, now)
-	}
 }
 
 // arm starts the timer for an attempt that conn has just been given.
@@ -72,12 +63,17 @@ func (f *Flight) arm(call *Call, conn *Conn, now time.Time) {
 		return
 	}
 	f.leave() // an interceptor may make several attempts
-	timeout := health.Timeout(conn.group.pool.usual[f.kind].get())
-	f.conn, f.sent, f.due = conn, now, now.Add(timeout)
-	if f.timer == nil {
-		f.timer = time.AfterFunc(timeout, f.expire)
-	} else {
-		f.timer.Reset(timeout)
+	f.conn, f.sent = conn, now
+	f.fireBy(now.Add(health.Timeout(conn.group.pool.usual[f.kind].get())), now)
+}
+
+func (f *Flight) fireBy(t, now time.Time) {
+	switch {
+	case f.timer == nil:
+		f.timer, f.firesAt = time.AfterFunc(t.Sub(now), f.expire), t
+	case f.firesAt.IsZero() || t.Before(f.firesAt):
+		f.timer.Reset(t.Sub(now))
+		f.firesAt = t
 	}
 }
 
@@ -85,15 +81,16 @@ func (f *Flight) expire() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	now, c := time.Now(), f.conn
-	if c == nil || f.late || now.Before(f.due) {
-		return // the timer was an earlier attempt's
+	f.firesAt = time.Time{}
+	if c == nil || f.late {
+		return
 	}
 	g := c.group
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if due := f.sent.Add(health.Timeout(c.health.RoundTrip())); now.Before(due) {
-		f.due = due // the member is far away
-		f.timer.Reset(due.Sub(now))
+	due := f.sent.Add(health.Timeout(max(g.pool.usual[f.kind].get(), c.health.RoundTrip())))
+	if now.Before(due) {
+		f.fireBy(due, now) // it was set for an earlier attempt, or calls take longer here
 		return
 	}
 
@@ -102,12 +99,11 @@ func (f *Flight) expire() {
 	c.lateCalls[f] = struct{}{}
 	g.called.advance(now)
 	unproved := !c.proved.load().After(f.sent)
-	switch {
-	case unproved && traitsOf[f.kind].prefers == nearLeader:
+	if unproved {
+		c.health.Doubt(now)
+	}
+	if unproved && traitsOf[f.kind].prefers == nearLeader {
 		g.doubtAll(now) // the leader may have failed, and then no member can take a write
-		c.health.Doubt(now)
-	case unproved:
-		c.health.Doubt(now)
 	}
 	if first || unproved && !c.probing || c.health.Gateway || c.verdict.Behind {
 		g.notify()
@@ -119,20 +115,17 @@ func (f *Flight) End() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.leave()
-	f.call.flight.Store(nil)
+	if f.call != nil {
+		f.call.flight.CompareAndSwap(f, nil)
+	}
 	f.call, f.owner = nil, nil
 }
 
 func (f *Flight) leave() {
-	c := f.conn
-	if c == nil {
-		return
-	}
-	f.timer.Stop()
 	if f.late {
-		c.group.mu.Lock()
-		delete(c.lateCalls, f)
-		c.group.mu.Unlock()
+		f.conn.group.mu.Lock()
+		delete(f.conn.lateCalls, f)
+		f.conn.group.mu.Unlock()
 	}
 	f.conn, f.late = nil, false
 }

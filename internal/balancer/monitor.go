@@ -112,7 +112,7 @@ func (c *Conn) probe(q Question) {
 		} else {
 			m.Record(result, now)
 		}
-		c.shareHeader()
+		c.heard.Store(new(health.Header)) // the record may have changed its mind
 		c.proved.advance(m.Proved)
 		if !g.repickAt.IsZero() {
 			g.repickAt = now // a call may be held for this very answer

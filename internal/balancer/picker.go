@@ -153,6 +153,8 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 	if f := call.flight.Load(); f != nil {
 		f.arm(call, c.Conn, now)
 		result.Done = f.done
+	} else if call.route.Stream != nil && p.g.interval > 0 {
+		result.Done = c.attach(call.route.Stream)
 	}
 	return result, nil
 }

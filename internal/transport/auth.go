@@ -33,7 +33,7 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 	if cli := c.cli.Load(); name != cli.Username || password != cli.Password || password == "" {
 		return a.Auth.Authenticate(ctx, name, password)
 	}
-	if own, _ := ctx.Value(ownStreamKey{}).(*ownStream); own != nil && own.c == c && own.claimLogin() {
+	if own, _ := ctx.Value(ownStreamKey{}).(*ownStream); own != nil && own.c == c && !own.loggedIn.Load() {
 		return new(clientv3.AuthenticateResponse), own.logIn(ctx, name, password) // the token stays in the tokenStore
 	}
 

@@ -47,7 +47,7 @@ func (x *exchange) Copy(from *balancer.Conn) {
 		x.race.wanted.Store(true)
 		return
 	}
-	if !x.original.saved() || reflect.TypeOf(x.reply).Kind() != reflect.Pointer {
+	if !isMessage(x.req) || !isMessage(x.reply) {
 		return
 	}
 	ctx, cancel := context.WithCancel(x.ctx)
@@ -75,8 +75,13 @@ func (c *copies) run(ctx context.Context, cancelFirst context.CancelFunc) {
 	}
 }
 
-// stop ends the copies, and returns the one that was answered, or nil.
-func (c *copies) stop() *answer {
+// stopCopies ends any copies, and returns the one that was answered, or nil.
+func (x *exchange) stopCopies() *answer {
+	c := x.copies
+	if c == nil {
+		return nil
+	}
+	x.copies = nil
 	c.cancel()
 	<-c.done
 	return c.winner
@@ -95,9 +100,8 @@ type answer struct {
 // timeout, say, is no reason to end the first.
 func (c *copies) send(ctx context.Context) (*answer, error) {
 	x := &exchange{request: c.first.request, race: c}
-	a := &answer{reply: reflect.New(reflect.TypeOf(x.reply).Elem()).Interface()}
-	x.req, _ = c.first.original.restore()
-	x.reply, x.route.Avoid = a.reply, c.avoid.Load()
+	a := &answer{reply: newLike(x.reply)}
+	x.req, x.reply, x.route.Avoid = c.first.originalRequest(), a.reply, c.avoid.Load()
 	x.opts = slices.DeleteFunc(slices.Clone(x.opts), isWrittenTo)
 	x.opts = append(x.opts, grpc.Peer(&a.peer), grpc.Header(&a.header), grpc.Trailer(&a.trailer))
 	x.ctx, x.call = balancer.Claim(&balancer.Call{Context: ctx, Internal: x.call.Internal})
@@ -135,34 +139,32 @@ func (a *answer) deliverTo(r *request) error {
 	return a.err
 }
 
-// A savedRequest is a request as it was before any interceptor of the program's saw it.
-// It is kept encoded, which takes no allocation.
-type savedRequest struct {
-	typ     reflect.Type // nil if there is none
-	encoded []byte
+// mayIntercept reports whether the program can have interceptors of its own.
+func (c *Client) mayIntercept() bool { return len(c.cfg.DialOptions) > 0 }
+
+// originalRequest returns a new request that equals the one that x was given.
+func (x *exchange) originalRequest() any {
+	encoded, req := x.saved, newLike(x.req)
+	if !x.c.mayIntercept() {
+		encoded = encode(nil, x.req)
+	}
+	_ = proto.Unmarshal(encoded, protoadapt.MessageV2Of(req)) // it has been encoded from this very type
+	return req
 }
 
-func (s *savedRequest) save(req any) {
-	s.forget()
+func encode(buf []byte, req any) []byte {
 	if m, ok := req.(protoadapt.MessageV1); ok {
-		if encoded, err := (proto.MarshalOptions{}).MarshalAppend(s.encoded, protoadapt.MessageV2Of(m)); err == nil {
-			s.typ, s.encoded = reflect.TypeOf(req), encoded
-		}
+		buf, _ = proto.MarshalOptions{}.MarshalAppend(buf, protoadapt.MessageV2Of(m)) // if this fails, so does the call
 	}
+	return buf
 }
 
-func (s *savedRequest) saved() bool { return s.typ != nil }
-
-// restore returns a new request that equals the saved one.
-func (s *savedRequest) restore() (req any, ok bool) {
-	if !s.saved() {
-		return nil, false
-	}
-	m, _ := reflect.New(s.typ.Elem()).Interface().(protoadapt.MessageV1)
-	return m, proto.Unmarshal(s.encoded, protoadapt.MessageV2Of(m)) == nil
+// isMessage is false for the raw frames of a program that brings a codec of its own.
+func isMessage(m any) bool {
+	_, ok := m.(protoadapt.MessageV1)
+	return ok && reflect.TypeOf(m).Kind() == reflect.Pointer
 }
 
-func (s *savedRequest) forget() {
-	clear(s.encoded) // it may hold a password
-	s.typ, s.encoded = nil, s.encoded[:0]
+func newLike(m any) protoadapt.MessageV1 {
+	return reflect.New(reflect.TypeOf(m).Elem()).Interface().(protoadapt.MessageV1)
 }

@@ -39,8 +39,10 @@ type request struct {
 // An exchange sends a request, and acts on the balancer's advice meanwhile.
 type exchange struct {
 	request
-	flight   balancer.Flight
-	original savedRequest
+	flight balancer.Flight
+	// saved is the request as it was before the program's interceptors saw it, if there
+	// can be any. It is kept encoded, which takes no allocation.
+	saved []byte
 	// race is set if this exchange sends one of another's copies.
 	race *copies
 
@@ -55,14 +57,16 @@ func (c *Client) newExchange() *exchange {
 	if x, ok := c.exchanges.Get().(*exchange); ok {
 		return x
 	}
-	return new(exchange)
+	return &exchange{request: request{c: c}}
 }
 
 func (x *exchange) release() {
 	c := x.c
+	x.flight.End() // in case an interceptor has panicked
+	x.stopCopies()
 	x.call.Release()
-	x.original.forget()
-	x.request, x.cancel, x.copies, x.abandoned = request{}, nil, nil, false
+	clear(x.saved) // it may hold a password
+	x.request, x.cancel, x.copies, x.abandoned = request{c: c}, nil, nil, false
 	c.exchanges.Put(x)
 }
 
@@ -86,26 +90,21 @@ func (x *exchange) attempt() error {
 		ctx, x.cancel = context.WithCancel(ctx)
 		defer x.cancel()
 	}
-	if x.c.monitored && x.route.Kind.Copied() && x.race == nil {
-		x.original.save(x.req)
+	if x.route.Kind.Copied() && x.c.mayIntercept() {
+		x.saved = encode(x.saved[:0], x.req)
 	}
-	err := x.fly(ctx)
-	if copies := x.copies; copies != nil {
-		x.copies = nil
-		if winner := copies.stop(); winner != nil && err != nil {
-			return winner.deliverTo(&x.request)
-		}
-	}
-	if err != nil {
+	x.flight.Begin(x.call, x)
+	err := x.invoker(ctx, x.method, x.req, x.reply, x.cc, x.opts...)
+	x.flight.End()
+	winner := x.stopCopies()
+	switch {
+	case err == nil:
+		return x.answered()
+	case winner != nil:
+		return winner.deliverTo(&x.request)
+	default:
 		return x.failed(err)
 	}
-	return x.answered()
-}
-
-func (x *exchange) fly(ctx context.Context) error {
-	x.flight.Begin(x.call, x)
-	defer x.flight.End() // also if an interceptor panics
-	return x.invoker(ctx, x.method, x.req, x.reply, x.cc, x.opts...)
 }
 
 // answered takes a reply, and turns it away if a stray gave it to a read.

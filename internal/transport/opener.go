@@ -42,7 +42,7 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 		a.route.AwaitLeader = prev.action == stream.NoLeader || prev.route.AwaitLeader && prev.Waiting()
 		a.cluster.Store(prev.cluster.Load())
 	}
-	a.advised, a.login = a, &login{notify: req.Notify, awaitLeader: a.route.AwaitLeader}
+	a.route.Stream, a.login = a, &login{notify: req.Notify, awaitLeader: a.route.AwaitLeader}
 	return a
 }
 

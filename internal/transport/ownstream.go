@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
@@ -21,8 +22,6 @@ type ownStream struct {
 	grpc.EmptyCallOption
 	c     *Client
 	route balancer.Route
-	// advised, if set, is told when the stream should move.
-	advised balancer.Stream
 	// login says how to get a token. If it is nil, the stream needs none.
 	login    *login
 	loggedIn atomic.Bool
@@ -37,10 +36,9 @@ func (s *ownStream) open(ctx context.Context, method string) (grpc.ClientStream,
 	return s.c.conn.Load().NewStream(context.WithValue(ctx, ownStreamKey{}, s), desc, method, opts...)
 }
 
-// claimLogin reports whether the stream's login is still to be made.
-func (s *ownStream) claimLogin() bool { return !s.loggedIn.Swap(true) }
-
+// logIn gets the stream its token. It is called at most once.
 func (s *ownStream) logIn(ctx context.Context, name, password string) error {
+	s.loggedIn.Store(true)
 	if s.login == nil {
 		return nil
 	}
@@ -49,18 +47,21 @@ func (s *ownStream) logIn(ctx context.Context, name, password string) error {
 	return errclass.Wrap(clientv3.ContextError(ctx, s.c.ensureToken(ctx, l)))
 }
 
-// ensureLogin is for the stream interceptor, by when clientv3 has usually logged in.
-func (s *ownStream) ensureLogin(ctx context.Context) error {
+// prepare is for the stream interceptor, by when clientv3 has usually logged in.
+func (s *ownStream) prepare(ctx context.Context) (err error) {
 	c, cli := s.c, s.c.cli.Load()
 	switch {
-	case !s.claimLogin() || c.cfg.Password == "" || cli.Username == "":
-		return nil
+	case ctx.Err() != nil:
+		return status.FromContextError(ctx.Err()).Err()
+	case s.loggedIn.Load() || c.cfg.Password == "" || cli.Username == "":
 	case c.authIsReplaced():
 		c.tokens.current.Store(nil) // clientv3 has got a token elsewhere
-		return nil
 	default: // the program has displaced clientv3's interceptor
-		return s.logIn(ctx, cli.Username, cli.Password)
+		err = s.logIn(ctx, cli.Username, cli.Password)
 	}
+	s.loggedIn.Store(true) // a login that an interceptor makes from here on is its own
+	s.token.Store(c.tokens.current.Load())
+	return err
 }
 
 // invokeAsStream is invoke for what a lease depends on. A stream is the same on the wire,
@@ -96,7 +97,7 @@ func (c *Client) takeBackToken() {
 	cancel()
 	own := &ownStream{c: c}
 	_, _ = own.open(balancer.NewInternalCall(ctx), compat.MethodWatch)
-	if own.claimLogin() {
+	if !own.loggedIn.Load() {
 		c.tokens.lent.Store(false) // the program's own parts have kept it from Authenticate
 	}
 }

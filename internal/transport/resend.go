@@ -98,10 +98,7 @@ func (r *resender) prepareWrite(x *exchange, err error) bool {
 // member to catch up. The revision may have come from another member. If there is no
 // quorum to ask, refusal stands.
 func (x *exchange) awaitRevision(refusal error) error {
-	req, ok := x.original.restore()
-	if !ok {
-		return refusal
-	}
+	req := x.originalRequest()
 	for r := range rangesIn(req) {
 		if r != nil {
 			r.Serializable = false

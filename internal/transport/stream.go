@@ -21,7 +21,7 @@ const (
 	// cutWatchAfter is how long a watch stream of clientv3's stays on a bad member.
 	// It can only be cut, and clientv3 resumes its watches one at a time.
 	cutWatchAfter = 3 * time.Second
-	// maxFreshRefusals bounds the new streams that tokenTooNew calls for in a row.
+	// maxFreshRefusals bounds the new streams that a refused token calls for in a row.
 	maxFreshRefusals = 3
 )
 
@@ -35,45 +35,40 @@ var (
 // reaches clientv3's own watcher and lessor too.
 func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	own := findOption[*ownStream](opts)
-	route := balancer.Route{Kind: kindOf(method, nil)}
+	route := balancer.Route{Kind: kindOf(method, nil), Identified: true}
 	if own != nil {
-		if err := ctx.Err(); err != nil {
-			return nil, status.FromContextError(err).Err()
-		}
-		if err := own.ensureLogin(ctx); err != nil {
+		if err := own.prepare(ctx); err != nil {
 			return nil, err
 		}
-		own.token.Store(c.tokens.current.Load())
 		route = own.route
+		route.Identified = own.token.Load().isSet()
 	}
-	route.Identified = own == nil || c.tokens.current.Load().isSet()
-	ctx, call := balancer.Claim(ctx) // and it stays claimed, for as long as the stream lives
-	call.Steer(route, time.Now())
+	ctx, call := balancer.Claim(ctx)
 	s := &observedStream{c: c, call: call, movable: route.Kind == balancer.Watch || route.Kind == balancer.KeepAlive}
 	if !c.monitored || cc != c.conn.Load() {
+		call.Steer(route, time.Now())
 		defer s.release()
 		return streamer(ctx, desc, cc, method, opts...)
 	}
 
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
+	if own == nil && s.movable {
+		route.Stream = s
+	}
+	s.foreignWatch = own == nil && route.Kind == balancer.Watch
+	call.Steer(route, time.Now())
+	if !s.movable {
+		s.flight.Begin(call, s)
+		context.AfterFunc(s.ctx, s.flight.End)
+	}
 	var err error
 	if s.ClientStream, err = streamer(s.ctx, desc, cc, method, opts...); err != nil {
 		return nil, s.ended(err)
 	}
-	switch {
-	case own != nil:
-		s.advised = own.advised
-	case route.Kind == balancer.Watch:
-		s.advised, s.justLoggedIn = foreignStream{s, cutWatchAfter}, true
-	case route.Kind == balancer.KeepAlive:
-		s.advised = foreignStream{s, 0}
-	}
-	s.attach()
 	return s, nil
 }
 
-// An observedStream tells the balancer of its messages, and explains its own end
-// if the balancer brought that about.
+// An observedStream tells the balancer of its messages, and acts on its advice.
 type observedStream struct {
 	grpc.ClientStream
 	c      *Client
@@ -84,63 +79,50 @@ type observedStream struct {
 	// snapshot, is watched as a call is.
 	movable bool
 	flight  balancer.Flight
-
-	// advised gets the advice for the connection attached, until detach is called.
-	advised  balancer.Stream
-	attached *balancer.Conn
-	detach   context.CancelFunc
-	// justLoggedIn is set until the first response, on a watch stream of clientv3's own.
-	justLoggedIn bool
-}
-
-// attach follows the stream to its connection. gRPC may open it again on another, if the
-// first was closing.
-func (s *observedStream) attach() {
-	conn := s.call.Conn()
-	if s.advised == nil || conn == nil || conn == s.attached {
-		return
-	}
-	if s.detach != nil {
-		s.detach()
-	}
-	ctx, detach := context.WithCancel(s.ctx)
-	s.attached, s.detach = conn, detach
-	conn.Attach(ctx, s.advised)
+	// foreignWatch is set for a watch stream of clientv3's own, which has just logged in.
+	foreignWatch bool
+	answered     bool
 }
 
 func (s *observedStream) RecvMsg(m any) error {
-	if !s.movable {
-		s.flight.Await(s.call, s)
-		defer s.flight.End()
-	}
 	if err := s.ClientStream.RecvMsg(m); err != nil {
 		return s.ended(err)
 	}
 	s.call.Answered(headerOf(m), false)
-	s.attach()
-	if resp, ok := m.(*pb.WatchResponse); ok && s.justLoggedIn {
-		s.justLoggedIn = false
-		if s.c.tokenTooNew(resp) {
-			s.cancel(nil)
-			return errTokenTooNew
-		}
+	first := !s.answered
+	s.answered = true
+	if resp, ok := m.(*pb.WatchResponse); ok && first && s.foreignWatch {
+		return s.checkFreshToken(resp)
 	}
 	return nil
 }
 
-// tokenTooNew reports whether the first response on a stream is worth another
-// stream. A member can refuse a token that another has only just issued, which
-// would end a watch of clientv3's that was moved to save it.
-func (c *Client) tokenTooNew(first *pb.WatchResponse) bool {
+// checkFreshToken has clientv3 open another stream if the first response refuses its
+// token. A member can refuse one that another has only just issued, which would end a
+// watch that was moved to save it.
+func (s *observedStream) checkFreshToken(first *pb.WatchResponse) error {
 	refusal := errors.New(first.CancelReason)
-	if first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && c.needsLogin(refusal) {
-		if refusals := c.freshRefusals.Add(1); refusals <= maxFreshRefusals {
-			return true
+	if first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && s.c.needsLogin(refusal) {
+		refusals := s.c.freshRefusals.Add(1)
+		if refusals <= maxFreshRefusals {
+			s.cancel(nil)
+			return errTokenTooNew
 		}
 	}
-	c.freshRefusals.Store(0)
-	return false
+	s.c.freshRefusals.Store(0)
+	return nil
 }
+
+// Move implements balancer.Stream for a watcher or lessor of clientv3's. Those cannot
+// open a second stream beside the first, so theirs is ended for them.
+func (s *observedStream) Move(badFor time.Duration, _ bool) {
+	if !s.foreignWatch || badFor >= cutWatchAfter {
+		s.cancel(cut{errMoved})
+	}
+}
+
+// ClusterChosen implements balancer.Stream. clientv3's streams just move.
+func (s *observedStream) ClusterChosen() {}
 
 // Copy implements balancer.Owner. A stream is not a read that can be repeated.
 func (s *observedStream) Copy(*balancer.Conn) {}
@@ -164,24 +146,10 @@ func (s *observedStream) ended(err error) error {
 	return err
 }
 
-// release frees the record of a stream that clientv3 may open again under it.
+// release frees the record of a stream that clientv3 may open again under it. That of
+// a movable one stays claimed.
 func (s *observedStream) release() {
 	if !s.movable {
 		s.call.Release()
 	}
 }
-
-// A foreignStream belongs to a watcher or lessor of clientv3's. Those cannot open
-// a second stream beside the first, so theirs is ended for them, after patience.
-type foreignStream struct {
-	s        *observedStream
-	patience time.Duration
-}
-
-func (f foreignStream) Move(badFor time.Duration, _ bool) {
-	if badFor >= f.patience {
-		f.s.cancel(cut{errMoved})
-	}
-}
-
-func (foreignStream) ClusterChosen() {}

@@ -51,36 +51,45 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 		return c.firstLogin(ctx)
 	}
 	x := c.newExchange()
-	x.request = request{c: c, method: method, req: req, reply: reply, cc: cc, invoker: invoker, opts: opts, began: time.Now()}
-	x.ctx, x.call = balancer.Claim(ctx)
 	defer x.release()
+	x.method, x.req, x.reply, x.cc, x.invoker, x.opts = method, req, reply, cc, invoker, opts
+	x.begin(ctx)
+	token, picks := c.tokens.current.Load(), x.call.Picks()
+	if err := x.run(); err != nil {
+		return x.conclude(err, token, picks)
+	}
+	return nil
+}
 
-	own := findOption[*ownCall](opts)
-	if own != nil {
+// begin gives x its record and its route.
+func (x *exchange) begin(ctx context.Context) {
+	x.ctx, x.call = balancer.Claim(ctx)
+	x.began = time.Now()
+	if own := findOption[*ownCall](x.opts); own != nil {
 		x.route = own.route
 	} else {
-		x.route = routeOf(method, req)
-		c.checkRefreshed(x.call)
+		x.route = routeOf(x.method, x.req)
+		x.c.checkRefreshed(x.call)
 	}
-	token, picks := c.tokens.current.Load(), x.call.Picks()
-	x.route.Identified = token.isSet() && !x.route.Anonymous || !x.route.Kind.Copied()
+	carriesToken := x.c.tokens.current.Load().isSet() && !x.route.Anonymous
+	x.route.Identified = carriesToken || !x.route.Kind.Copied()
+}
 
-	err := x.run()
-	if err == nil {
-		return nil
-	}
-	err = c.withoutSecrets(err) // clientv3 logs it
-	if own != nil && compat.InsideInterceptor(ctx) {
+// conclude records that x has failed, and returns the error for clientv3. The client had
+// this token, and the call this many picks, when x began.
+func (x *exchange) conclude(err error, token *token, picks int) error {
+	err = x.c.withoutSecrets(err) // clientv3 logs it
+	if own := findOption[*ownCall](x.opts); own != nil && compat.InsideInterceptor(x.ctx) {
 		own.err = err
 		return nil
 	}
-	if token != nil && c.needsLogin(err) {
+	if token != nil && x.c.needsLogin(err) {
 		x.call.RefusedToken = token.serial
 	}
 	sent := !x.call.Blocked() || x.call.Picks() > picks
-	maybeApplied := sent && !errclass.ReadOnly(method, req) && errclass.Inspect(err).MaybeApplied()
+	maybeApplied := sent && !errclass.ReadOnly(x.method, x.req) && errclass.Inspect(err).MaybeApplied()
 	x.call.MaybeApplied = x.call.MaybeApplied || maybeApplied
-	return forClientv3(ctx, method, req, err, maybeApplied)
+	return forClientv3(x.ctx, x.method, x.req, err, maybeApplied)
 }
 
 // forClientv3 returns the error that has clientv3 do the right thing next.
