@@ -35,10 +35,10 @@ func (builder) ParseConfig(raw json.RawMessage) (serviceconfig.LoadBalancingConf
 		Pool uint64 `json:"pool"`
 	}
 	err := json.Unmarshal(raw, &named)
-	if p, ok := pools.Load(named.Pool); ok && !p.(*Pool).claimed.Swap(true) {
-		return policyConfig{pool: p.(*Pool)}, err
-	}
-	return policyConfig{}, err
+	// A Pool is taken out of the map by its first connection.
+	p, _ := pools.LoadAndDelete(named.Pool)
+	pool, _ := p.(*Pool)
+	return policyConfig{pool: pool}, err
 }
 
 func (builder) Build(cc gbalancer.ClientConn, opts gbalancer.BuildOptions) gbalancer.Balancer {

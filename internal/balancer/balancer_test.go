@@ -28,7 +28,7 @@ func TestPickingAllocatesNothing(t *testing.T) {
 	g := &group{interval: time.Hour, pool: new(Pool)}
 	p := &picker{g: g, endpoints: 3}
 	for i := range p.endpoints {
-		c := &Conn{group: g, link: new(link)}
+		c := &Conn{group: g, sub: new(subConn)}
 		c.proved.store(time.Now())
 		p.all = append(p.all, choice{c, health.Rating{Near: true, Leads: i == 0}})
 	}

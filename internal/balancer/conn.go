@@ -5,8 +5,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	gbalancer "google.golang.org/grpc/balancer"
-
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/retry"
 )
@@ -15,7 +13,7 @@ import (
 type Conn struct {
 	group     *group
 	endpoint  *endpoint
-	link      *link
+	sub       *subConn
 	meter     *meter
 	handshake time.Duration
 	ctx       context.Context // ends when it takes no more requests
@@ -47,8 +45,8 @@ type Conn struct {
 	moves     retry.Backoff
 }
 
-func (g *group) newConn(e *endpoint, l *link, now time.Time) *Conn {
-	c := &Conn{group: g, endpoint: e, link: l, meter: l.creds.latest.Load(), handshake: now.Sub(l.dialing)}
+func (g *group) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
+	c := &Conn{group: g, endpoint: e, sub: sub, meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing)}
 	c.ctx, c.stop = context.WithCancel(g.ctx)
 	c.heard.Store(new(health.Header))
 	c.SetVersion("")
@@ -96,8 +94,6 @@ func (c *Conn) Handshake() time.Duration { return c.handshake }
 func (c *Conn) Receiving() bool {
 	return c != nil && c.meter.partial() && time.Now().Before(c.meter.stallsAt())
 }
-
-func (c *Conn) subConn() gbalancer.SubConn { return c.link.sc }
 
 // hear gives the record the header of a response. As a rule it is the same as the last.
 func (c *Conn) hear(h health.Header) {

@@ -27,8 +27,8 @@ type endpoint struct {
 	cluster uint64    // the ID that it last showed, or zero
 	down    time.Time // since when it has had no connection
 
-	// link is its connection, and spare a second one that is being tried.
-	link, spare *link
+	// main is its connection, and spare a second one that is being tried.
+	main, spare *subConn
 	spareTries  retry.Backoff
 	spareUntil  time.Time // when the current try ends, and the next may begin
 
@@ -37,8 +37,8 @@ type endpoint struct {
 	hangUps     int
 }
 
-// A link is a SubConn, which reconnects whenever its connection has closed.
-type link struct {
+// A subConn is a SubConn that reconnects whenever its connection has closed.
+type subConn struct {
 	sc      gbalancer.SubConn
 	creds   meteredCreds
 	dialing time.Time
@@ -55,16 +55,16 @@ func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
 		}
 	}
 	var err error
-	e.link, err = g.newLink(e)
+	e.main, err = g.newSubConn(e)
 	return e, err
 }
 
-func (g *group) newLink(e *endpoint) (*link, error) {
-	l := &link{dialing: time.Now()}
-	l.creds.TransportCredentials = g.creds
+func (g *group) newSubConn(e *endpoint) (*subConn, error) {
+	sub := &subConn{dialing: time.Now()}
+	sub.creds.TransportCredentials = g.creds
 	var err error
-	l.sc, err = g.connect(e, &l.creds, func(s gbalancer.SubConnState) { g.update(e, l, s) })
-	return l, err
+	sub.sc, err = g.connect(e, &sub.creds, func(s gbalancer.SubConnState) { g.update(e, sub, s) })
+	return sub, err
 }
 
 // connect starts a SubConn, whose listener runs under g.mu.
@@ -79,20 +79,20 @@ func (g *group) connect(e *endpoint, creds credentials.TransportCredentials, lis
 	return sc, err
 }
 
-func (g *group) update(e *endpoint, l *link, s gbalancer.SubConnState) {
+func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 	now := time.Now()
 	switch state := s.ConnectivityState; {
 	case state == connectivity.Connecting:
-		l.dialing = now
+		sub.dialing = now
 		return
-	case l != e.link && l != e.spare: // it has been retired
-		l.shutDown(now)
-	case state == connectivity.Ready && l == e.spare:
-		l.conn = g.newConn(e, l, now)
+	case sub != e.main && sub != e.spare: // it has been retired
+		sub.shutDown(now)
+	case state == connectivity.Ready && sub == e.spare:
+		sub.conn = g.newConn(e, sub, now)
 	case state == connectivity.Ready:
-		l.conn = g.newConn(e, l, now)
+		sub.conn = g.newConn(e, sub, now)
 		e.Connected, e.HasWorked, e.WrongScheme, e.Err = true, true, false, nil
-	case l == e.spare:
+	case sub == e.spare:
 		e.closeSpare(now) // the reviewer opens another in its own time
 	case state == connectivity.TransientFailure:
 		e.Err, e.FailedAt = cause.MoreTelling(e.Err, cause.Original(s.ConnectionError)), now
@@ -100,7 +100,7 @@ func (g *group) update(e *endpoint, l *link, s gbalancer.SubConnState) {
 	case state == connectivity.Idle:
 		g.lose(e, now)
 		e.Since = now
-		l.sc.Connect()
+		sub.sc.Connect()
 	}
 	g.publish()
 }
@@ -110,34 +110,34 @@ func (g *group) lose(e *endpoint, now time.Time) {
 	if !e.Connected {
 		return
 	}
-	e.link.drain(now)
+	e.main.drain(now)
 	e.Connected, e.down = false, now
 	if g.calling(now) {
 		g.doubtAll(now) // it may have been the leader's
 	}
 }
 
-// drain ends the probes on l's connection. The calls on it go on.
-func (l *link) drain(now time.Time) {
-	if l.conn != nil {
-		l.conn.drain(now)
-		l.conn = nil
+// drain ends the probes on sub's connection. The calls on it go on.
+func (sub *subConn) drain(now time.Time) {
+	if sub.conn != nil {
+		sub.conn.drain(now)
+		sub.conn = nil
 	}
 }
 
-// shutDown closes l's connection once the calls on it have ended.
-func (l *link) shutDown(now time.Time) {
-	l.drain(now)
-	go l.sc.Shutdown() // with a member that has stopped reading, it takes seconds
+// shutDown closes sub's connection once the calls on it have ended.
+func (sub *subConn) shutDown(now time.Time) {
+	sub.drain(now)
+	go sub.sc.Shutdown() // with a member that has stopped reading, it takes seconds
 }
 
-// retire gives l no more calls. Its connection is monitored for as long as it is in use.
-func (g *group) retire(l *link, now time.Time) {
-	if l.conn == nil || g.interval == 0 {
-		l.shutDown(now)
+// retire gives sub no more calls. Its connection is monitored for as long as it is in use.
+func (g *group) retire(sub *subConn, now time.Time) {
+	if sub.conn == nil || g.interval == 0 {
+		sub.shutDown(now)
 		return
 	}
-	l.conn.retired = now
+	sub.conn.retired = now
 }
 
 func (e *endpoint) closeSpare(now time.Time) {
@@ -149,8 +149,8 @@ func (e *endpoint) closeSpare(now time.Time) {
 
 func (g *group) remove(e *endpoint) {
 	now := time.Now()
-	g.retire(e.link, now)
-	e.link = nil
+	g.retire(e.main, now)
+	e.main = nil
 	e.closeSpare(now)
 	if e.schemeCheck != nil {
 		go e.schemeCheck.Shutdown()
@@ -177,14 +177,14 @@ func (g *group) setStatus(e *endpoint, s health.Status) {
 // trySpare opens a second connection beside a troubled one, and switches if that does
 // better. A member that is only paused or slow answers on the old one first.
 func (g *group) trySpare(e *endpoint, needed bool, now time.Time) {
-	old := e.link.conn
+	old := e.main.conn
 	wanted := needed && old != nil && old.standing != health.Stray && old.health.NeedsSpare(g.peers(), now)
 	switch {
 	case !wanted:
 		e.closeSpare(now)
 	case e.spare != nil && e.spare.conn != nil && e.spare.conn.health.Replaces(&old.health, now):
-		g.retire(e.link, now)
-		e.link, e.spare = e.spare, nil
+		g.retire(e.main, now)
+		e.main, e.spare = e.spare, nil
 		g.notify()
 	case now.After(e.spareUntil):
 		if now.Sub(e.spareUntil) > spareBackoff.Max {
@@ -192,8 +192,8 @@ func (g *group) trySpare(e *endpoint, needed bool, now time.Time) {
 		}
 		e.closeSpare(now)
 		e.spareUntil = now.Add(e.spareTries.Next() + 2*old.health.Timeout())
-		if l, err := g.newLink(e); err == nil { // it fails only on a connection that is closing
-			e.spare = l
+		if sub, err := g.newSubConn(e); err == nil { // it fails only on a connection that is closing
+			e.spare = sub
 		}
 	}
 }

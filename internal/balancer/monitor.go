@@ -65,6 +65,7 @@ func (c *Conn) startProbe(q Question, now time.Time) {
 	c.questions <- q
 }
 
+// probe asks q until it is answered, and records the result.
 func (c *Conn) probe(q Question) {
 	g := c.group
 	ctx, cancel := context.WithCancel(c.ctx)
@@ -72,59 +73,67 @@ func (c *Conn) probe(q Question) {
 
 	g.mu.Lock()
 	began, timeout, term := time.Now(), c.health.Timeout(), health.HighestTerm(g.peers())
-	echoAfter := timeout
-	if !g.calling(began) {
-		echoAfter = max(timeout, idleEchoAfter)
-	}
 	g.mu.Unlock()
 
 	if q == ReadQuorum { // a learner would count a health check as a failed request
+		echoAfter := timeout
+		if !g.calling(began) {
+			echoAfter = max(timeout, idleEchoAfter)
+		}
 		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()
 	}
-	var out atomic.Bool // a request that is left to run until it is answered
-	result, _ := retry.Race(ctx, c.probePolicy(timeout), func(ctx context.Context) (result health.Result, err error) {
-		if isCopy := out.Swap(true); isCopy {
-			result = c.askBriefly(ctx, q, timeout)
-			if result.Outcome == health.NoAnswer {
-				<-ctx.Done() // the first decides
-			}
-		} else {
-			result = g.pool.cfg.Probe(ctx, c, q)
-			out.Store(false)
-		}
-		if result.Outcome == health.NewLeader {
-			return health.Result{}, errAskAgain
-		}
-		return result, ctx.Err()
-	})
+	result := c.askWithCopies(ctx, q, timeout)
 	if ctx.Err() != nil {
 		return
 	}
 
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	defer g.notify()
+	now, m := time.Now(), &c.health
+	c.probing, c.awaited = false, false
+	if q == Status {
+		m.RecordStatus(result, term, now)
+	} else {
+		m.Record(result, now)
+	}
+	c.heard.Store(new(health.Header)) // the record may have changed its mind
+	c.proved.advance(m.Proved)
 	if result.Cluster != 0 {
 		g.pool.named.Store(true)
 	}
-	g.change(func() {
-		now, m := time.Now(), &c.health
-		c.probing, c.awaited = false, false
-		if q == Status {
-			m.RecordStatus(result, term, now)
+	if !g.repickAt.IsZero() {
+		g.repickAt = now // a call may be held for this very answer
+	}
+	if result.Outcome == health.Leaderless || result.Sent.Sub(began) > timeout {
+		m.LostProbe = now
+	}
+	if result.Outcome == health.Leaderless && !c.awaitingLeader && c.needed(now) {
+		c.awaitingLeader = true
+		go c.awaitLeader()
+	}
+}
+
+// askWithCopies leaves one request to run until it is answered, and sends brief ones beside it.
+func (c *Conn) askWithCopies(ctx context.Context, q Question, timeout time.Duration) health.Result {
+	var out atomic.Bool
+	result, _ := retry.Race(ctx, c.probePolicy(timeout), func(ctx context.Context) (result health.Result, err error) {
+		isCopy := out.Swap(true)
+		if isCopy {
+			result = c.askBriefly(ctx, q, timeout)
 		} else {
-			m.Record(result, now)
+			result = c.group.pool.cfg.Probe(ctx, c, q)
+			out.Store(false)
 		}
-		c.heard.Store(new(health.Header)) // the record may have changed its mind
-		c.proved.advance(m.Proved)
-		if !g.repickAt.IsZero() {
-			g.repickAt = now // a call may be held for this very answer
+		switch {
+		case result.Outcome == health.NewLeader:
+			return health.Result{}, errAskAgain
+		case result.Outcome == health.NoAnswer && isCopy:
+			<-ctx.Done() // the first decides
 		}
-		if result.Outcome == health.Leaderless || result.Sent.Sub(began) > timeout {
-			m.LostProbe = now
-		}
-		if result.Outcome == health.Leaderless && !c.awaitingLeader && c.needed(now) {
-			c.awaitingLeader = true
-			go c.awaitLeader()
-		}
+		return result, ctx.Err()
 	})
+	return result
 }
 
 // probePolicy sends copies after 1 s and 3 s, and then every 4 s. A member that has
@@ -153,7 +162,11 @@ func (c *Conn) probePolicy(timeout time.Duration) retry.Policy {
 func (c *Conn) echo(ctx context.Context, timeout time.Duration) {
 	backoff := echoBackoff
 	for {
-		if c.neededNow() && c.askBriefly(ctx, Echo, timeout).Outcome == health.Answered {
+		var result health.Result
+		if c.neededNow() {
+			result = c.askBriefly(ctx, Echo, timeout)
+		}
+		if result.Outcome == health.Answered {
 			c.group.change(func() { c.health.Echoed = time.Now() })
 			backoff.Reset()
 		}

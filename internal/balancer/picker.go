@@ -61,7 +61,7 @@ func (g *group) newPicker() *picker {
 	var undecided, unidentified []choice
 	connecting := g.deferred != nil
 	for _, e := range g.endpoints {
-		switch c := e.link.conn; {
+		switch c := e.main.conn; {
 		case c == nil && e.Err != nil:
 			p.err = connectError{e.Err}
 		case c != nil && c.standing == health.Stray && e.Status.State == health.OtherCluster:
@@ -141,7 +141,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 		return gbalancer.PickResult{}, err
 	}
 
-	result := gbalancer.PickResult{SubConn: c.subConn()}
+	result := gbalancer.PickResult{SubConn: c.sub.sc}
 	// A write to a member that may have no leader requires one. It is then refused
 	// unread, and does not time out with its outcome unknown.
 	unproved := p.g.interval > 0 && traitsOf[call.route.Kind].needsQuorum && (c.Rank > health.Degraded || !p.g.fresh(c.Conn, now))
@@ -167,9 +167,9 @@ func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
 	conn.probePicked.CompareAndSwap(0, conn.meter.writes.Load()+1)
 	call.picked(conn, now)
 	if call.route.RequireLeader {
-		return gbalancer.PickResult{SubConn: conn.subConn(), Metadata: leaderProbeHeader}, nil
+		return gbalancer.PickResult{SubConn: conn.sub.sc, Metadata: leaderProbeHeader}, nil
 	}
-	return gbalancer.PickResult{SubConn: conn.subConn(), Metadata: probeHeader}, nil
+	return gbalancer.PickResult{SubConn: conn.sub.sc, Metadata: probeHeader}, nil
 }
 
 // fresh reports whether c has shown a quorum within the health interval.

@@ -48,7 +48,6 @@ type Config struct {
 type Pool struct {
 	cfg     Config
 	id      uint64
-	claimed atomic.Bool
 	held    atomic.Bool
 	current atomic.Pointer[group] // nil while the connection is idle
 	cluster atomic.Uint64
@@ -66,7 +65,7 @@ var (
 	lastID atomic.Uint64
 )
 
-// New returns a Pool, which must be released.
+// New returns a Pool, which must be released once its connection has been made.
 func New(cfg Config) *Pool {
 	p := &Pool{cfg: cfg, id: lastID.Add(1)}
 	p.held.Store(cfg.Held)
@@ -82,7 +81,7 @@ func (p *Pool) Proceed() {
 	}
 }
 
-// Release forgets p. Call it once the connection is closed.
+// Release forgets p, in case no connection was made with its options.
 func (p *Pool) Release() { pools.Delete(p.id) }
 
 // Cluster returns the ID of the client's cluster, or zero.

@@ -95,7 +95,7 @@ func (g *group) review(due, now time.Time) time.Time {
 		r.tend(c)
 	}
 	for _, e := range g.endpoints {
-		if c := e.link.conn; g.interval > 0 {
+		if c := e.main.conn; g.interval > 0 {
 			g.trySpare(e, c != nil && c.demand(r.demand).Needed(), now)
 		}
 		r.report(e)
@@ -150,7 +150,7 @@ func (r *review) chooseCluster() {
 }
 
 func (e *endpoint) ballot(now time.Time) health.Ballot {
-	c := e.link.conn
+	c := e.main.conn
 	if c == nil {
 		return health.Ballot{Cluster: e.cluster, Away: now.Sub(e.down), Open: e.cluster == 0 && e.Err == nil}
 	}
@@ -199,7 +199,7 @@ func (r *review) tend(c *Conn) {
 		if until := c.retired.Add(retiredFor); r.now.Before(until) {
 			r.wakeBy(until)
 		} else {
-			c.link.shutDown(r.now)
+			c.sub.shutDown(r.now)
 		}
 	}
 
@@ -218,7 +218,7 @@ func (r *review) tend(c *Conn) {
 }
 
 func (r *review) report(e *endpoint) {
-	switch c := e.link.conn; {
+	switch c := e.main.conn; {
 	case c == nil && e.schemeCheck != nil: // the report waits for the right hint
 	case c == nil:
 		r.setStatus(e, e.Status.Disconnected(e.down, e.Err, r.now))
@@ -235,7 +235,7 @@ func (r *review) report(e *endpoint) {
 }
 
 // serves reports whether c is its endpoint's connection for new calls.
-func (c *Conn) serves() bool { return c.link == c.endpoint.link && c.link.conn == c }
+func (c *Conn) serves() bool { return c.sub == c.endpoint.main && c.sub.conn == c }
 
 // peers returns the records of the members that take calls.
 func (g *group) peers() (peers []*health.Member) {

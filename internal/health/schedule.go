@@ -84,6 +84,14 @@ func (m *Member) NextProbe(d Demand, now time.Time) time.Time {
 		return now
 	case m.InDoubt():
 		return m.Probed.Add(minTimeout)
+	default:
+		return m.nextRoutineProbe(d)
+	}
+}
+
+// nextRoutineProbe is NextProbe for a member that nothing is wrong with now.
+func (m *Member) nextRoutineProbe(d Demand) time.Time {
+	switch {
 	case m.Probation > 0 && d.Calling:
 		return m.again(d, 1)
 	case d.Occupied:

@@ -122,8 +122,8 @@ func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clien
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 	deadline := time.Now().Add(cfg.DialTimeout)
 	cli, err := clientv3.New(cfg)
+	c.pool.Release()
 	if err != nil {
-		c.pool.Release()
 		return nil, withoutPassword(err, cfg.Endpoints)
 	}
 	if !c.balanced {
@@ -199,7 +199,6 @@ func (c *Client) attach(cli *clientv3.Client) {
 			conn.WaitForStateChange(context.Background(), s)
 		}
 		c.end()
-		c.pool.Release()
 	})
 }
 

@@ -49,9 +49,11 @@ func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 func (p *prober) readLinearizable(ctx context.Context) (*pb.ResponseHeader, error) {
 	route, t := p.route, p.c.tokens.load()
 	if route.Anonymous && p.c.hasTwoIdentities() {
-		if t == nil || listsWithQuorum(route.Only) {
-			header, err := p.listMembers(ctx, route)
-			if header != nil || err != nil || t == nil {
+		if p.c.tokens.logins.Load() == 0 {
+			return p.listMembers(ctx, route) // only the login in New waits for this
+		}
+		if listsWithQuorum(route.Only) {
+			if header, err := p.listMembers(ctx, route); header != nil || err != nil {
 				return header, err
 			}
 		}
@@ -61,10 +63,16 @@ func (p *prober) readLinearizable(ctx context.Context) (*pb.ResponseHeader, erro
 	err := p.send(ctx, route, compat.MethodRange, errclass.ProbeRequest(), &resp)
 	// A refusal of no token at all means that auth has been turned on.
 	needsToken := p.c.needsLogin(err) || errclass.RefusedForAuth(err) && !t.isSet()
-	if !route.Anonymous && needsToken && p.c.tokens.expire(t) {
-		go func() { _ = p.c.ensureToken(p.c.lifetime, login{name: t.name, password: t.password}) }()
+	if !route.Anonymous && needsToken {
+		p.c.renewInBackground(t)
 	}
 	return resp.Header, err
+}
+
+func (c *Client) renewInBackground(refused *token) {
+	if news := c.tokens.expire(refused); news {
+		go func() { _ = c.ensureToken(c.lifetime, login{name: refused.name, password: refused.password}) }()
+	}
 }
 
 // hasTwoIdentities reports whether the client has a password, and may show a certificate.

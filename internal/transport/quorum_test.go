@@ -1,13 +1,19 @@
 package transport
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/stream"
@@ -58,4 +64,29 @@ func TestAQuorumReadReplacesAStaleToken(t *testing.T) {
 			r.t.Errorf("got %v, %v, with the token %q", reading, err, r.c.tokens.load().value)
 		}
 	}, withLogin)
+}
+
+// certified are credentials that pass for TLS, and so may hold a client certificate.
+type certified struct {
+	credentials.TransportCredentials
+}
+
+func (certified) Info() credentials.ProtocolInfo {
+	return credentials.ProtocolInfo{SecurityProtocol: "tls"}
+}
+
+// etcd 3.4 answers a linearizable MemberList without a quorum, as the rig's members do.
+func TestCheckQuorumTakesNoMemberListForProofWhenClientv3HoldsTheToken(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.cli.Auth = fixedAuth{token: "1"}
+		r.watch(r.t.Context(), "a")
+		r.set("a", stick)
+		ctx, cancel := context.WithTimeout(r.t.Context(), time.Minute)
+		defer cancel()
+		if r.c.CheckQuorum(ctx) == nil {
+			r.t.Error("a member that completes no read has proved a quorum")
+		}
+	}, withLogin, func(cfg *clientv3.Config, _ *Options) {
+		cfg.DialOptions = append(cfg.DialOptions, grpc.WithTransportCredentials(certified{insecure.NewCredentials()}))
+	})
 }
