@@ -182,7 +182,7 @@ func (g *group) trySpare(e *endpoint, needed bool, now time.Time) {
 	switch {
 	case !wanted:
 		e.closeSpare(now)
-	case e.spare != nil && e.spare.conn != nil && e.spare.conn.health.Replaces(&old.health, now):
+	case e.spare != nil && e.spare.conn != nil && e.spare.conn.health.Replaces(&old.health, e.spare.conn.standing, now):
 		g.retire(e.main, now)
 		e.main, e.spare = e.spare, nil
 		g.notify()

@@ -146,12 +146,12 @@ func (m *Member) NeedsSpare(peers []*Member, now time.Time) bool {
 	return !reachesAnother && (m.Outcome == Leaderless || m.stuck(now))
 }
 
-// Replaces reports whether m, a second connection, has done better than old.
-func (m *Member) Replaces(old *Member, now time.Time) bool {
+// Replaces reports whether m, a second connection of this standing, has done better than old.
+func (m *Member) Replaces(old *Member, standing Standing, now time.Time) bool {
 	switch {
 	case !m.Identified || now.Sub(m.Checked) < minTimeout:
 		return false // if the member was only paused, the old one is about to answer
-	case m.Cluster != old.Cluster && m.Cluster != 0 && old.Cluster != 0:
+	case standing == Stray:
 		// Following it would end every watch and lease, so the old one must be dead.
 		return old.SilentFor(now) >= DeadAfter
 	default:

@@ -227,8 +227,8 @@ func (a fixedAuth) Authenticate(context.Context, string, string) (*clientv3.Auth
 func TestAnAuthFieldThatGetsItsTokenElsewhereRules(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.cli.Auth = fixedAuth{token: "2"}
-		r.set("a", joinCluster(2))
-		if res := r.do(put, time.Second); res.err != nil {
+		r.set("a", joinCluster(2)) // which takes only that token
+		if res := r.do(get, 5*time.Second); res.err != nil {
 			r.t.Error(res.err)
 		}
 	}, withLogin)

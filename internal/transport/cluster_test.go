@@ -150,3 +150,17 @@ func TestAStreamOfClientv3sDoesNotOpenOnAStray(t *testing.T) {
 		}
 	})
 }
+
+func TestAWriteThatAStrayBehindAGatewayAcknowledgesFails(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("a", joinCluster(2))
+		var res result
+		sent := tally(r.during(func() { res = r.do(put, time.Second) }), false)
+		if sent != "a" || !errors.Is(res.err, errStrayMember) {
+			r.t.Errorf("it went to %q, and returned %v", sent, res.err)
+		}
+		r.set("a", joinCluster(1))
+		r.expectLoad(put, time.Second, "a")
+	})
+}

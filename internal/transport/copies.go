@@ -62,11 +62,11 @@ func (c *copies) run(ctx context.Context, cancelFirst context.CancelFunc) {
 	c.winner, _ = retry.Race(ctx, retry.Policy{
 		Gap: func(elapsed time.Duration) time.Duration { return max(copyGap, elapsed/4) },
 		Wanted: func() bool {
-			if sent == maxCopies || !c.wanted.Swap(false) {
-				return false
+			wanted := c.wanted.Swap(false)
+			if wanted {
+				sent++
 			}
-			sent++
-			return true
+			return wanted && sent <= maxCopies
 		},
 		Retryable: memberFailed,
 	}, c.send)

@@ -17,8 +17,8 @@ import (
 
 var (
 	errAbandoned = status.Error(codes.Unavailable, "etcdx: the member has been unresponsive for 20 s, and the call has no deadline")
-	// errStrayMember ends a read or a stream that has reached a member of another
-	// cluster. It is worth another attempt, which will go elsewhere.
+	// errStrayMember ends a call or a stream that has reached a member of another
+	// cluster. A read is worth another attempt, which will go elsewhere.
 	errStrayMember = status.Error(codes.Unavailable, "etcdx: the member is in another cluster")
 )
 
@@ -107,12 +107,12 @@ func (x *exchange) attempt() error {
 	}
 }
 
-// answered takes a reply, and turns it away if a stray gave it to a read.
+// answered takes a reply, and turns it away if a stray gave it.
 func (x *exchange) answered() error {
 	h := headerOf(x.reply)
 	admitted := admits(x.c.pool.Cluster(), h.Cluster)
 	x.call.Answered(h, admitted && takesQuorum(x.route, x.req))
-	if !admitted && x.route.Kind.Copied() {
+	if !admitted {
 		return errStrayMember
 	}
 	return nil

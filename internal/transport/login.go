@@ -85,7 +85,7 @@ func (c *Client) authenticate(ctx context.Context, route balancer.Route, name, p
 
 	if unlessAuthIsOff(err) == nil {
 		c.tokens.keep(token{name: name, password: password, value: resp.Token, cluster: resp.GetHeader().GetClusterId()})
-		if c.statusOwed.Swap(false) {
+		if owed := c.statusOwed.Swap(false); owed {
 			c.pool.AskStatus()
 		}
 	}

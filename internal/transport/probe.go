@@ -121,7 +121,10 @@ func (p *prober) status(ctx context.Context) health.Result {
 		return p.result(health.NotVoter, resp.Header, nil)
 	}
 	// Older servers give their status whatever the token.
-	if isNew && t.isSet() && !atLeast(resp.Version, 3, 6, 0) && p.hangs(ctx, t) {
+	if isNew && t.isSet() && !atLeast(resp.Version, 3, 6, 0) {
+		hung = p.hangs(ctx, t)
+	}
+	if hung {
 		p.replaceIfHanging(ctx, t)
 	}
 	result := p.result(health.Answered, resp.Header, nil)
@@ -139,10 +142,14 @@ func (p *prober) replaceIfHanging(ctx context.Context, t *token) {
 		header, err = p.readQuorum(ctx)
 	}
 	// The password goes only to the cluster that has had it before.
-	if err != nil || !admits(t.cluster, header.GetClusterId()) || !p.hangs(ctx, t) {
+	if err != nil || !admits(t.cluster, header.GetClusterId()) {
 		return
 	}
-	if _, _, err := p.c.authenticate(balancer.NewInternalCall(ctx), balancer.Route{Only: p.route.Only}, t.name, t.password); unlessAuthIsOff(err) != nil {
+	if hung := p.hangs(ctx, t); !hung {
+		return
+	}
+	_, _, err = p.c.authenticate(balancer.NewInternalCall(ctx), balancer.Route{Only: p.route.Only}, t.name, t.password)
+	if unlessAuthIsOff(err) != nil {
 		p.c.tokens.void(t)
 	}
 }

@@ -38,7 +38,8 @@ func (x *exchange) run() error {
 			return err
 		case x.route.Serializable && errclass.Is(err, rpctypes.ErrFutureRev):
 			return x.awaitRevision(err)
-		case !r.prepare(x, err):
+		}
+		if again := r.prepare(x, err); !again {
 			return err
 		}
 		x.reportRetry(x.call.Conn(), err)
