@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -59,13 +60,12 @@ func (k *pick) choose() (choice, error) {
 	route := &k.call.route
 	switch {
 	case k.err != nil:
-		k.repickBy(k.now.Add(maxRepick))
-		return choice{}, k.err
+		return k.holdUntil(k.now.Add(maxRepick))
 	case k.g.interval == 0:
 		return k.route(), nil
 	case k.pending:
 		return k.chooseUnidentified()
-	case route.AwaitLeader && k.best[0].Rank > health.Doubted && k.with(health.NoElected) >= 0:
+	case route.AwaitLeader && k.leaderless():
 		return k.holdUntil(k.now.Add(maxRepick))
 	case !traitsOf[route.Kind].needsQuorum:
 		return k.route(), nil
@@ -118,24 +118,25 @@ func (k *pick) chooseProved() (choice, error) {
 // chooseInTrouble is for a write when no member is known to have a quorum. A follower
 // would forward it to a failed leader, and the caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
-	unprobed, leaderless, limit := k.with(health.Unprobed), k.with(health.NoElected), k.limit(maxHold)
+	c, limit := k.telling, k.limit(maxHold)
+	requiresLeader := k.call.route.RequireLeader || stream.RequiresLeader(k.ctx)
 	switch {
-	case unprobed >= 0:
-		return k.all[unprobed], nil
-	case leaderless >= 0 && (k.call.route.RequireLeader || stream.RequiresLeader(k.ctx)) && k.best[0].Rank > health.Doubted:
-		return k.all[leaderless], nil // which refuses it at once
-	case leaderless >= 0, k.with(health.Stuck) >= 0:
+	case c.Prospect == health.Unprobed:
+		return c, nil
+	case requiresLeader && k.leaderless():
+		return c, nil // which refuses it at once
+	case c.Prospect >= health.Stuck:
 		return k.holdForQuorum()
-	case k.with(health.Checking) >= 0 && k.now.Before(limit):
+	case c.Prospect == health.Checking && k.now.Before(limit):
 		return k.holdUntil(limit)
 	default:
 		return k.route(), nil // the link may just be slow
 	}
 }
 
-// with returns the index of a connection that has this prospect, or -1.
-func (k *pick) with(prospect health.Prospect) int {
-	return slices.IndexFunc(k.all, func(c choice) bool { return c.Prospect == prospect })
+// leaderless reports whether all members are troubled, and one says that it has no leader.
+func (p *picker) leaderless() bool {
+	return p.best[0].Rank > health.Doubted && p.telling.Prospect == health.NoElected
 }
 
 // limit returns until when the call may be held although it might succeed.
@@ -155,12 +156,9 @@ func (k *pick) holdForQuorum() (choice, error) {
 	return k.holdUntil(k.now.Add(maxRepick))
 }
 
+// holdUntil has gRPC hold the call, and pick again by t. One that does not wait for a
+// connection fails if there is none.
 func (k *pick) holdUntil(t time.Time) (choice, error) {
-	k.repickBy(t)
-	return choice{}, gbalancer.ErrNoSubConnAvailable
-}
-
-func (k *pick) repickBy(t time.Time) {
 	g, at := k.g, k.now.Add(min(max(t.Sub(k.now), minRepick), maxRepick))
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -168,4 +166,5 @@ func (k *pick) repickBy(t time.Time) {
 		g.repickAt = at
 		g.notify()
 	}
+	return choice{}, cmp.Or(k.err, gbalancer.ErrNoSubConnAvailable)
 }

@@ -46,6 +46,7 @@ type picker struct {
 	// These follow from all. best has those of the best rank.
 	best, near, nearByLink []choice
 	leader                 *choice
+	telling                choice // whose prospect says most
 }
 
 type choice struct {
@@ -96,6 +97,7 @@ func (g *group) newPicker() *picker {
 
 func (p *picker) sort() {
 	p.best = bestOf(p.all)
+	p.telling = slices.MaxFunc(p.all, func(a, b choice) int { return int(a.Prospect - b.Prospect) })
 	p.near = orAll(p.best, func(c choice) bool { return c.Near })
 	p.nearByLink = orAll(p.best, func(c choice) bool { return c.NearByLink })
 	for i, c := range p.all {

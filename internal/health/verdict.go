@@ -52,7 +52,7 @@ const (
 // Prospect says what a write can expect of a member that is not known to be healthy.
 type Prospect int
 
-// The prospects.
+// The prospects, from the least telling.
 const (
 	// Inconclusive means that nothing more will be known soon. The link may be slow.
 	Inconclusive Prospect = iota
