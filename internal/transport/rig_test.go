@@ -232,10 +232,13 @@ func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
 	m.dials++
 	r.mu.Unlock()
 	conn, err := m.listener.DialContext(ctx)
+	if err != nil {
+		return nil, err
+	}
 	c := &gatedConn{Conn: conn, r: r, open: func() bool { return !m.frozen && number >= m.halfOpen }, closed: make(chan struct{})}
 	c.close = sync.OnceFunc(func() { close(c.closed) })
 	r.locked(func() { r.conns = append(r.conns, c) })
-	return c, err
+	return c, nil
 }
 
 // disconnect breaks all connections.
