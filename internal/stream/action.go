@@ -17,7 +17,7 @@ type Action int
 const (
 	// Retry means that another stream may work.
 	Retry Action = iota
-	// Login is Retry for a stale token: the next attempt logs in again. It only
+	// Login is Retry for a stale token: the next stream logs in again. It only
 	// concerns new requests, so running watches need not leave their stream.
 	Login
 	// NoLeader is Retry for a member that has no leader.
@@ -28,7 +28,7 @@ const (
 	Fatal
 )
 
-// Retries reports whether a calls for another attempt.
+// Retries reports whether a calls for another stream.
 func (a Action) Retries() bool { return a < Closed }
 
 // ActionFor returns the action for err. The same answer holds on opening and in

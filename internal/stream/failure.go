@@ -8,6 +8,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 const (
@@ -24,32 +25,31 @@ const (
 
 // failed takes the error that ended s, or kept it from opening.
 func (s *Stream) failed(err error) {
-	v := s.v
-	wasPrimary, wasRetired := s.Primary(), s.Retired()
+	v, was := s.v, s.role
 	mended := s.end(err)
 	switch changed := errors.Is(err, errclass.ErrClusterChanged); {
-	case changed && v.primary != nil: // if the client has left the cluster, the primary will say so
+	case changed && v.hasPrimary(): // if the client has left the cluster, the primary will say so
 		v.retryAt = time.Now().Add(v.backoff.Next())
-	case changed && !s.draining:
+	case changed && was != draining:
 		for len(v.streams) > 0 {
 			v.streams[0].Drop()
 		}
 		v.prev, v.wanted, v.moveReason = nil, false, nil
 		v.retryAt = time.Now().Add(v.backoff.Next())
 		v.failed(err)
-	case wasRetired: // if the cause lasts, the next stream will meet it
+	case was >= retired: // if the cause lasts, the next stream will meet it
 	case mended:
 		v.Want()
 		v.HedgeNow()
-	case s.retry(err):
-		v.wanted = true
-		if wasPrimary && !v.interrupted {
+	default:
+		retrying := s.retry(err, s.attempt.Failed(err))
+		if !retrying {
+			v.GiveUp()
+			v.failed(err)
+		} else if was == primary && !v.interrupted {
 			v.interrupted = true
 			v.Report(s, event.Event{Kind: event.StreamInterrupted, Err: err})
 		}
-	default:
-		v.GiveUp()
-		v.failed(err)
 	}
 }
 
@@ -59,27 +59,25 @@ func (s *Stream) Refused(err error) bool {
 	if s.Retired() {
 		return true
 	}
-	if v := errclass.Inspect(err); v.Expired || !ActionFor(err, s.attempt.NeedsLogin(err)).Retries() {
+	action := s.attempt.Failed(err)
+	if !action.Retries() || errclass.Inspect(err).Expired {
 		return false
 	}
-	if !s.retry(err) {
-		return false
+	retrying := s.retry(err, action)
+	if retrying {
+		s.retire()
 	}
-	s.retire()
-	s.v.wanted = true
-	return true
+	return retrying
 }
 
-// retry notes a failure of s, sets the time of the next attempt, and reports whether
-// that may work.
-func (s *Stream) retry(err error) bool {
+// retry notes a failure of s and starts the backoff. If another stream may work, it
+// asks for one and reports true.
+func (s *Stream) retry(err error, action Action) bool {
 	v, now := s.v, time.Now()
 	if !s.answered.IsZero() && now.Sub(s.answered) > steadyAfter {
 		v.backoff.Reset()
 		v.logins = 0
 	}
-	action := ActionFor(err, s.attempt.NeedsLogin(err))
-	s.attempt.Failed(action)
 	s.note(err)
 	wait := v.backoff.Next()
 	if now.Before(v.leaderBy) {
@@ -87,13 +85,16 @@ func (s *Stream) retry(err error) bool {
 	}
 	v.prev, v.retryAt = s.attempt, now.Add(wait)
 	// The gap grows for hedges that are slow, and not for those that fail.
-	v.hedgeAt = earliest(now.Add(v.cfg.HedgeGap(0)), v.hedgeAt)
+	v.hedgeAt = retry.Earliest(now.Add(v.cfg.HedgeGap(0)), v.hedgeAt)
 	if action == Login {
 		v.logins++
 		v.HedgeNow()
-		return v.logins < maxLogins
 	}
-	return action.Retries()
+	if !action.Retries() || action == Login && v.logins >= maxLogins {
+		return false
+	}
+	v.wanted = true
+	return true
 }
 
 // note records a failure, and starts the wait for a leader if that is the cause.

@@ -37,7 +37,7 @@ func (s *Stream) awaitLeader(now time.Time) {
 	// A stream that has answered may be on a member with a leader. If not, its server
 	// will end it, unless that server has gone silent.
 	serves := func(other *Stream) bool {
-		return other != s && !other.answered.IsZero() && !other.draining && !other.silent
+		return other != s && !other.answered.IsZero() && other.role != draining && !other.silent
 	}
 	if !v.leaderBy.IsZero() || slices.ContainsFunc(v.streams, serves) {
 		return

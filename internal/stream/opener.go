@@ -63,12 +63,10 @@ type Attempt interface {
 	// Receiving reports whether a large message is arriving on the stream's
 	// connection, so that silence says nothing against the stream.
 	Receiving() bool
-	// NeedsLogin reports whether a new login could mend err, which is from Open, from
-	// the stream, or the reason for which the server refused one request on it.
-	NeedsLogin(err error) bool
-	// Failed says what is being done about a failure. After Login the next attempt
+	// Failed returns what to do about err, which is from Open, from the stream, or the
+	// reason for which the server refused one request on it. After Login the next attempt
 	// logs in again, and after NoLeader it waits for a member that has one.
-	Failed(Action)
+	Failed(err error) Action
 	// Call makes a unary call on the open stream's connection, with the client's
 	// token. Behind a gateway, another member than the stream's may answer.
 	Call(ctx context.Context, method string, req, reply any) error

@@ -21,6 +21,7 @@ const (
 	candidate role = iota
 	primary
 	retired
+	draining
 	ended
 )
 
@@ -37,9 +38,8 @@ type Stream struct {
 	role     role
 	answered time.Time // when the first response came
 	doubt    error     // why a replacement is being sought, or nil
-	stranded bool
-	silent   bool // member health has found that its member sends nothing
-	draining bool
+	stranded bool      // a search for a replacement has been given up
+	silent   bool      // member health has found that its member sends nothing
 }
 
 // Context ends with s.
@@ -92,7 +92,7 @@ func (s *Stream) Flush() {
 // or s is promoted.
 func (s *Stream) Doubt(reason error) {
 	v := s.v
-	if s.Retired() && (v.primary != nil || s.draining) {
+	if s.role >= draining || s.role == retired && v.hasPrimary() {
 		return // it has been replaced already
 	}
 	if !v.Moving() {
@@ -114,10 +114,8 @@ func (s *Stream) Doubt(reason error) {
 // also ends a doubt about the primary, unless member health has advised the move.
 func (s *Stream) Promote() {
 	v := s.v
-	if s.Retired() || s.Primary() && errors.Is(s.doubt, ErrMove) {
-		return
-	}
-	if s.Primary() && !v.wanted {
+	nothingToEnd := !v.wanted || errors.Is(s.doubt, ErrMove)
+	if s.Retired() || s.Primary() && nothingToEnd {
 		return
 	}
 	switch {
@@ -126,8 +124,7 @@ func (s *Stream) Promote() {
 	case v.moveReason != nil && !s.Doubted():
 		v.Report(s, event.Event{Kind: event.StreamMoved, Err: v.moveReason})
 	}
-	s.role = primary
-	v.primary, v.prev, v.wanted = s, s.attempt, false
+	s.role, v.prev, v.wanted = primary, s.attempt, false
 	v.lastErr, v.interrupted, v.moveReason = nil, false, nil
 	for _, other := range slices.Clone(v.streams) {
 		other.doubt = nil
@@ -143,27 +140,20 @@ func (s *Stream) retire() {
 	case s.session == nil:
 		s.Drop()
 	default:
-		s.become(retired)
+		s.role = retired
 		s.session.Retired()
 	}
-}
-
-func (s *Stream) become(r role) {
-	if s.v.primary == s {
-		s.v.primary = nil
-	}
-	s.role = r
 }
 
 // Drain retires s, closes the sending side, and reads to the end.
 // Servers before 3.7 count a keep-alive stream that is canceled as
 // Unavailable, which trips the usual alert on failed requests.
 func (s *Stream) Drain() {
-	if s.draining || s.role == ended {
+	s.retire()
+	if s.role != retired {
 		return
 	}
-	s.draining, s.doubt = true, nil
-	s.retire()
+	s.role, s.doubt = draining, nil
 	s.Flush()
 	timer := time.AfterFunc(drainTimeout, s.cancel)
 	context.AfterFunc(s.ctx, func() { timer.Stop() })
@@ -176,7 +166,7 @@ func (s *Stream) end(err error) (mended bool) {
 	if s.role == ended {
 		return false
 	}
-	s.become(ended)
+	s.role = ended
 	s.cancel()
 	s.v.streams = slices.DeleteFunc(s.v.streams, func(other *Stream) bool { return other == s })
 	return s.session != nil && s.session.Ended(err)
@@ -223,7 +213,8 @@ func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
 		s.answered = time.Now()
 		v.leaderBy = time.Time{}
 	}
-	if changed := session.Receive(resp); changed {
+	changed := session.Receive(resp)
+	if changed {
 		v.reconcile()
 	}
 }
@@ -232,7 +223,7 @@ func send[Req, Resp any](s *Stream, session Session[Req, Resp], call grpc.Client
 	for {
 		var requests []*Req
 		last := true // if the supervisor has stopped
-		s.Update(func() { requests, last = session.Requests(), s.draining })
+		s.Update(func() { requests, last = session.Requests(), s.role == draining })
 		for _, req := range requests {
 			err := call.SendMsg(req)
 			if errors.Is(err, io.EOF) {

@@ -3,6 +3,7 @@ package stream
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -75,11 +76,9 @@ type Supervisor struct {
 
 	mu      sync.Mutex
 	stopped bool
-	timer   *time.Timer
-	timerAt time.Time
+	timer   *time.Timer // for the next reconcile
 
 	streams []*Stream // oldest first
-	primary *Stream   // nil while there is none
 
 	// wanted is set from when a new stream is needed until one is promoted.
 	wanted  bool
@@ -100,10 +99,12 @@ type Supervisor struct {
 // NewSupervisor returns a supervisor that opens no stream until Want is called. Its
 // streams have ctx's metadata, and are cut when ctx ends. The engine must call Stop.
 func NewSupervisor[Req, Resp any](ctx context.Context, cfg Config, e Engine[Req, Resp]) *Supervisor {
-	return &Supervisor{
+	v := &Supervisor{
 		cfg: cfg, ctx: ctx, backoff: retry.Backoff{Max: cfg.MaxBackoff},
 		run: func(s *Stream) { run(s, e) }, step: e.Step, failed: e.Failed,
 	}
+	v.timer = time.AfterFunc(math.MaxInt64, func() { v.Update(func() {}) })
+	return v
 }
 
 // Update runs f under the lock, and then acts on what has changed. After Stop it
@@ -129,7 +130,9 @@ func (v *Supervisor) Report(s *Stream, e event.Event) {
 }
 
 // Want asks for a stream, unless there is a primary.
-func (v *Supervisor) Want() { v.wanted = v.wanted || v.primary == nil }
+func (v *Supervisor) Want() { v.wanted = v.wanted || !v.hasPrimary() }
+
+func (v *Supervisor) hasPrimary() bool { return slices.ContainsFunc(v.streams, (*Stream).Primary) }
 
 // Doubt is Stream.Doubt for the primary, or else for the oldest candidate, which may
 // still be opening. It does nothing if a stream is in doubt already.
@@ -166,31 +169,22 @@ func (v *Supervisor) GiveUp() {
 // Err returns the latest failure since a stream was promoted, or nil.
 func (v *Supervisor) Err() error { return v.lastErr }
 
-// LastErr is Err for a caller that does not hold the lock. It works after Stop too.
-func (v *Supervisor) LastErr() error {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	return v.lastErr
-}
-
 // Stop drops all streams but those that are draining, and ends all calls to the engine.
 func (v *Supervisor) Stop() {
 	for _, s := range slices.Clone(v.streams) {
-		if !s.draining {
+		if s.role != draining {
 			s.Drop()
 		}
 	}
 	v.stopped = true
-	if v.timer != nil {
-		v.timer.Stop()
-	}
+	v.timer.Stop()
 }
 
 // Drain is Stop, but ends all streams cleanly, also one that is just opening.
 func (v *Supervisor) Drain() {
 	for _, s := range slices.Clone(v.streams) {
 		if s.session == nil && !s.attempt.Waiting() {
-			s.become(retired) // so that it is not dropped
+			s.role = max(s.role, retired) // so that it is not dropped
 		}
 		s.Drain()
 	}
@@ -206,27 +200,13 @@ func (v *Supervisor) reconcile() {
 	if v.stopped {
 		return
 	}
-	next = earliest(next, v.openIfDue(now))
+	next = retry.Earliest(next, v.openIfDue(now))
 	if now.Before(v.leaderBy) {
-		next = earliest(next, v.leaderBy)
+		next = retry.Earliest(next, v.leaderBy)
 	}
-	if next.IsZero() || next.Equal(v.timerAt) {
-		return
-	}
-	v.timerAt = next
-	if v.timer == nil {
-		v.timer = time.AfterFunc(next.Sub(now), func() { v.Update(func() { v.timerAt = time.Time{} }) })
-	} else {
+	if !next.IsZero() {
 		v.timer.Reset(next.Sub(now))
 	}
-}
-
-// earliest returns the earlier of two times, of which zero means never.
-func earliest(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
 }
 
 // openIfDue opens a stream if one is due. It returns when the next may be, or zero.
@@ -234,27 +214,22 @@ func (v *Supervisor) openIfDue(now time.Time) time.Time {
 	if !v.wanted {
 		return time.Time{}
 	}
-	if now.Before(v.retryAt) {
+	switch trying := slices.ContainsFunc(v.streams, (*Stream).Hopeful); {
+	case now.Before(v.retryAt):
 		return v.retryAt
-	}
-	trying := slices.ContainsFunc(v.streams, (*Stream).Hopeful)
-	if !v.Moving() {
-		if !trying {
-			v.open(now, 0)
-			return v.hedgeAt // for a Step, in which the engine may find it late
-		}
+	case !v.Moving() && trying:
 		return time.Time{}
-	}
-	switch elapsed := now.Sub(v.moveBegan); {
+	case !v.Moving(): // at hedgeAt there is a Step, in which the engine may find it late
+		v.open(now, 0)
 	case !trying && errors.Is(v.moveReason, ErrMove): // another member is known to be healthy
-		v.open(now, elapsed)
-	case now.Before(v.hedgeAt):
-	case v.streams[len(v.streams)-1].attempt.Waiting(): // there is no connection for another either
+		v.open(now, now.Sub(v.moveBegan))
+	case !now.Before(v.hedgeAt):
 		v.hedgeAt = now.Add(budgetPoll)
-	case v.cfg.Opener.AllowHedge():
-		v.open(now, elapsed)
-	default:
-		v.hedgeAt = now.Add(budgetPoll)
+		// If the newest stream has no connection, there is none for a hedge either.
+		allowed := !v.streams[len(v.streams)-1].attempt.Waiting() && v.cfg.Opener.AllowHedge()
+		if allowed {
+			v.open(now, now.Sub(v.moveBegan))
+		}
 	}
 	return v.hedgeAt
 }

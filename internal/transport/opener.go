@@ -133,9 +133,8 @@ func (a *attempt) Waiting() bool {
 
 func (a *attempt) Receiving() bool { return a.conn().Receiving() }
 
-func (a *attempt) NeedsLogin(err error) bool { return a.c.needsLogin(err) }
-
-func (a *attempt) Failed(action stream.Action) {
+func (a *attempt) Failed(err error) stream.Action {
+	action := stream.ActionFor(err, a.c.needsLogin(err))
 	if action == stream.Login {
 		a.c.tokens.expire(a.token.Load())
 	}
@@ -145,6 +144,7 @@ func (a *attempt) Failed(action stream.Action) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.action = action
+	return action
 }
 
 func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -112,7 +113,7 @@ func TestAStreamThatWasRefusedForWantOfALeaderWaitsForOne(t *testing.T) {
 		time.Sleep(5 * time.Second)
 		req := stream.Request{Method: compat.MethodWatch}
 		refused := r.c.NewAttempt(nil, req)
-		refused.Failed(stream.NoLeader)
+		refused.Failed(rpctypes.ErrGRPCNoLeader)
 
 		opened := make(chan time.Time)
 		go func() {

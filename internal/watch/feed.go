@@ -41,10 +41,7 @@ type feed struct {
 
 // Requests implements stream.Session.
 func (f *feed) Requests() []*pb.WatchRequest {
-	if g := f.group; g.progressSent != nil {
-		close(g.progressSent)
-		g.progressSent = nil
-	}
+	f.group.releaseRequesters()
 	requests := f.session.outbox
 	f.session.outbox = nil
 	return requests

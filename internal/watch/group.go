@@ -35,13 +35,12 @@ type group struct {
 	*stream.Supervisor
 	owner       *watcher
 	key         string
-	ended       chan struct{}
 	unhook      func() bool // stops listening for the client's end
 	needsLeader bool
 
 	set   set
 	feeds []*feed // oldest first
-	// progressSent is closed once a reader's progress request is being sent.
+	// progressSent is closed once a reader's progress request is being sent, or g has ended.
 	progressSent chan struct{}
 	// hurries is feed.hurries for the next stream.
 	hurries int
@@ -57,7 +56,7 @@ type group struct {
 func newGroup(ctx context.Context, owner *watcher, key string) *group {
 	now := time.Now()
 	g := &group{
-		owner: owner, key: key, ended: make(chan struct{}), needsLeader: stream.RequiresLeader(ctx),
+		owner: owner, key: key, needsLeader: stream.RequiresLeader(ctx),
 		set: newSet(), schedule: newSchedule(now), began: now,
 	}
 	g.Supervisor = stream.NewSupervisor(context.WithoutCancel(ctx), stream.Config{
@@ -90,8 +89,25 @@ func (g *group) endAll(err error) {
 	if g.unhook != nil {
 		g.unhook()
 	}
-	close(g.ended)
+	g.releaseRequesters()
 	g.owner.forget(g)
+}
+
+// requestProgress returns progressSent.
+func (g *group) requestProgress() chan struct{} {
+	if g.progressSent == nil {
+		g.progressSent = make(chan struct{})
+	}
+	g.set.requestProgress()
+	g.remindSoon()
+	return g.progressSent
+}
+
+func (g *group) releaseRequesters() {
+	if g.progressSent != nil {
+		close(g.progressSent)
+		g.progressSent = nil
+	}
 }
 
 // NewSession implements stream.Engine.

@@ -58,36 +58,26 @@ func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 		box.blocked = w.backlogLogger(parsed.Request)
 	}
 	wt := newWatch(parsed, box)
-
-	g := w.add(ctx, wt, box)
-	if g == nil {
-		close(box.ch)
-		return box.ch
-	}
-	select {
-	case <-box.ready:
-	case <-ctx.Done():
-	}
-	if ctx.Err() != nil {
-		stream.ClaimCauseSlot(ctx).Set(g.LastErr())
-		g.Update(func() { g.set.end(wt, nil) })
-	}
-	return box.ch
-}
-
-// add puts wt in the group for ctx. It returns nil if ctx or w has ended.
-func (w *watcher) add(ctx context.Context, wt *watch, box *mailbox) *group {
 	for ctx.Err() == nil {
 		g := w.groupFor(ctx)
-		if g == nil || g.Update(func() {
-			box.unhook = context.AfterFunc(ctx, func() { g.Update(func() { g.set.end(wt, nil) }) })
-			g.add(wt)
-		}) {
-			return g
+		if g == nil {
+			break
 		}
-		w.forget(g) // it has just ended
+		leave := func() {
+			stream.ClaimCauseSlot(ctx).Set(g.Err())
+			g.set.end(wt, nil)
+		}
+		added := g.Update(func() {
+			box.unhook = context.AfterFunc(ctx, func() { g.Update(leave) })
+			g.add(wt)
+		})
+		if added { // if not, the group has just ended
+			<-box.ready
+			return box.ch
+		}
 	}
-	return nil
+	close(box.ch)
+	return box.ch
 }
 
 // groupFor returns the group for ctx, or nil if w is closed.
@@ -104,9 +94,7 @@ func (w *watcher) groupFor(ctx context.Context) *group {
 func (w *watcher) forget(g *group) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.groups[g.key] == g {
-		delete(w.groups, g.key)
-	}
+	delete(w.groups, g.key)
 }
 
 // RequestProgress returns once the request has been sent, as clientv3's does.
@@ -119,27 +107,21 @@ func (w *watcher) RequestProgress(ctx context.Context) error {
 	w.mu.Unlock()
 
 	var sent chan struct{}
-	if g != nil && g.Update(func() {
-		if g.progressSent == nil {
-			g.progressSent = make(chan struct{})
-		}
-		sent = g.progressSent
-		g.set.requestProgress()
-		g.remindSoon()
-	}) {
+	if g != nil {
+		g.Update(func() { sent = g.requestProgress() })
+	}
+	if sent != nil {
 		select {
 		case <-sent:
-			return nil
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-g.ended:
 		}
 	}
 	select {
 	case <-w.closed:
 		return errclass.ErrWatcherClosed
 	default:
-		return nil // no watch is left to tell
+		return nil // also if no watch is left to tell
 	}
 }
 

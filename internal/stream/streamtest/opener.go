@@ -130,14 +130,13 @@ func (a *Attempt) Call(ctx context.Context, _ string, req, reply any) error {
 	return a.opener.Call(ctx, a, req, reply)
 }
 
-// NeedsLogin implements stream.Attempt.
-func (a *Attempt) NeedsLogin(err error) bool { return errclass.Of(err) == errclass.StaleToken }
-
 // Failed implements stream.Attempt.
-func (a *Attempt) Failed(action stream.Action) {
+func (a *Attempt) Failed(err error) stream.Action {
+	action := stream.ActionFor(err, errclass.Of(err) == errclass.StaleToken)
 	a.opener.mu.Lock()
 	defer a.opener.mu.Unlock()
 	if action == stream.Login {
 		a.opener.logins++
 	}
+	return action
 }
