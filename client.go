@@ -6,6 +6,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/forward"
 	"github.com/etcdx/etcdx/internal/lease"
 	"github.com/etcdx/etcdx/internal/transport"
@@ -20,7 +21,7 @@ import (
 // refused. The package documentation lists the other differences.
 func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
-	o := options{&transport.Options{HealthInterval: defaultHealthInterval}}
+	o := options{Options: transport.Options{HealthInterval: defaultHealthInterval}}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&o)
@@ -30,7 +31,8 @@ func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	if ctx == nil {
 		ctx = context.Background()
 	}
-	c := &client{Client: transport.New(cfg, *o.Options, errorTypes)}
+	c := &client{cfg: cfg, observer: o.observer}
+	c.Client = transport.New(cfg, o.Options, c)
 	cli, err := c.Start(context.WithValue(ctx, clientKey{}, c), c.wrap)
 	if err != nil {
 		return nil, c.ToUserError(err)
@@ -68,12 +70,15 @@ func cleanEndpoints(endpoints []string) []string {
 // client's context, where it is safe from a program that replaces the fields.
 type client struct {
 	*transport.Client
+	cfg    clientv3.Config // zero for a plain clientv3 client
 	leases lease.Registry
+
+	observer func(Event) // or nil
+	// The log and the observer each have a queue, so that neither holds anything up.
+	logged, observed event.Queue
 }
 
 type clientKey struct{}
-
-var errorTypes = transport.Errors{Dial: newDialError, Quorum: newQuorumError}
 
 // clientOf returns the state of a client from New, or a stand-in for any other.
 func clientOf(cli *clientv3.Client) *client {
@@ -83,7 +88,9 @@ func clientOf(cli *clientv3.Client) *client {
 			return c
 		}
 	}
-	return &client{Client: transport.Adopt(cli, errorTypes)}
+	c := new(client)
+	c.Client = transport.Adopt(cli, c)
+	return c
 }
 
 // wrap replaces each of cli's services with etcdx's.

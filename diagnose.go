@@ -2,14 +2,10 @@ package etcdx
 
 import (
 	"context"
-	"strconv"
 	"sync"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/diagnose"
 )
 
 // Diagnose checks all of cfg's endpoints at once, each as a client from [New]
@@ -29,22 +25,18 @@ func Diagnose(ctx context.Context, cfg clientv3.Config) Report {
 	if len(cfg.Endpoints) == 0 {
 		return Report{Endpoints: []EndpointReport{}, Warnings: []Warning{{Cause: "the config has no endpoints"}}}
 	}
-	found := make([]diagnose.Findings, len(cfg.Endpoints))
+	checks := make([]*endpointCheck, len(cfg.Endpoints))
 	var wg sync.WaitGroup
 	for i, endpoint := range cfg.Endpoints {
-		wg.Go(func() {
-			found[i] = diagnose.Check(ctx, cfg, endpoint, diagnose.Dialer{New: newUndialed, Wait: awaitConnection})
-		})
+		wg.Go(func() { checks[i] = checkEndpoint(ctx, cfg, endpoint) })
 	}
 	wg.Wait()
 
 	report := Report{Healthy: true}
-	for i, endpoint := range cfg.Endpoints {
-		ep := reportOn(endpoint, found[i])
-		report.Endpoints = append(report.Endpoints, ep)
-		report.Healthy = report.Healthy && ep.Healthy
-		askedForTLS := cfg.TLS != nil || cause.HasScheme(endpoint, "https")
-		report.warn(endpointWarnings(ep.Endpoint, found[i], askedForTLS)...)
+	for _, check := range checks {
+		report.Endpoints = append(report.Endpoints, check.report)
+		report.Healthy = report.Healthy && check.report.Healthy
+		report.warn(check.warnings...)
 	}
 	report.warn(mixedClusters(report.Endpoints)...)
 	return report
@@ -121,47 +113,4 @@ type Warning struct {
 	Endpoint string `json:"endpoint,omitempty"`
 	Cause    string `json:"cause"`
 	Hint     string `json:"hint,omitempty"`
-}
-
-// reportOn puts the findings in a form that is safe to print.
-func reportOn(endpoint string, f diagnose.Findings) EndpointReport {
-	ep := EndpointReport{
-		Endpoint:  cause.Escape(cause.Redact(endpoint, endpoint)),
-		Healthy:   !f.Faulty,
-		Version:   cause.Escape(f.Version),
-		RoundTrip: f.RoundTrip,
-		Alarms:    f.Alarms,
-	}
-	for i, outcome := range f.Outcomes {
-		stage := Stage{Name: diagnose.StageNames[i], Result: StageNotChecked, Cause: cause.Escape(outcome.Cause), Hint: cause.Escape(outcome.Hint)}
-		switch {
-		case outcome.Passed:
-			stage.Result = StagePassed
-		case outcome.Failed:
-			stage.Result = StageFailed
-		}
-		ep.Stages = append(ep.Stages, stage)
-	}
-	if f.Header != nil {
-		ep.MemberID, ep.ClusterID = strconv.FormatUint(f.Header.MemberId, 16), strconv.FormatUint(f.Header.ClusterId, 16)
-	}
-	if f.ServerCert != nil {
-		ep.CertExpiry = f.ServerCert.NotAfter.UTC()
-		for _, name := range cause.Names(f.ServerCert) {
-			ep.CertNames = append(ep.CertNames, cause.Escape(name))
-		}
-	}
-	return ep
-}
-
-func newUndialed(cfg clientv3.Config, endpoint string) (*clientv3.Client, error) {
-	return New(cfg, WithLazyDial(), WithHealthInterval(0), func(o *options) { o.Only = endpoint })
-}
-
-func awaitConnection(ctx context.Context, cli *clientv3.Client) (causes []cause.Endpoint, connected bool) {
-	c := clientOf(cli)
-	ctx, cancel := context.WithTimeout(ctx, c.OpenTimeout())
-	defer cancel()
-	_, causes, connected = c.AwaitConnection(ctx)
-	return causes, connected
 }

@@ -1,6 +1,7 @@
 package etcdx
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -8,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/errclass"
 )
@@ -52,15 +54,41 @@ func WaitReady(ctx context.Context, c *clientv3.Client) error {
 	return clientOf(c).WaitReady(ctx)
 }
 
-func newDialError(h errclass.Heading, causes []cause.Endpoint) error {
+// DialError implements transport.Front.
+func (c *client) DialError(h errclass.Heading, eps []balancer.Endpoint) error {
 	e := new(DialError)
-	h.Subject, h.TLS = errclass.NoConnection, len(causes) > 0
-	for _, ep := range causes {
-		e.Endpoints = append(e.Endpoints, EndpointError{Endpoint: ep.Endpoint, Err: ep.Err, Hint: ep.Hint})
-		h.TLS = h.TLS && ep.FailedTLS
+	h.Subject, h.TLS = errclass.NoConnection, len(eps) > 0
+	for _, ep := range eps {
+		e.Endpoints = append(e.Endpoints, c.endpointError(ep))
+		h.TLS = h.TLS && ep.FailedTLS()
 	}
 	e.headed = errclass.Head(h)
 	return e
+}
+
+func (c *client) endpointError(ep balancer.Endpoint) EndpointError {
+	name := cause.Redact(ep.Name, ep.Name)
+	if ep.Connected && !ep.Usable() {
+		return EndpointError{name, ep.Status.Err, "check that it has not been started on an empty data folder"}
+	}
+	err := cmp.Or(ep.Err, cause.ErrNoAnswer)
+	if text := cause.Redact(err.Error(), ep.Name); text != err.Error() {
+		err = errors.New(text)
+	}
+	firstIsPlain := len(c.cfg.Endpoints) > 0 && cause.HasScheme(c.cfg.Endpoints[0], "http")
+	return EndpointError{name, err, ep.Hint(ep.Name, firstIsPlain && asksForTLS(c.cfg, ep.Name))}
+}
+
+func asksForTLS(cfg clientv3.Config, endpoint string) bool {
+	return cfg.TLS != nil || cause.HasScheme(endpoint, "https")
+}
+
+// describe says what is wrong and what to check.
+func (e EndpointError) describe() string {
+	if e.Hint == "" {
+		return cause.Describe(e.Err)
+	}
+	return cause.Describe(e.Err) + "; " + e.Hint
 }
 
 func (e *DialError) heading() errclass.Heading {
@@ -87,7 +115,7 @@ func (e *DialError) allFailed(inThisWay func(cause.Kind) bool) bool {
 func (e *DialError) Error() string {
 	text := e.heading().String()
 	for _, ep := range e.Endpoints {
-		text += "\n" + errclass.Indent + cause.Endpoint{Endpoint: ep.Endpoint, Err: ep.Err, Hint: ep.Hint}.Line()
+		text += "\n" + errclass.Indent + cause.Escape(ep.Endpoint+": "+ep.describe())
 	}
 	return text
 }

@@ -11,51 +11,51 @@ type Class int
 const (
 	// ClassUnknown is any error that fits no other class. No error that
 	// rpctypes defines is unknown.
-	ClassUnknown Class = iota
+	ClassUnknown Class = Class(errclass.Unknown)
 	// ClassOK is the class of nil.
-	ClassOK
+	ClassOK Class = Class(errclass.OK)
 	// ClassLeaderChange means that the cluster has no leader, or changed
 	// leader during the request.
-	ClassLeaderChange
+	ClassLeaderChange Class = Class(errclass.LeaderChange)
 	// ClassUnavailable means that no member could be reached, or that the one
 	// reached did not finish the request.
-	ClassUnavailable
+	ClassUnavailable Class = Class(errclass.Unavailable)
 	// ClassTLS means that a certificate was refused by either side, or that
 	// only one side speaks TLS.
-	ClassTLS
+	ClassTLS Class = Class(errclass.TLS)
 	// ClassOverloaded means that the server is shedding load.
-	ClassOverloaded
+	ClassOverloaded Class = Class(errclass.Overloaded)
 	// ClassNotReady means that the cluster cannot make this change yet.
-	ClassNotReady
+	ClassNotReady Class = Class(errclass.NotReady)
 	// ClassStaleToken means that the login has to be repeated.
-	ClassStaleToken
+	ClassStaleToken Class = Class(errclass.StaleToken)
 	// ClassDenied means that the login failed or the user lacks permission.
-	ClassDenied
+	ClassDenied Class = Class(errclass.Denied)
 	// ClassCompacted means that the revision is no longer stored.
-	ClassCompacted
+	ClassCompacted Class = Class(errclass.Compacted)
 	// ClassFutureRevision means that the revision does not exist yet.
-	ClassFutureRevision
+	ClassFutureRevision Class = Class(errclass.FutureRevision)
 	// ClassLeaseNotFound means that the lease expired, was revoked or never
 	// existed.
-	ClassLeaseNotFound
+	ClassLeaseNotFound Class = Class(errclass.LeaseNotFound)
 	// ClassAlreadyExists means that the member, user, role or lease exists.
-	ClassAlreadyExists
+	ClassAlreadyExists Class = Class(errclass.AlreadyExists)
 	// ClassNotFound means that the member, user, role or key does not exist.
-	ClassNotFound
+	ClassNotFound Class = Class(errclass.NotFound)
 	// ClassInvalid means that the request or configuration is wrong as it is.
-	ClassInvalid
+	ClassInvalid Class = Class(errclass.Invalid)
 	// ClassNoSpace means that the database has outgrown its quota.
-	ClassNoSpace
+	ClassNoSpace Class = Class(errclass.NoSpace)
 	// ClassCorrupt means that the cluster has raised its corruption alarm.
-	ClassCorrupt
+	ClassCorrupt Class = Class(errclass.Corrupt)
 	// ClassDeadlineExceeded means that the context's deadline passed.
-	ClassDeadlineExceeded
+	ClassDeadlineExceeded Class = Class(errclass.DeadlineExceeded)
 	// ClassCanceled means that the context was canceled.
-	ClassCanceled
+	ClassCanceled Class = Class(errclass.Canceled)
 	// ClassClosed means that the client was closed.
-	ClassClosed
+	ClassClosed Class = Class(errclass.Closed)
 	// ClassClusterChanged is the class of [ErrClusterChanged].
-	ClassClusterChanged
+	ClassClusterChanged Class = Class(errclass.ClusterChanged)
 )
 
 // String returns the class's label, such as "leader_change". Labels never

@@ -3,6 +3,7 @@ package etcdx
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -12,9 +13,7 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/health"
-	"github.com/etcdx/etcdx/internal/transport"
 )
 
 // A Member is what a client knows of one endpoint.
@@ -35,20 +34,20 @@ type MemberState int
 // The states.
 const (
 	// MemberUnknown has not been checked yet, or cannot be.
-	MemberUnknown MemberState = iota
+	MemberUnknown MemberState = MemberState(health.Unknown)
 	// MemberHealthy has completed a quorum read, and has shown no fault since.
-	MemberHealthy
+	MemberHealthy MemberState = MemberState(health.Healthy)
 	// MemberUnreachable cannot be connected to.
-	MemberUnreachable
+	MemberUnreachable MemberState = MemberState(health.Unreachable)
 	// MemberUnresponsive is connected, but does not answer or completes no read: it
 	// may be frozen, or its disk may hang.
-	MemberUnresponsive
+	MemberUnresponsive MemberState = MemberState(health.Unresponsive)
 	// MemberNoLeader says that it has no leader.
-	MemberNoLeader
+	MemberNoLeader MemberState = MemberState(health.NoLeader)
 	// MemberLearner is a learner, which refuses most calls.
-	MemberLearner
+	MemberLearner MemberState = MemberState(health.Learner)
 	// MemberOtherCluster belongs to another cluster than the client, and gets no calls.
-	MemberOtherCluster
+	MemberOtherCluster MemberState = MemberState(health.OtherCluster)
 )
 
 // String returns the state's label, such as "no_leader". Labels never change.
@@ -58,15 +57,53 @@ func (s MemberState) String() string { return health.State(s).String() }
 // no I/O. A client checks only the members that it uses, so a state may be old;
 // [CheckQuorum] asks afresh. On a plain clientv3 client all states are unknown.
 func Members(c *clientv3.Client) []Member {
-	return publicMembers(clientOf(c).Members())
+	state := clientOf(c)
+	return state.members(state.Endpoints())
 }
 
-func publicMembers(members []transport.Member) []Member {
-	out := make([]Member, len(members))
-	for i, m := range members {
-		out[i] = Member{Endpoint: m.Endpoint, State: MemberState(m.State), Since: m.Since, Err: m.Err}
+func (c *client) members(eps []balancer.Endpoint) []Member {
+	members := make([]Member, len(eps))
+	for i, ep := range eps {
+		members[i] = c.member(ep)
 	}
-	return out
+	return members
+}
+
+func (c *client) member(ep balancer.Endpoint) Member {
+	err := ep.Status.Err
+	if ep.Status.State == health.Unreachable {
+		why := c.endpointError(ep)
+		err = cause.Reword(why.Err, why.describe())
+	}
+	return Member{Endpoint: displayName(ep.Name), State: MemberState(ep.Status.State), Since: ep.Status.Since, Err: c.Sanitize(err)}
+}
+
+// displayName returns an endpoint in a form that is safe to print. Auto-sync takes
+// endpoints from the server, so they are escaped too.
+func displayName(endpoint string) string { return cause.Escape(cause.Redact(endpoint, endpoint)) }
+
+// describe says in plain words what m was at now.
+func (m Member) describe(now time.Time) string {
+	lasting := ""
+	if d := now.Sub(m.Since); !m.Since.IsZero() && d >= time.Second {
+		lasting = fmt.Sprintf(" for %d s", int(d.Seconds()))
+	}
+	switch {
+	case m.State == MemberNoLeader && lasting != "":
+		return "has had no leader" + lasting
+	case m.State == MemberNoLeader:
+		return "has no leader"
+	case m.State == MemberLearner:
+		return "is a learner, which cannot show a quorum"
+	case m.State == MemberUnresponsive && m.Err != nil:
+		return "unresponsive" + lasting + ": " + m.Err.Error()
+	case m.Err != nil:
+		return m.Err.Error()
+	case m.State == MemberHealthy:
+		return "was healthy when last checked, but has not answered in time"
+	default:
+		return "has not answered yet"
+	}
 }
 
 // CheckQuorum is a readiness check. It returns nil as soon as one member has
@@ -95,9 +132,10 @@ type QuorumError struct {
 	at time.Time
 }
 
-func newQuorumError(h errclass.Heading, members []transport.Member) error {
+// QuorumError implements transport.Front.
+func (c *client) QuorumError(h errclass.Heading, eps []balancer.Endpoint) error {
 	h.Subject = errclass.NoQuorum
-	return &QuorumError{Members: publicMembers(members), headed: errclass.Head(h), at: time.Now()}
+	return &QuorumError{Members: c.members(eps), headed: errclass.Head(h), at: time.Now()}
 }
 
 func (e *QuorumError) heading() errclass.Heading {
@@ -111,8 +149,7 @@ func (e *QuorumError) heading() errclass.Heading {
 func (e *QuorumError) Error() string {
 	text := e.heading().String()
 	for _, m := range e.Members {
-		s := health.Status{State: health.State(m.State), Since: m.Since, Err: m.Err}
-		text += "\n" + errclass.Indent + cause.Escape(m.Endpoint+": "+s.Describe(e.at))
+		text += "\n" + errclass.Indent + cause.Escape(m.Endpoint+": "+m.describe(e.at))
 	}
 	return text
 }
@@ -126,56 +163,6 @@ func (e *QuorumError) GRPCStatus() *status.Status { return status.New(codes.Unav
 // Timeout reports whether a deadline ended the wait. It keeps os.IsTimeout true
 // where clientv3 would have returned context.DeadlineExceeded.
 func (e *QuorumError) Timeout() bool { return errors.Is(e.heading().Stopped, context.DeadlineExceeded) }
-
-// An Event is something that has happened in a client; see [WithObserver]. Each
-// kind says which fields it sets.
-type Event struct {
-	Kind EventKind
-	// Endpoint is as the caller wrote it, less any password. It is empty if no
-	// member is known to be involved.
-	Endpoint string
-	State    MemberState
-	// Method is the full gRPC name.
-	Method string
-	Lease  clientv3.LeaseID
-	// Err is the cause, if there is one. Its text is safe to print.
-	Err error
-}
-
-// EventKind says what an [Event] is about. Later releases may add kinds.
-type EventKind int
-
-// The kinds.
-const (
-	// EventMemberChanged has the Endpoint, its new State, and any cause.
-	EventMemberChanged EventKind = iota
-	// EventCallRetried means that etcdx sent a call again, or to a second member.
-	// It has the Method, the Endpoint that was tried before, and the cause.
-	EventCallRetried
-	// EventStreamMoved means that a watch or keep-alive stream was replaced while
-	// it was still open. It has the Method, the new Endpoint and any cause.
-	EventStreamMoved
-	// EventStreamResumed is the same for a stream that had ended.
-	EventStreamResumed
-	// EventLeaseLost means that a lease which was being kept alive can no longer
-	// be relied on. It has the Lease and the cause.
-	EventLeaseLost
-	// EventClusterChanged has a cause that matches [ErrClusterChanged].
-	EventClusterChanged
-	// EventsDropped stands where events were dropped. Its cause says how many.
-	EventsDropped
-)
-
-// String returns the kind's label, such as "lease_lost". Labels never change.
-func (k EventKind) String() string { return event.Kind(k).String() }
-
-func publicEvent(e event.Event) Event {
-	out := Event{Kind: EventKind(e.Kind), Endpoint: e.Endpoint, State: MemberState(e.State), Method: e.Method, Err: e.Err}
-	if len(e.Leases) > 0 {
-		out.Lease = clientv3.LeaseID(e.Leases[0])
-	}
-	return out
-}
 
 // IsProbe reports whether etcdx made the call with this context for itself: a
 // health probe, a version check, a quorum check or auto-sync. It is for

@@ -21,7 +21,7 @@ const modulePath = "github.com/etcdx/etcdx"
 var layers = [][]string{
 	{"recipe", "cmd/etcdx-doctor"},
 	{"."},
-	{"internal/watch", "internal/lease", "internal/diagnose", "internal/transport", "internal/forward", "internal/stream/streamtest"},
+	{"internal/watch", "internal/lease", "internal/transport", "internal/forward", "internal/stream/streamtest"},
 	{"internal/balancer"},
 	{"internal/stream"},
 	{"internal/event", "internal/errclass"},

@@ -3,14 +3,16 @@ package etcdx
 import (
 	"time"
 
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/transport"
 )
 
 // An Option changes how [New] builds a client.
 type Option func(*options)
 
-type options struct{ *transport.Options }
+type options struct {
+	transport.Options
+	observer func(Event)
+}
 
 const defaultHealthInterval = time.Second
 
@@ -56,10 +58,5 @@ func WithDeadlineCauses() Option {
 // their place. f may be called before New returns and after Close. By default
 // events only go to the log.
 func WithObserver(f func(Event)) Option {
-	return func(o *options) {
-		o.Observer = nil
-		if f != nil {
-			o.Observer = func(e event.Event) { f(publicEvent(e)) }
-		}
-	}
+	return func(o *options) { o.observer = f }
 }

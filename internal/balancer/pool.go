@@ -126,7 +126,7 @@ func (p *Pool) Endpoints() ([]Endpoint, <-chan struct{}) {
 
 // Endpoint is the state of one endpoint.
 type Endpoint struct {
-	cause.Attempt
+	cause.Failure
 	// Name is as the program wrote it. It is Addr until that is known.
 	Name, Addr string
 	Connected  bool

@@ -10,8 +10,8 @@ import (
 	"strings"
 )
 
-// An Attempt is a failure to connect, with what helps to interpret it.
-type Attempt struct {
+// A Failure is why there is no connection, with what helps to interpret that.
+type Failure struct {
 	Err error
 	// TLS is set if this side speaks TLS.
 	TLS bool
@@ -23,29 +23,37 @@ type Attempt struct {
 	// WrongScheme is set if the other kind of handshake, with TLS in place of
 	// plain text or the reverse, got an answer there.
 	WrongScheme bool
+	// Shared is set if Err may be about another endpoint.
+	Shared bool
 }
+
+// SharedHint goes with an error that may be about another endpoint.
+const SharedHint = "this is the latest failure of any endpoint, and may not be this one's"
 
 // FailedTLS reports whether TLS is what failed. If only one side speaks TLS, all
 // that the client sees is a closed connection, and a proxy whose backend is down
 // looks the same. Only the other handshake tells them apart.
-func (a Attempt) FailedTLS() bool {
-	k := KindOf(a.Err)
-	return k.TLS() || k == HungUp && a.WrongScheme
+func (f Failure) FailedTLS() bool {
+	k := KindOf(f.Err)
+	return k.TLS() || k == HungUp && f.WrongScheme
 }
 
 // Hint says what to check, or nothing. The endpoint is as the caller wrote it.
 // droppedTLS is set if clientv3 ignored a wish for TLS because the first
 // endpoint is an http:// URL.
-func (a Attempt) Hint(endpoint string, droppedTLS bool) string {
-	return cmp.Or(a.slipHint(endpoint), a.proxyHint(endpoint), a.kindHint(droppedTLS))
+func (f Failure) Hint(endpoint string, droppedTLS bool) string {
+	if f.Shared {
+		return SharedHint
+	}
+	return cmp.Or(f.slipHint(endpoint), f.proxyHint(endpoint), f.kindHint(droppedTLS))
 }
 
 // slipHint blames the way the endpoint is written, unless a server was reached there.
-func (a Attempt) slipHint(endpoint string) string {
-	k := KindOf(a.Err)
-	reachedServer := k.TLS() || a.HasWorked
+func (f Failure) slipHint(endpoint string) string {
+	k := KindOf(f.Err)
+	reachedServer := k.TLS() || f.HasWorked
 	// A custom dialer may give any text a meaning, unless it says that it cannot.
-	mayHaveMeaning := a.CustomDialer && k != BadAddress
+	mayHaveMeaning := f.CustomDialer && k != BadAddress
 	if reachedServer || mayHaveMeaning {
 		return ""
 	}
@@ -63,24 +71,24 @@ var plainHints = map[Kind]string{
 	Handshake:   "check that both sides allow the same TLS versions and ciphers",
 }
 
-func (a Attempt) kindHint(droppedTLS bool) string {
-	switch k := KindOf(a.Err); k {
+func (f Failure) kindHint(droppedTLS bool) string {
+	switch k := KindOf(f.Err); k {
 	case ServerCert:
-		return certificateHint(a.Err)
+		return certificateHint(f.Err)
 	case HungUp:
-		return a.hungUpHint(droppedTLS)
+		return f.hungUpHint(droppedTLS)
 	default:
 		return plainHints[k]
 	}
 }
 
-func (a Attempt) hungUpHint(droppedTLS bool) string {
+func (f Failure) hungUpHint(droppedTLS bool) string {
 	switch {
-	case !a.WrongScheme && a.TLS && !a.HasWorked:
+	case !f.WrongScheme && f.TLS && !f.HasWorked:
 		return "check that etcd is running behind any proxy on the way, and that it accepts the client certificate"
-	case !a.WrongScheme:
+	case !f.WrongScheme:
 		return "check that etcd is running behind any proxy on the way"
-	case a.TLS:
+	case f.TLS:
 		return "the port likely serves plain text, not TLS: use http://, or turn TLS on in etcd"
 	case droppedTLS:
 		return "the port likely expects TLS, and an http:// first endpoint turns TLS off for all endpoints: use https://"
@@ -142,4 +150,9 @@ func strayBrackets(endpoint string) bool {
 // IsSocket reports whether endpoint names a Unix socket.
 func IsSocket(endpoint string) bool {
 	return strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:")
+}
+
+// HasScheme reports whether endpoint is a URL with this scheme, in any case.
+func HasScheme(endpoint, scheme string) bool {
+	return strings.HasPrefix(strings.ToLower(endpoint), scheme+"://")
 }

@@ -35,14 +35,14 @@ var addressHints = map[string]string{
 
 func TestASlipInTheEndpointIsPointedOut(t *testing.T) {
 	for endpoint, want := range addressHints {
-		if got := (Attempt{Err: io.ErrShortWrite}).Hint(endpoint, false); got != want {
+		if got := (Failure{Err: io.ErrShortWrite}).Hint(endpoint, false); got != want {
 			t.Errorf("%s: got %q, want %q", endpoint, got, want)
 		}
 	}
 }
 
 func TestAnEndpointThatReachedAServerIsNotBlamed(t *testing.T) {
-	for _, a := range []Attempt{{Err: errRefused, HasWorked: true}, {Err: errClientCert}} {
+	for _, a := range []Failure{{Err: errRefused, HasWorked: true}, {Err: errClientCert}} {
 		if got, want := a.Hint("etcd-0", false), a.Hint("etcd-0:2379", false); got != want {
 			t.Errorf("%+v: got %q, want %q", a, got, want)
 		}
@@ -51,15 +51,15 @@ func TestAnEndpointThatReachedAServerIsNotBlamed(t *testing.T) {
 
 func TestAHangUpIsBlamedOnTLSOnlyIfTheOtherHandshakeWorks(t *testing.T) {
 	for _, tc := range []struct {
-		attempt               Attempt
+		attempt               Failure
 		droppedTLS, failedTLS bool
 		hint                  string
 	}{
-		{Attempt{Err: io.EOF, HasWorked: true}, true, false, "check that etcd is running behind any proxy on the way"},
-		{Attempt{Err: io.EOF}, false, false, "check that etcd is running behind any proxy on the way"},
-		{Attempt{Err: io.EOF, TLS: true, WrongScheme: true}, false, true,
+		{Failure{Err: io.EOF, HasWorked: true}, true, false, "check that etcd is running behind any proxy on the way"},
+		{Failure{Err: io.EOF}, false, false, "check that etcd is running behind any proxy on the way"},
+		{Failure{Err: io.EOF, TLS: true, WrongScheme: true}, false, true,
 			"the port likely serves plain text, not TLS: use http://, or turn TLS on in etcd"},
-		{Attempt{Err: io.EOF, WrongScheme: true}, true, true,
+		{Failure{Err: io.EOF, WrongScheme: true}, true, true,
 			"the port likely expects TLS, and an http:// first endpoint turns TLS off for all endpoints: use https://"},
 	} {
 		if hint := tc.attempt.Hint("etcd-0:2379", tc.droppedTLS); hint != tc.hint || tc.attempt.FailedTLS() != tc.failedTLS {
@@ -74,7 +74,7 @@ func FuzzEndpoint(f *testing.F) {
 	}
 	f.Add("\x1b[2J\xff://\n", "p@ss:/")
 	f.Fuzz(func(t *testing.T, endpoint, password string) {
-		hint := Attempt{Err: errRefused}.Hint(endpoint, false)
+		hint := Failure{Err: errRefused}.Hint(endpoint, false)
 		if hint == "" || strings.ContainsAny(hint, "\r\n") {
 			t.Errorf("the hint for %q is %q", endpoint, hint)
 		}

@@ -49,18 +49,18 @@ func proxyFor(endpoint string) *url.URL {
 
 // ByProxy reports whether connecting to endpoint may have failed at an HTTP proxy,
 // so that err says nothing about the endpoint.
-func ByProxy(err error, endpoint string) bool { return Attempt{Err: err}.proxyHint(endpoint) != "" }
+func ByProxy(err error, endpoint string) bool { return Failure{Err: err}.proxyHint(endpoint) != "" }
 
 // proxyHint says what to check if the failure is a proxy's, and is otherwise
 // empty. A dial option can turn the proxy off, so it takes the error to prove that.
-func (a Attempt) proxyHint(endpoint string) string {
+func (f Failure) proxyHint(endpoint string) string {
 	proxy := proxyFor(endpoint)
-	if proxy == nil || a.CustomDialer {
+	if proxy == nil || f.CustomDialer {
 		return ""
 	}
 	name := fmt.Sprintf("the proxy %s from HTTPS_PROXY", proxy.Host)
 	const bypass = ", or add the endpoint's host to NO_PROXY"
-	kind, text := KindOf(a.Err), cmp.Or(a.Err, ErrNoAnswer).Error()
+	kind, text := KindOf(f.Err), cmp.Or(f.Err, ErrNoAnswer).Error()
 	switch {
 	case kind == NoTunnel:
 		return "check that " + name + " allows and reaches this endpoint" + bypass

@@ -42,3 +42,27 @@ func Redact(text, endpoint string) string {
 	}
 	return text
 }
+
+// Truncate cuts text from a server down to about limit bytes.
+func Truncate(text string, limit int) string {
+	if len(text) <= limit {
+		return text
+	}
+	return strings.ToValidUTF8(text[:limit], "") + "..."
+}
+
+// Reword returns an error that has this text, and unwraps to err.
+func Reword(err error, text string) error {
+	if text == err.Error() {
+		return err
+	}
+	return &reworded{text, err}
+}
+
+type reworded struct {
+	text string
+	err  error
+}
+
+func (e *reworded) Error() string { return e.text }
+func (e *reworded) Unwrap() error { return e.err }

@@ -3,8 +3,8 @@
 // failed with it may have been applied.
 package errclass
 
-// Class is a kind of failure. The root package documents each, and declares the
-// same values in the same order.
+// Class is a kind of failure. The root package publishes and documents each,
+// so a new one goes last.
 type Class int
 
 // The classes.

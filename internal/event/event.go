@@ -1,13 +1,12 @@
-// Package event carries news from inside a client to its log and its observer.
+// Package event names what can happen in a client, and has the queue in which the
+// news waits for the log or the observer.
 package event
-
-import "github.com/etcdx/etcdx/internal/health"
 
 // Kind says what happened.
 type Kind int
 
-// The kinds up to EventsDropped are public: the root package documents each, and
-// declares the same values in the same order. The rest only go to the log.
+// The root package publishes and documents the kinds up to EventsDropped. The rest
+// only go to the log.
 const (
 	MemberChanged Kind = iota
 	CallRetried
@@ -31,31 +30,4 @@ func (k Kind) String() string {
 		return "unknown"
 	}
 	return kindLabels[k]
-}
-
-// An Event is one piece of news. Fields that do not apply are zero.
-type Event struct {
-	Kind     Kind
-	Endpoint string
-	// State is the member's new state, and Was the one before.
-	State, Was health.State
-	Method     string
-	// Leases were lost together. The log gets one line for all of them, and the
-	// observer an event for each.
-	Leases []int64
-	Err    error
-}
-
-// PerLease returns an observer that gives f an event for each lease that was lost.
-func PerLease(f func(Event)) func(Event) {
-	return func(e Event) {
-		leases := e.Leases
-		if len(leases) == 0 {
-			f(e)
-		}
-		for i := range leases {
-			e.Leases = leases[i : i+1]
-			f(e)
-		}
-	}
 }

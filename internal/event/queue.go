@@ -5,65 +5,61 @@ import (
 	"sync"
 )
 
-// queueSize bounds the events that wait for an observer.
+// queueSize bounds the deliveries that wait for a reader.
 const queueSize = 1024
 
-// A Queue hands events to the log or an observer, one at a time and in order. It has a
-// goroutine only while events are waiting.
+// A Queue delivers events to one reader, one at a time and in order. It has a goroutine
+// only while some are waiting. The zero value is ready for use.
 type Queue struct {
-	observer func(Event)
-
 	mu      sync.Mutex
-	waiting []Event
-	dropped int // since the last in waiting
+	waiting []delivery
 	running bool
 }
 
-// NewQueue returns a Queue for observer.
-func NewQueue(observer func(Event)) *Queue { return &Queue{observer: observer} }
+// A delivery hands over events, or else tells of a gap where some were dropped.
+type delivery struct {
+	deliver func()
+	tellGap func(error)
+	dropped int
+}
 
-// Push never blocks. If the queue is full it drops e, and the observer gets an
-// EventsDropped where the gap is. Leases that were lost together take one place,
-// so that an observer that keeps up hears of each, however many there are.
-func (q *Queue) Push(e Event) {
+// Push queues deliver, which hands over n events. It never blocks. A full queue drops
+// them, and calls tellGap in their place: once, for all that it drops in a row.
+func (q *Queue) Push(n int, deliver func(), tellGap func(error)) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if len(q.waiting) >= queueSize {
-		q.dropped += max(len(e.Leases), 1)
-		return
+	switch last := len(q.waiting) - 1; {
+	case len(q.waiting) < queueSize:
+		q.waiting = append(q.waiting, delivery{deliver: deliver})
+	case q.waiting[last].dropped > 0:
+		q.waiting[last].dropped += n
+	default:
+		q.waiting = append(q.waiting, delivery{tellGap: tellGap, dropped: n})
 	}
-	q.markGap()
-	q.waiting = append(q.waiting, e)
 	if !q.running {
 		q.running = true
 		go q.run()
 	}
 }
 
-func (q *Queue) markGap() {
-	if q.dropped > 0 {
-		err := fmt.Errorf("etcdx: %d events were dropped, because their reader fell behind", q.dropped)
-		q.waiting, q.dropped = append(q.waiting, Event{Kind: EventsDropped, Err: err}), 0
-	}
-}
-
 func (q *Queue) run() {
-	for e, ok := q.pop(); ok; e, ok = q.pop() {
-		q.observer(e)
+	for d, ok := q.pop(); ok; d, ok = q.pop() {
+		if d.dropped > 0 {
+			d.tellGap(fmt.Errorf("etcdx: %d events were dropped, because their reader fell behind", d.dropped))
+		} else {
+			d.deliver()
+		}
 	}
 }
 
-func (q *Queue) pop() (Event, bool) {
+func (q *Queue) pop() (delivery, bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if len(q.waiting) == 0 {
-		q.markGap()
-	}
-	if len(q.waiting) == 0 {
 		q.waiting, q.running = nil, false
-		return Event{}, false
+		return delivery{}, false
 	}
-	e := q.waiting[0]
+	d := q.waiting[0]
 	q.waiting = q.waiting[1:]
-	return e, true
+	return d, true
 }

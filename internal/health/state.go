@@ -24,8 +24,8 @@ var (
 	errStuck        = errors.New("the member answers, but completes no quorum read")
 )
 
-// State is what a client reports of a member. The root package documents each,
-// and declares the same values in the same order.
+// State is what a client reports of a member. The root package publishes and
+// documents each, so a new one goes last.
 type State int
 
 // The states.
@@ -124,29 +124,5 @@ func (m *Member) unresponsive(v Verdict, now time.Time) error {
 		return errStuck
 	default:
 		return nil
-	}
-}
-
-// Describe says in plain words what s was at now.
-func (s Status) Describe(now time.Time) string {
-	lasting := ""
-	if d := now.Sub(s.Since); !s.Since.IsZero() && d >= time.Second {
-		lasting = fmt.Sprintf(" for %d s", int(d.Seconds()))
-	}
-	switch {
-	case s.State == NoLeader && lasting != "":
-		return "has had no leader" + lasting
-	case s.State == NoLeader:
-		return "has no leader"
-	case s.State == Learner:
-		return "is a learner, which cannot show a quorum"
-	case s.State == Unresponsive && s.Err != nil:
-		return "unresponsive" + lasting + ": " + s.Err.Error()
-	case s.Err != nil:
-		return s.Err.Error()
-	case s.State == Healthy:
-		return "was healthy when last checked, but has not answered in time"
-	default:
-		return "has not answered yet"
 	}
 }

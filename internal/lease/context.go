@@ -55,7 +55,7 @@ func (h *holder) awaitFirst() error {
 			return nil
 		}
 		if err := h.ctx.Err(); err != nil {
-			return h.c.WithDialCauses(err)
+			return h.c.ToUserError(err)
 		}
 		return h.whyClosed()
 	case <-time.After(h.c.OpenTimeout()):

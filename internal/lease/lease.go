@@ -15,9 +15,6 @@ import (
 type Client interface {
 	// ToUserError gives err the form in which a caller gets it.
 	ToUserError(err error) error
-	// WithDialCauses explains a context's error, if it is a deadline that passed
-	// with no connection.
-	WithDialCauses(ctxErr error) error
 	// DialCauses returns why there is no connection, or nil if there is one.
 	// stopped is what ended the wait, or nil.
 	DialCauses(stopped error) error

@@ -16,7 +16,7 @@ import (
 // deadline.
 func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
 	if err := ctx.Err(); err != nil {
-		return nil, l.Client.WithDialCauses(err)
+		return nil, l.Client.ToUserError(err)
 	}
 	o := &once{
 		cfg: l.Config, id: id, cluster: l.Registry.ledger.lookup(id).cluster,
@@ -36,7 +36,7 @@ func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clien
 	case o.err != nil:
 		return nil, l.Client.ToUserError(errclass.Sentinel(o.err))
 	case o.resp == nil:
-		return nil, l.Client.WithDialCauses(ctx.Err())
+		return nil, l.Client.ToUserError(ctx.Err())
 	case o.resp.TTL <= 0:
 		l.Registry.ledger.forget(id)
 		return toClientv3(o.resp), l.Client.ToUserError(rpctypes.ErrLeaseNotFound)

@@ -63,8 +63,8 @@ type renewer struct {
 	silentAt time.Time
 
 	reads    quorumReads
-	losses   []event.Event // not yet reported
-	reportAt time.Time     // nor will they be before this
+	losses   []loss    // not yet reported
+	reportAt time.Time // nor will they be before this
 }
 
 // A lease is one that has listeners.
@@ -330,14 +330,20 @@ func (r *renewer) lose(l *lease, why error) {
 	}
 }
 
+// A loss is of the leases that had one cause.
+type loss struct {
+	why error
+	ids []clientv3.LeaseID
+}
+
 func (r *renewer) addLoss(l *lease, why error) {
-	for i, e := range r.losses {
-		if errors.Is(why, e.Err) {
-			r.losses[i].Leases = append(e.Leases, int64(l.id))
+	for i, earlier := range r.losses {
+		if errors.Is(why, earlier.why) {
+			r.losses[i].ids = append(earlier.ids, l.id)
 			return
 		}
 	}
-	r.losses = append(r.losses, event.Event{Kind: event.LeaseLost, Leases: []int64{int64(l.id)}, Err: why})
+	r.losses = append(r.losses, loss{why, []clientv3.LeaseID{l.id}})
 }
 
 // reportIfDue returns when to look again, or zero.
@@ -358,8 +364,8 @@ func (r *renewer) reportLosses() {
 	if r.carrier != nil {
 		about = r.carrier.stream
 	}
-	for _, e := range r.losses {
-		r.Report(about, e)
+	for _, l := range r.losses {
+		r.Report(about, event.LeaseLost, l.why, l.ids...)
 	}
 	r.losses = nil
 }

@@ -88,10 +88,9 @@ type scriptedClient struct {
 	script *leaseScript
 }
 
-func (scriptedClient) ToUserError(err error) error    { return err }
-func (scriptedClient) WithDialCauses(err error) error { return err }
-func (scriptedClient) Closed() bool                   { return false }
-func (scriptedClient) Close() error                   { return nil }
+func (scriptedClient) ToUserError(err error) error { return err }
+func (scriptedClient) Closed() bool                { return false }
+func (scriptedClient) Close() error                { return nil }
 
 func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	s := c.script

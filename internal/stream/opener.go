@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/event"
@@ -23,8 +24,9 @@ type Opener interface {
 	AllowHedge() bool
 	// Cluster returns what is known of the cluster that the client uses.
 	Cluster() Cluster
-	// Report publishes e. If a is not nil, its endpoint and method are filled in.
-	Report(a Attempt, e event.Event)
+	// Report publishes an event, with its cause and any leases that were lost. If a is
+	// not nil, its endpoint and method are filled in.
+	Report(a Attempt, kind event.Kind, err error, lost ...clientv3.LeaseID)
 }
 
 // A Request describes a stream to open.

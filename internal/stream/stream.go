@@ -120,9 +120,9 @@ func (s *Stream) Promote() {
 	}
 	switch {
 	case v.interrupted:
-		v.Report(s, event.Event{Kind: event.StreamResumed})
+		v.Report(s, event.StreamResumed, nil)
 	case v.moveReason != nil && !s.Doubted():
-		v.Report(s, event.Event{Kind: event.StreamMoved, Err: v.moveReason})
+		v.Report(s, event.StreamMoved, v.moveReason)
 	}
 	s.role, v.prev, v.wanted = primary, s.attempt, false
 	v.lastErr, v.interrupted, v.moveReason = nil, false, nil

@@ -52,7 +52,7 @@ func (a *autoSync) run() {
 		case ctx.Err() != nil:
 			return
 		case err != nil && !a.failing:
-			a.c.Logger().Warn("etcdx: auto-sync keeps the current endpoints", zap.Error(a.c.sanitize(err)))
+			a.c.Logger().Warn("etcdx: auto-sync keeps the current endpoints", zap.Error(a.c.Sanitize(err)))
 		case err == nil && a.failing:
 			a.c.Logger().Info("etcdx: auto-sync works again")
 		}
@@ -129,7 +129,7 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 	cfg.Username, cfg.Password = "", "" // the addresses may lead anywhere
-	trial := New(cfg, Options{}, a.c.errors)
+	trial := New(cfg, Options{}, quiet{a.c.front})
 	cli, err := trial.Start(balancer.NewInternalCall(ctx), func(*clientv3.Client) {})
 	if err != nil {
 		return err

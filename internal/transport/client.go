@@ -18,8 +18,6 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -33,30 +31,21 @@ type Options struct {
 	DeadlineCauses bool
 	LazyDial       bool
 	HealthInterval time.Duration
-	Observer       func(event.Event)
 	// Only, if set, is the one endpoint to connect to. The first of Config.Endpoints
 	// still decides on TLS. It takes LazyDial, and no password.
 	Only string
 }
 
-// Errors builds the error types that the root package declares.
-type Errors struct {
-	Dial   func(errclass.Heading, []cause.Endpoint) error
-	Quorum func(errclass.Heading, []Member) error
-}
-
 // A Client is etcdx's state for one clientv3.Client.
 type Client struct {
-	opts   Options
-	errors Errors
-	cfg    clientv3.Config // the caller's; zero for a plain clientv3 client
-	pool   *balancer.Pool
+	opts  Options
+	front Front
+	cfg   clientv3.Config // the caller's; zero for a plain clientv3 client
+	pool  *balancer.Pool
 	// balanced is set if the balancer is in place, and monitored if it checks health.
 	balanced, monitored bool
-	// The log and the observer each have a queue, so that neither holds anything up.
-	logged, observed *event.Queue  // observed is nil without an observer
-	auth             clientv3.Auth // what etcdx has put in the client's field
-	exchanges        sync.Pool
+	auth                clientv3.Auth // what etcdx has put in the client's field
+	exchanges           sync.Pool
 
 	// cli is nil until clientv3.New has returned, by when conn may have carried
 	// a login.
@@ -82,12 +71,8 @@ type Client struct {
 }
 
 // New returns the state for a client that Start will build.
-func New(cfg clientv3.Config, opts Options, errs Errors) *Client {
-	c := &Client{cfg: cfg, opts: opts, errors: errs, dialed: make(chan struct{}), tokens: tokenStore{turn: make(chan struct{}, 1)}}
-	c.logged = event.NewQueue(c.log)
-	if opts.Observer != nil {
-		c.observed = event.NewQueue(event.PerLease(opts.Observer))
-	}
+func New(cfg clientv3.Config, opts Options, front Front) *Client {
+	c := &Client{cfg: cfg, opts: opts, front: front, dialed: make(chan struct{}), tokens: tokenStore{turn: make(chan struct{}, 1)}}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	c.listsFirst.Store(cfg.Password != "")
 	return c
@@ -95,9 +80,8 @@ func New(cfg clientv3.Config, opts Options, errs Errors) *Client {
 
 // Adopt returns a stand-in for a plain clientv3 client. It has the default
 // options, and knows no members.
-func Adopt(cli *clientv3.Client, errs Errors) *Client {
-	c := &Client{errors: errs, pool: new(balancer.Pool), lifetime: context.Background()}
-	c.logged = event.NewQueue(c.log)
+func Adopt(cli *clientv3.Client, front Front) *Client {
+	c := &Client{front: front, pool: new(balancer.Pool), lifetime: context.Background()}
 	c.cli.Store(cli)
 	c.conn.Store(cli.ActiveConnection())
 	return c

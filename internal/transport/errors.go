@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,22 +16,14 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 		err = hidden.err
 	}
 	err = c.withoutSecrets(err)
-	if c.opts.PlainErrors {
+	switch {
+	case c.opts.PlainErrors:
 		return err
-	}
-	if errors.Is(err, balancer.ErrNoQuorum) {
+	case errors.Is(err, balancer.ErrNoQuorum):
 		return c.quorumError(errclass.Heading{Sent: call.Picks() > 0}, nil)
-	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		// No picks prove something only if the picker saw the latest attempt: it
-		// held it, or the member refused it unread.
-		seen := call.Blocked() || call.Conn() != nil
-		h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || !seen}
-		if dialErr := c.whatBlocked(call, h); dialErr != nil {
-			return dialErr
-		}
-		if call.Endpoint == "" && c.lacksQuorum() {
-			return c.quorumError(h, nil)
+	case errors.Is(err, context.DeadlineExceeded):
+		if why := c.whyLate(call); why != nil {
+			return why
 		}
 	}
 	if call.MaybeApplied {
@@ -39,59 +32,51 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 	return errclass.Wrap(err)
 }
 
-func (c *Client) lacksQuorum() bool {
-	if !c.opts.DeadlineCauses || !c.pool.NoQuorum() {
-		return false
-	}
-	eps, _ := c.pool.Endpoints()
-	return anyUsable(eps)
-}
-
-// whatBlocked explains why call had no connection when its deadline passed. It
-// returns nil if it had one, or if nothing is known.
-func (c *Client) whatBlocked(call *balancer.Call, h errclass.Heading) error {
+// whyLate explains a deadline that passed with no connection or, on request, with no
+// quorum. It returns nil for any other, and if nothing is known.
+func (c *Client) whyLate(call *balancer.Call) error {
+	// No picks prove something only if the picker saw the latest attempt: it
+	// held it, or the member refused it unread.
+	seen := call.Blocked() || call.Conn() != nil
+	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || !seen}
 	switch {
-	case call.Blocked() && call.Endpoint != "":
-		return c.dialErrorIfKnown([]string{call.Endpoint}, call.BlockedBy(), h)
+	case call.Endpoint != "":
+		return c.dialErrorIfKnown(h, withNames(call.BlockedBy(), []string{call.Endpoint}))
 	case call.Blocked():
-		return c.dialErrorIfKnown(c.endpoints(), call.BlockedBy(), h)
-	case call.Picks() == 0 && call.Endpoint == "":
-		return c.dialCauses(h) // another balancer is in use, which keeps no record of calls
+		return cmp.Or(c.dialErrorIfKnown(h, withNames(call.BlockedBy(), c.endpoints())), c.quorumErrorIfWanted(h))
+	case call.Picks() == 0: // no record was kept, as under another balancer
+		return cmp.Or(c.dialCauses(h), c.quorumErrorIfWanted(h))
 	default:
-		return nil
+		return c.quorumErrorIfWanted(h)
 	}
 }
 
-// ToUserError is Finish for an error that may be in any form, and has no record.
+// quorumErrorIfWanted is for a client that is connected, but to no member with a quorum.
+func (c *Client) quorumErrorIfWanted(h errclass.Heading) error {
+	if c.opts.DeadlineCauses && c.pool.NoQuorum() && anyUsable(c.Endpoints()) {
+		return c.quorumError(h, nil)
+	}
+	return nil
+}
+
+// ToUserError is Finish for an error that has no record, and may be in any form.
 func (c *Client) ToUserError(err error) error {
-	err = c.withoutSecrets(err)
-	if c.opts.PlainErrors {
-		return errclass.Sentinel(err)
+	switch {
+	case c.opts.PlainErrors:
+		return errclass.Sentinel(c.withoutSecrets(err))
+	case err == context.DeadlineExceeded: //nolint:errorlint // One that is wrapped has its explanation.
+		return cmp.Or(c.DialCauses(err), c.quorumErrorIfWanted(errclass.Heading{Stopped: err, Sent: true}), err)
+	default:
+		return errclass.Wrap(c.withoutSecrets(err))
 	}
-	return errclass.Wrap(err)
-}
-
-// WithDialCauses explains a context's error, if it is a deadline that passed with
-// no connection or, on request, with no quorum.
-func (c *Client) WithDialCauses(ctxErr error) error {
-	if c.opts.PlainErrors || !errors.Is(ctxErr, context.DeadlineExceeded) {
-		return ctxErr
-	}
-	if dialErr := c.DialCauses(ctxErr); dialErr != nil {
-		return dialErr
-	}
-	if c.lacksQuorum() {
-		return c.quorumError(errclass.Heading{Stopped: ctxErr, Sent: true}, nil)
-	}
-	return ctxErr
 }
 
 // TimedOut returns the error for something that was retried until its context
 // ended with ctxErr. last is the latest failure, or nil.
 func (c *Client) TimedOut(ctxErr error, doing string, last error) error {
-	err := c.WithDialCauses(ctxErr)
+	err := c.ToUserError(ctxErr)
 	if last == nil || c.opts.PlainErrors || err != context.DeadlineExceeded { //nolint:errorlint // The causes say enough.
 		return err
 	}
-	return fmt.Errorf("etcdx: %s: %w, after: %w", doing, ctxErr, c.sanitize(errclass.Sentinel(last)))
+	return fmt.Errorf("etcdx: %s: %w, after: %w", doing, ctxErr, c.Sanitize(errclass.Sentinel(last)))
 }

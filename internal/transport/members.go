@@ -7,63 +7,52 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/health"
 )
 
-// A Member is what is known of one endpoint. The root package documents it.
-type Member struct {
-	Endpoint string
-	health.Status
-}
-
-// Members returns the state of each endpoint, with no I/O.
-func (c *Client) Members() []Member {
+// Endpoints returns the state of each endpoint, in the order given. It does no I/O.
+func (c *Client) Endpoints() []balancer.Endpoint {
 	if c.conn.Load() == nil {
 		return nil // a client that is embedded in a server has no endpoints
 	}
 	names := c.endpoints()
 	eps, _ := c.pool.Endpoints()
-	members := make([]Member, len(names))
-	for i, name := range names {
-		members[i].Endpoint = displayName(name)
-		if len(eps) == len(names) { // else there is no balancer, or SetEndpoints came between
-			members[i].Status = c.statusOf(name, eps[i])
-		}
+	if len(eps) != len(names) { // there is no balancer, or SetEndpoints came between
+		eps = make([]balancer.Endpoint, len(names))
 	}
-	return members
+	return withNames(eps, names)
 }
 
-func (c *Client) statusOf(name string, ep balancer.Endpoint) health.Status {
-	s := ep.Status
-	if s.State == health.Unreachable {
-		why := c.endpointError(name, ep)
-		s.Err = &safeError{why.Text(), why.Err}
+// withNames gives eps the program's names. The balancer learns those only some time after
+// SetEndpoints, and never on a connection that clientv3 makes for one call.
+func withNames(eps []balancer.Endpoint, names []string) []balancer.Endpoint {
+	if len(eps) == len(names) {
+		for i, name := range names {
+			eps[i].Name = name
+		}
 	}
-	s.Err = c.sanitize(s.Err)
-	return s
+	return eps
 }
 
 // quorumError describes each member. last is the latest failure of a quorum read,
 // or nil. It stands for each member that has no cause of its own.
 func (c *Client) quorumError(h errclass.Heading, last error) error {
-	members := c.Members()
-	closed := errors.Is(h.Stopped, errclass.ErrClientClosed)
-	if closed {
-		last = h.Stopped
-	} else if last = errclass.Sentinel(last); !c.balanced {
+	eps := c.Endpoints()
+	last = errclass.Sentinel(last)
+	if !c.balanced {
 		if down := latestFailure(c.conn.Load()); down != nil {
-			last = &safeError{cause.Escape(cause.Describe(down)), down}
+			last = cause.Reword(down, cause.Describe(down))
 		}
 	}
-	if last != nil && !closed && len(members) > 1 {
-		last = fmt.Errorf("%w; %s", last, sharedCauseHint)
+	switch {
+	case errors.Is(h.Stopped, errclass.ErrClientClosed):
+		last = h.Stopped
+	case last != nil && len(eps) > 1:
+		last = fmt.Errorf("%w; %s", last, cause.SharedHint)
 	}
-	last = c.sanitize(last)
-	for i := range members {
-		if members[i].Err == nil {
-			members[i].Err = last
+	for i := range eps {
+		if eps[i].Status.Err == nil {
+			eps[i].Status.Err = last
 		}
 	}
-	h.Subject = errclass.NoQuorum
-	return c.errors.Quorum(h, members)
+	return c.front.QuorumError(h, eps)
 }

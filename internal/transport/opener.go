@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/balancer"
@@ -50,11 +51,12 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 func (c *Client) AllowHedge() bool { return c.hedges.Take(time.Now()) }
 
 // Report implements stream.Opener.
-func (c *Client) Report(a stream.Attempt, e event.Event) {
+func (c *Client) Report(a stream.Attempt, kind event.Kind, err error, lost ...clientv3.LeaseID) {
+	var endpoint, method string
 	if a, ok := a.(*attempt); ok {
-		e.Endpoint, e.Method = endpointOf(a.conn()), a.req.Method
+		endpoint, method = endpointOf(a.conn()), a.req.Method
 	}
-	c.report(e)
+	c.front.Publish(kind, endpoint, method, err, lost...)
 }
 
 func (a *attempt) conn() *balancer.Conn {

@@ -3,84 +3,45 @@ package transport
 import (
 	"fmt"
 
-	"go.uber.org/zap"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/balancer"
-	"github.com/etcdx/etcdx/internal/cause"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/health"
 )
 
-// report queues e for the log and the observer.
-func (c *Client) report(e event.Event) {
-	e.Err = c.sanitize(e.Err)
-	c.logged.Push(e)
-	if c.observed != nil && e.Kind <= event.EventsDropped {
-		c.observed.Push(e)
-	}
+// A Front is the side of a client that the program sees. The root package is one, since
+// only it can build the public errors and events. No method blocks.
+type Front interface {
+	// DialError says why none of eps is connected.
+	DialError(h errclass.Heading, eps []balancer.Endpoint) error
+	// QuorumError says why none of eps has shown a quorum.
+	QuorumError(h errclass.Heading, eps []balancer.Endpoint) error
+	// MemberChanged tells the log and the observer of an endpoint's new state.
+	MemberChanged(ep balancer.Endpoint, was health.State)
+	// Publish tells them of any other event. What does not apply is zero.
+	Publish(kind event.Kind, endpoint, method string, err error, lost ...clientv3.LeaseID)
 }
 
-func (c *Client) log(e event.Event) {
-	if c.lifetime.Err() != nil {
-		return // the program may have closed the log too
-	}
-	lg, endpoint, method := c.Logger(), zap.String("endpoint", e.Endpoint), zap.String("method", e.Method)
-	switch e.Kind {
-	case event.MemberChanged:
-		logMember(lg, e)
-	case event.CallRetried:
-		lg.Debug("etcdx: sending a call again", endpoint, method, zap.Error(e.Err))
-	case event.StreamInterrupted:
-		lg.Info("etcdx: stream interrupted, retrying", endpoint, method, zap.Error(e.Err))
-	case event.StreamResumed:
-		lg.Info("etcdx: stream resumed", endpoint, method)
-	case event.StreamMoved:
-		lg.Info("etcdx: stream moved", endpoint, method)
-	case event.LeaseLost:
-		lg.Warn("etcdx: leases were lost", zap.Int("leases", len(e.Leases)), zap.Error(e.Err))
-	case event.ClusterChanged:
-		lg.Warn("etcdx: the cluster has changed", zap.Error(e.Err))
-	case event.EventsDropped:
-		lg.Warn("etcdx: the log fell behind", zap.Error(e.Err))
-	}
-}
+// quiet is a Front that publishes nothing.
+type quiet struct{ Front }
 
-var stateInLog = map[health.State]string{
-	health.Unreachable:  "unreachable",
-	health.Unresponsive: "unresponsive",
-	health.NoLeader:     "without a leader",
-	health.Learner:      "a learner",
-	health.OtherCluster: "in another cluster",
-}
-
-func logMember(lg *zap.Logger, e event.Event) {
-	address := zap.String("address", e.Endpoint)
-	switch bad := stateInLog[e.State]; {
-	case bad != "" && e.Err != nil:
-		lg.Warn("etcdx: member is "+bad, address, zap.String("cause", e.Err.Error()))
-	case bad != "":
-		lg.Warn("etcdx: member is "+bad, address)
-	case e.Was == health.Unreachable, e.State == health.Healthy && e.Was != health.Unknown:
-		lg.Info("etcdx: member is back", address)
-	}
-}
+func (quiet) MemberChanged(balancer.Endpoint, health.State)                  {}
+func (quiet) Publish(event.Kind, string, string, error, ...clientv3.LeaseID) {}
 
 // memberChanged implements balancer.Config.MemberChanged.
 func (c *Client) memberChanged(ep balancer.Endpoint, was health.State) {
-	if ep.Removed {
-		if c.cli.Load() == nil || c.Closing() {
-			return
-		}
-		was = health.Unknown // so that the log does not call it back
+	ending := c.cli.Load() == nil || c.Closing()
+	if ep.Removed && ending {
+		return // it goes with the whole client
 	}
-	s := c.statusOf(ep.Name, ep)
-	c.report(event.Event{Kind: event.MemberChanged, Endpoint: displayName(ep.Name), State: s.State, Was: was, Err: s.Err})
+	c.front.MemberChanged(ep, was)
 }
 
 // clusterChanged implements balancer.Config.ClusterChanged.
 func (c *Client) clusterChanged(from, to uint64) {
-	c.report(event.Event{Kind: event.ClusterChanged, Err: errLeftCluster(from, to)})
+	c.front.Publish(event.ClusterChanged, "", "", errLeftCluster(from, to))
 }
 
 func errLeftCluster(from, to uint64) error {
@@ -92,9 +53,5 @@ func endpointOf(conn *balancer.Conn) string {
 	if conn == nil {
 		return ""
 	}
-	return displayName(conn.Name())
+	return conn.Name()
 }
-
-// displayName returns an endpoint for a Member or an Event. Auto-sync takes
-// endpoints from the server, so they are escaped too.
-func displayName(endpoint string) string { return cause.Escape(redact(endpoint)) }

@@ -122,6 +122,6 @@ func memberFailed(err error) bool {
 
 func (r *request) reportRetry(from *balancer.Conn, err error) {
 	if !r.call.Internal {
-		r.c.report(event.Event{Kind: event.CallRetried, Endpoint: endpointOf(from), Method: r.method, Err: err})
+		r.c.front.Publish(event.CallRetried, endpointOf(from), r.method, err)
 	}
 }

@@ -23,11 +23,11 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/test/bufconn"
 
-	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/forward"
+	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 )
@@ -52,7 +52,7 @@ type rig struct {
 	members map[string]*member
 	conns   []net.Conn
 	seen    []seenCall
-	events  []event.Event
+	changes []balancer.Endpoint
 	// leader is the ID of the member that leads in this term, or zero.
 	leader, term uint64
 }
@@ -91,23 +91,14 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 			go func() { _ = server.Serve(m.listener) }()
 			defer server.Stop()
 		}
-		opts := Options{HealthInterval: time.Second, Observer: func(e event.Event) {
-			r.locked(func() { r.events = append(r.events, e) })
-		}}
+		opts := Options{HealthInterval: time.Second}
 		for _, f := range adjust {
 			f(&cfg, &opts)
 		}
 		if r.auth = cfg.Username != ""; r.auth {
 			r.use() // New logs in
 		}
-		explain := func(h errclass.Heading, subject string) error {
-			h.Subject = subject
-			return errors.New(h.String())
-		}
-		r.c = New(cfg, opts, Errors{
-			Dial:   func(h errclass.Heading, _ []cause.Endpoint) error { return explain(h, errclass.NoConnection) },
-			Quorum: func(h errclass.Heading, _ []Member) error { return explain(h, errclass.NoQuorum) },
-		})
+		r.c = New(cfg, opts, rigFront{r: r})
 		var err error
 		if r.cli, err = r.c.Start(t.Context(), r.wrap); err != nil {
 			t.Fatal(err)
@@ -118,6 +109,24 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		}()
 		test(r)
 	})
+}
+
+// A rigFront gives each error only its heading, and records the members' changes.
+type rigFront struct {
+	quiet
+	r *rig
+}
+
+func (rigFront) DialError(h errclass.Heading, _ []balancer.Endpoint) error {
+	return errors.New(errclass.NoConnection + h.String())
+}
+
+func (rigFront) QuorumError(h errclass.Heading, _ []balancer.Endpoint) error {
+	return errors.New(errclass.NoQuorum + h.String())
+}
+
+func (f rigFront) MemberChanged(ep balancer.Endpoint, _ health.State) {
+	f.r.locked(func() { f.r.changes = append(f.r.changes, ep) })
 }
 
 func (r *rig) wrap(cli *clientv3.Client) {
@@ -448,9 +457,9 @@ func (r *rig) expectNews(news <-chan error, within time.Duration, want error) {
 func (r *rig) states(name string) (states []string) {
 	synctest.Wait()
 	r.locked(func() {
-		for _, e := range r.events {
-			if e.Kind == event.MemberChanged && e.Endpoint == name {
-				states = append(states, e.State.String())
+		for _, ep := range r.changes {
+			if ep.Name == name {
+				states = append(states, ep.Status.State.String())
 			}
 		}
 	})

@@ -25,32 +25,13 @@ const (
 	longestText = 1000
 )
 
-func redact(endpoint string) string { return cause.Redact(endpoint, endpoint) }
-
-// A safeError is an error whose text has been made fit for a log or a terminal.
-type safeError struct {
-	text string
-	err  error
-}
-
-func (e *safeError) Error() string { return e.text }
-func (e *safeError) Unwrap() error { return e.err }
-
-// sanitize is withoutSecrets, and then shortens and escapes the text.
-func (c *Client) sanitize(err error) error {
+// Sanitize makes err fit for a log or a terminal: with no secret, short and escaped.
+func (c *Client) Sanitize(err error) error {
 	if err == nil {
 		return nil
 	}
 	err = c.withoutSecrets(err)
-	text := err.Error()
-	if len(text) > longestText {
-		text = strings.ToValidUTF8(text[:longestText], "") + "..."
-	}
-	text = cause.Escape(text)
-	if text == err.Error() {
-		return err
-	}
-	return &safeError{text, err}
+	return cause.Reword(err, cause.Escape(cause.Truncate(err.Error(), longestText)))
 }
 
 // A maskedError stands for an error that held a secret. It matches what that

@@ -53,7 +53,7 @@ func (g *group) checkHistory(c stream.Cluster, now time.Time) {
 // rolledBack ends the watches that match. The others go on in the new history.
 func (g *group) rolledBack(match func(*watch) bool, why string) {
 	err := fmt.Errorf("%w: its history was rolled back: %s; list again and start a new watch", errclass.ErrClusterChanged, why)
-	g.Report(nil, event.Event{Kind: event.ClusterChanged, Err: err})
+	g.Report(nil, event.ClusterChanged, err)
 	g.set.endIf(match, err)
 	g.mark = nil
 }

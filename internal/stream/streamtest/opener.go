@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/errclass"
@@ -30,9 +31,16 @@ type Opener struct {
 
 	mu      sync.Mutex
 	cluster stream.Cluster
-	events  []event.Event
+	events  []Event
 	logins  int
 	pipes   []context.Context // each ends with its Pipe
+}
+
+// An Event is what one call of Report was given.
+type Event struct {
+	Kind   event.Kind
+	Err    error
+	Leases []clientv3.LeaseID
 }
 
 // An Attempt is a stream.Attempt.
@@ -64,14 +72,14 @@ func (o *Opener) SetCluster(c stream.Cluster) {
 }
 
 // Report implements stream.Opener.
-func (o *Opener) Report(_ stream.Attempt, e event.Event) {
+func (o *Opener) Report(_ stream.Attempt, kind event.Kind, err error, lost ...clientv3.LeaseID) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.events = append(o.events, e)
+	o.events = append(o.events, Event{kind, err, lost})
 }
 
 // Events returns what was reported.
-func (o *Opener) Events() []event.Event {
+func (o *Opener) Events() []Event {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return slices.Clone(o.events)

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/diagnose"
 )
 
 // expiryWarningPeriod is how long before a certificate expires the warning starts.
@@ -24,40 +23,13 @@ func (r *Report) warn(warnings ...Warning) {
 	}
 }
 
-func endpointWarnings(name string, f diagnose.Findings, askedForTLS bool) []Warning {
-	var ws []Warning
-	if f.Learner {
-		ws = append(ws, Warning{name, "the member is a learner, which refuses logins, writes, watches and most reads",
-			"promote it, or leave it out of the endpoints"})
-	}
-	if f.AlarmsUnread != "" {
-		ws = append(ws, Warning{name, "the cluster's alarms could not be read: " + f.AlarmsUnread, `run "etcdctl alarm list" as root`})
-	}
-	if f.Plain && askedForTLS {
-		ws = append(ws, Warning{name, "TLS was asked for, but the connection is in plain text",
-			"the first endpoint decides on TLS for all: make it an https:// URL"})
-	}
-	for i, cert := range f.Chain {
-		if i == 0 {
-			ws = append(ws, expiryWarning(name, "the server certificate", cert)...)
-		} else {
-			ws = append(ws, expiryWarning("", fmt.Sprintf("the CA certificate (%s)", cert.Subject), cert)...)
-		}
-	}
-	if f.ClientCert != nil {
-		ws = append(ws, expiryWarning("", "the client certificate", f.ClientCert)...)
-	}
-	return ws
-}
-
-func expiryWarning(endpoint, whose string, cert *x509.Certificate) []Warning {
+// warnOfExpiry is given no endpoint for a certificate that all of them share.
+func (e *endpointCheck) warnOfExpiry(endpoint, whose string, cert *x509.Certificate) {
 	switch end := cert.NotAfter; {
 	case time.Now().After(end):
-		return []Warning{{endpoint, whose + " expired on " + cause.Date(end), "renew it, or check this machine's clock"}}
+		e.warnings = append(e.warnings, Warning{endpoint, whose + " expired on " + cause.Date(end), "renew it, or check this machine's clock"})
 	case time.Until(end) <= expiryWarningPeriod:
-		return []Warning{{endpoint, whose + " expires on " + cause.Date(end), "renew it before then"}}
-	default:
-		return nil
+		e.warnings = append(e.warnings, Warning{endpoint, whose + " expires on " + cause.Date(end), "renew it before then"})
 	}
 }
 

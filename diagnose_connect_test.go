@@ -1,4 +1,4 @@
-package diagnose
+package etcdx
 
 import (
 	"crypto/x509"

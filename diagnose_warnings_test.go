@@ -1,6 +1,7 @@
 package etcdx
 
 import (
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"slices"
@@ -10,7 +11,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/etcdx/etcdx/internal/diagnose"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/peer"
 )
 
 func TestDiagnoseWarnsOnceOfACAThatExpires(t *testing.T) {
@@ -18,10 +20,13 @@ func TestDiagnoseWarnsOnceOfACAThatExpires(t *testing.T) {
 		lasting := func(d time.Duration) *x509.Certificate {
 			return &x509.Certificate{Subject: pkix.Name{CommonName: "ca\x1b"}, NotAfter: time.Now().Add(d)}
 		}
-		found := diagnose.Findings{Chain: []*x509.Certificate{lasting(expiryWarningPeriod + time.Second), lasting(expiryWarningPeriod)}}
+		chain := []*x509.Certificate{lasting(expiryWarningPeriod + time.Second), lasting(expiryWarningPeriod)}
 		var report Report
-		report.warn(endpointWarnings("a", found, true)...)
-		report.warn(endpointWarnings("b", found, true)...)
+		for _, endpoint := range []string{"a", "b"} {
+			e := endpointCheck{report: EndpointReport{Endpoint: endpoint, Stages: make([]Stage, len(stageNames))}}
+			e.checkTLS(&peer.Peer{AuthInfo: credentials.TLSInfo{State: tls.ConnectionState{PeerCertificates: chain}}})
+			report.warn(e.warnings...)
+		}
 		want := []Warning{{Cause: `the CA certificate (CN=ca\x1b) expires on 2000-01-15 00:00:00 UTC`, Hint: "renew it before then"}}
 		if !slices.Equal(report.Warnings, want) {
 			t.Errorf("got %q, want %q", report.Warnings, want)

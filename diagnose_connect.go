@@ -1,10 +1,11 @@
-package diagnose
+package etcdx
 
 import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -38,7 +39,7 @@ func (e *endpointCheck) newClient(ctx context.Context) (*clientv3.Client, error)
 	if compat.Token(cfg) == "" { // with a token too, clientv3 must get to refuse the config
 		cfg.Username, cfg.Password = "", ""
 	}
-	return e.dialer.New(cfg, e.endpoint)
+	return New(cfg, WithLazyDial(), WithHealthInterval(0), func(o *options) { o.Only = e.endpoint })
 }
 
 // recordClientCert returns a config that acts as cfg does, and records which
@@ -91,39 +92,41 @@ func (e *endpointCheck) failConfig(err error) {
 	case unparsed: // its text may hold pieces of a password
 		e.fail(stageAddress, "the first endpoint cannot be parsed", "look for a control character or a stray % in it")
 	default:
-		e.fail(stageConnection, "no client can be made from the config: "+e.quoteError(err, ""), "")
+		e.fail(stageConnection, "no client can be made from the config: "+e.quoteError(err), "")
 	}
 }
 
 // connect waits for a connection as New does, and reports whether there is one.
 func (e *endpointCheck) connect(ctx context.Context, cli *clientv3.Client) bool {
-	causes, connected := e.dialer.Wait(ctx, cli)
-	if connected {
+	dialCtx, cancel := context.WithTimeout(ctx, clientOf(cli).OpenTimeout())
+	defer cancel()
+	dialErr, failed := errors.AsType[*DialError](WaitReady(dialCtx, cli))
+	if !failed {
 		e.pass(stageAddress, stageConnection)
 		return true
 	}
-	ep := cause.Endpoint{Err: cause.ErrNoAnswer} // the caller's resolver may have named none
-	if len(causes) > 0 {
-		ep = causes[0]
+	ep := EndpointError{Err: cause.ErrNoAnswer} // the caller's resolver may have named none
+	if len(dialErr.Endpoints) > 0 {
+		ep = dialErr.Endpoints[0]
 	}
 	if errors.Is(ctx.Err(), context.Canceled) && errors.Is(ep.Err, cause.ErrNoAnswer) {
 		e.markCanceled(stageConnection, ctx.Err())
 	} else {
-		e.failDial(ep)
+		e.failDial(ep, dialErr.heading().TLS)
 	}
 	return false
 }
 
 // failDial fails the stage at which connecting failed, and passes the earlier
 // stages that are known to have worked.
-func (e *endpointCheck) failDial(ep cause.Endpoint) {
+func (e *endpointCheck) failDial(ep EndpointError, failedTLS bool) {
 	var failed stageID
 	switch kind := cause.KindOf(ep.Err); {
 	case cause.ByProxy(ep.Err, e.endpoint):
 		failed = stageConnection
 	case kind == cause.BadAddress, kind == cause.UnknownHost:
 		failed = stageAddress
-	case ep.FailedTLS:
+	case failedTLS:
 		failed = stageTLS
 		e.pass(stageAddress, stageConnection)
 	case kind == cause.NotGRPC:
@@ -139,7 +142,7 @@ func (e *endpointCheck) failDial(ep cause.Endpoint) {
 	e.fail(failed, cause.Describe(ep.Err), ep.Hint)
 
 	if refused, ok := errors.AsType[*tls.CertificateVerificationError](ep.Err); ok {
-		e.ServerCert = first(refused.UnverifiedCertificates)
+		e.recordServerCert(refused.UnverifiedCertificates)
 	}
 }
 
@@ -156,22 +159,36 @@ func isIPAndPort(endpoint string) bool {
 func (e *endpointCheck) checkTLS(p *peer.Peer) {
 	info, secure := p.AuthInfo.(credentials.TLSInfo)
 	if !secure {
-		e.Plain = p.AuthInfo != nil && p.AuthInfo.AuthType() == "insecure"
+		plain := p.AuthInfo != nil && p.AuthInfo.AuthType() == "insecure"
+		if plain && asksForTLS(e.cfg, e.endpoint) {
+			e.warn("TLS was asked for, but the connection is in plain text", "the first endpoint decides on TLS for all: make it an https:// URL")
+		}
 		return
 	}
 	e.pass(stageTLS)
-	e.Chain = info.State.PeerCertificates
+	chain := info.State.PeerCertificates
 	if verified := info.State.VerifiedChains; len(verified) > 0 {
-		e.Chain = longestLived(verified)
+		chain = longestLived(verified)
 	}
-	e.ServerCert = first(e.Chain)
+	e.recordServerCert(chain)
+	for i, cert := range chain {
+		if i == 0 {
+			e.warnOfExpiry(e.report.Endpoint, "the server certificate", cert)
+		} else {
+			e.warnOfExpiry("", fmt.Sprintf("the CA certificate (%s)", cert.Subject), cert)
+		}
+	}
 }
 
-func first(chain []*x509.Certificate) *x509.Certificate {
+// recordServerCert reports the first of chain, whether or not it was accepted.
+func (e *endpointCheck) recordServerCert(chain []*x509.Certificate) {
 	if len(chain) == 0 {
-		return nil
+		return
 	}
-	return chain[0]
+	e.report.CertExpiry = chain[0].NotAfter.UTC()
+	for _, name := range cause.Names(chain[0]) {
+		e.report.CertNames = append(e.report.CertNames, cause.Escape(name))
+	}
 }
 
 // longestLived returns the chain that stays valid longest. While a CA is being
