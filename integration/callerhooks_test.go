@@ -93,8 +93,7 @@ func TestCallsDoNotDisturbTheCallersOwnBalancer(t *testing.T) {
 
 	const calls = 50
 	before := connectsAsked.Load()
-	_, err = servers(t.Context(), cli, calls, kit.Patience)
-	kit.Check(t, err)
+	kit.Check(t, readMany(t.Context(), cli, calls, kit.Patience))
 	if n := connectsAsked.Load() - before; n > calls/10 {
 		t.Errorf("%d calls told the balancer to connect %d times", calls, n)
 	}

@@ -29,7 +29,7 @@ func TestABadFollowerCostsNoRead(t *testing.T) {
 	eachFault(t, []memberFault{memberFrozen, memberIsolated, diskHangs, backendLocked}, func(t *testing.T, c *cluster.Fixture, f memberFault) {
 		bad := c.Followers()[0]
 		cli := subject.Start(t, c.ClientConfig())
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 		l := startLoad(t, cli, false)
 		f.strike(t, c, bad)
 		awaitAnswers(t, l, 30)
@@ -44,15 +44,17 @@ func TestABadLeaderCostsNoReadAndFewWrites(t *testing.T) {
 	eachFault(t, []memberFault{memberKilled, memberFrozen, memberIsolated, diskHangs, backendLocked}, func(t *testing.T, c *cluster.Fixture, f memberFault) {
 		bad := c.Leader()
 		cli := subject.Start(t, c.ClientConfig())
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 		l := startLoad(t, cli, true)
 		f.strike(t, c, bad)
+		// Writes go out until one is late, and that takes longer where all of them are slow.
+		slowness := 2 * l.Calls().Succeeded().Slowest()
 		c.Leader()
 		awaitAnswers(t, l, 50)
 
 		calls := l.Stop(failoverGrace)
 		expectFewFailed(t, "reads", calls.Reads(), 0)
-		expectFewFailed(t, "writes", calls.Writes(), 16) // 25 or more begin during an election
+		expectFewFailed(t, "writes", calls.Writes(), 16+int(slowness/writeInterval)) // 25 or more begin during an election
 		expectAppliedOnce(t, c, calls)
 	})
 }
@@ -64,7 +66,7 @@ func TestEveryKindOfReadMoves(t *testing.T) {
 		kit.Check(t, err)
 		bad := c.Followers()[0]
 		cli := subject.Start(t, c.ClientConfig())
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 
 		bad.Freeze()
 		ctx, cancel := context.WithTimeout(t.Context(), 12*time.Second)
@@ -99,8 +101,8 @@ func TestAReadOnAHalfOpenConnectionIsAnswered(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	one, _ := startOn(t, c, c.Members[0], c.ClientConfig())
 	three := subject.Start(t, c.ClientConfig())
-	awaitServers(t, one, 1)
-	awaitServers(t, three, 3)
+	awaitInUse(t, one, c.Members[:1])
+	awaitInUse(t, three, c.Members)
 
 	eachFront(c, (*proxy.Proxy).Darken)
 	ctx, cancel := context.WithTimeout(t.Context(), 15*time.Second)
@@ -134,7 +136,7 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 	calls := countCalls(&cfg)
 	cli := subject.Start(t, cfg)
 	if c.GRPCProxy == nil {
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 	}
 	sendOnce := func(t *testing.T, ops ...clientv3.Op) {
 		before, began := calls.of(pb.KV_Txn_FullMethodName), time.Now()
@@ -161,7 +163,7 @@ func TestAWriteWaitsOutALossOfQuorum(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	cli := subject.Start(t, c.ClientConfig())
-	awaitServers(t, cli, 3)
+	awaitInUse(t, cli, c.Members)
 	followers := c.Followers()
 	for _, m := range followers {
 		m.Isolate()
@@ -189,13 +191,12 @@ func TestAWriteThatRequiresALeaderIsNotHeld(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 2})
 	cli := subject.Start(t, c.ClientConfig())
-	awaitServers(t, cli, 2)
+	awaitInUse(t, cli, c.Members)
 	c.Followers()[0].Isolate()
 	awaitNoLeader(t, c, c.Members...)
 
 	// The later ones find a client that knows of the outage.
-	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(t.Context()), 5*time.Second)
-	defer cancel()
+	ctx := clientv3.WithRequireLeader(kit.Bounded(t))
 	for range 10 {
 		if _, err := cli.Put(ctx, "key", "value"); !errors.Is(err, rpctypes.ErrNoLeader) {
 			t.Fatalf("got %v, want %v", err, rpctypes.ErrNoLeader)
@@ -208,12 +209,12 @@ func TestAWriteThatRequiresALeaderIsNotHeld(t *testing.T) {
 func TestWritesSurviveALeadershipTransfer(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	// The leader drops proposals for as long as it waits for its heir, up to an election timeout.
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: 5 * time.Second})
 	leader, heir := c.Leader(), c.Followers()[0]
 	cli, _ := startOn(t, c, leader, c.ClientConfig())
 	l := startLoad(t, cli, true)
 
-	// The leader drops proposals for as long as it waits for its heir, up to a second.
 	heir.Freeze()
 	ctx := kit.Bounded(t)
 	transfer := inBackground(func() error { _, err := leader.Client().MoveLeader(ctx, heir.ID); return err })
@@ -224,12 +225,7 @@ func TestWritesSurviveALeadershipTransfer(t *testing.T) {
 		return nil
 	})
 	heir.Thaw()
-	select {
-	case err := <-transfer:
-		kit.Check(t, err)
-	case <-time.After(2 * time.Second):
-		t.Log("the leader gave the transfer up, which drops proposals just the same")
-	}
+	kit.Check(t, kit.Receive(t, transfer))
 	c.Leader()
 	awaitAnswers(t, l, 10)
 

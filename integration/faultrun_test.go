@@ -56,11 +56,13 @@ func TestWatchesEqualTheStoresHistoryUnderFaults(t *testing.T) {
 		}
 
 		writing, stop := context.WithCancel(t.Context())
-		var writer sync.WaitGroup
-		defer writer.Wait()
+		var writers sync.WaitGroup
+		defer writers.Wait()
 		defer stop()
 		var written atomic.Int64
-		writer.Go(func() { scribble(writing, c.Admin(), &written) })
+		for seed := range uint64(scribblers) {
+			writers.Go(func() { scribble(writing, c.Admin(), seed, &written) })
+		}
 		victim := func() *cluster.Member {
 			if m := c.Member(serving.Load()); m != nil {
 				return m
@@ -70,7 +72,7 @@ func TestWatchesEqualTheStoresHistoryUnderFaults(t *testing.T) {
 		// An election can take all of a fault's 3 s, and leave nothing to miss.
 		runFaults(t, c, victim, func() { awaitMore(t, &written, 75, "writes") })
 		stop()
-		writer.Wait()
+		writers.Wait()
 		put(t, c, endKey, "")
 		_, err := c.Admin().Delete(kit.Bounded(t), endKey)
 		kit.Check(t, err)
@@ -120,10 +122,13 @@ func awaitMore(t *testing.T, count *atomic.Int64, n int64, what string) {
 	})
 }
 
+// scribblers is how many write at once, so that slow writes still add up to a history.
+const scribblers = 8
+
 // scribble writes under the watched prefix and beside it, until ctx ends. It
 // counts the writes that are acknowledged; others may take effect too.
-func scribble(ctx context.Context, kv clientv3.KV, written *atomic.Int64) {
-	rng := rand.New(rand.NewPCG(1, 2))
+func scribble(ctx context.Context, kv clientv3.KV, seed uint64, written *atomic.Int64) {
+	rng := rand.New(rand.NewPCG(seed, 2))
 	key := func() string { return fmt.Sprintf("%c/%d", "wwx"[rng.IntN(3)], rng.IntN(4)) }
 	for i := 0; ctx.Err() == nil; i++ {
 		op := clientv3.OpPut(key(), fmt.Sprint(i))
@@ -133,12 +138,12 @@ func scribble(ctx context.Context, kv clientv3.KV, written *atomic.Int64) {
 		case 1:
 			op = clientv3.OpTxn(nil, []clientv3.Op{op, clientv3.OpPut("w/txn", fmt.Sprint(i))}, nil)
 		}
-		ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
+		ctx, cancel := context.WithTimeout(ctx, kit.Brief)
 		if _, err := kv.Do(ctx, op); err == nil {
 			written.Add(1)
 		}
 		cancel()
-		time.Sleep(10 * time.Millisecond)
+		time.Sleep(scribblers * 15 * time.Millisecond)
 	}
 }
 

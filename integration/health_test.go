@@ -24,47 +24,37 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
-// servers makes n reads in a row, and returns the members that answered.
-func servers(ctx context.Context, cli *clientv3.Client, n int, timeout time.Duration) (map[uint64]bool, error) {
-	seen := make(map[uint64]bool)
+// readMany makes n reads in a row, and returns the first error.
+func readMany(ctx context.Context, cli *clientv3.Client, n int, timeout time.Duration, opts ...clientv3.OpOption) error {
 	for range n {
 		ctx, cancel := context.WithTimeout(ctx, timeout)
-		resp, err := cli.Get(ctx, "key")
+		_, err := cli.Get(ctx, "key", opts...)
 		cancel()
 		if err != nil {
-			return nil, err
+			return err
 		}
-		seen[resp.Header.MemberId] = true
 	}
-	return seen, nil
+	return nil
 }
 
-func awaitServers(t *testing.T, cli *clientv3.Client, want int) {
+// awaitInUse waits until each of members has answered a range. Ranges go to all healthy
+// members. Reads of one key go only to the near ones, and which those are is up to the machine.
+func awaitInUse(t *testing.T, cli *clientv3.Client, members []*cluster.Member, opts ...clientv3.OpOption) {
 	t.Helper()
+	unused := slices.Clone(members)
 	kit.Eventually(t, func() error {
-		seen, err := servers(t.Context(), cli, 12, time.Second)
-		if err == nil && len(seen) != want {
-			err = fmt.Errorf("%d members answered, want %d", len(seen), want)
+		for range members {
+			resp, err := cli.Get(kit.Bounded(t), "key", append(opts, clientv3.WithPrefix())...)
+			if err != nil {
+				return err
+			}
+			unused = slices.DeleteFunc(unused, func(m *cluster.Member) bool { return m.ID == resp.Header.MemberId })
 		}
-		return err
-	})
-}
-
-// startNearby returns a client that knows its members to be within 50 ms, since
-// no other checks on them after a pause. A crowded machine can make them look
-// further off. A client's first call waits for a probe, and so bounds its time.
-func startNearby(t *testing.T, c *cluster.Fixture) (cli *clientv3.Client) {
-	t.Helper()
-	kit.Eventually(t, func() error {
-		cli = subject.Start(t, c.ClientConfig())
-		began := time.Now()
-		_, err := cli.Get(kit.Bounded(t), "key", clientv3.WithSerializable())
-		if took := time.Since(began); err == nil && took > 50*time.Millisecond {
-			err = fmt.Errorf("the first call took %v", took)
+		if len(unused) > 0 {
+			return fmt.Errorf("no range went to %v, and the client knows of %v", unused, etcdx.Members(cli))
 		}
-		return err
+		return nil
 	})
-	return cli
 }
 
 func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
@@ -74,28 +64,24 @@ func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{Size: 3})
-			busy, idle := subject.Start(t, c.ClientConfig()), startNearby(t, c)
-			awaitServers(t, idle, 3)
-			awaitServers(t, busy, 3)
+			busy, idle := subject.Start(t, c.ClientConfig()), subject.Start(t, c.ClientConfig())
+			awaitInUse(t, idle, c.Members)
+			awaitInUse(t, busy, c.Members)
 
 			bad := c.Followers()[0]
 			f.inflict(bad)
-			struck := time.Now()
-			kit.Eventually(t, func() error {
-				_, err := servers(t.Context(), busy, 12, time.Second)
-				if err == nil && time.Since(struck) < 3*time.Second {
-					err = errors.New("the idle client has not been idle for long")
-				}
-				return err
-			})
-			// The idle client has sent nothing since, so it has to find out first.
+			// The bad member answers no read, so each that succeeds has got round it. The idle
+			// client has to find out first, since it has sent nothing for seconds.
+			for struck := time.Now(); time.Since(struck) < 3*time.Second; time.Sleep(50 * time.Millisecond) {
+				kit.Check(t, readMany(t.Context(), busy, 3, 5*time.Second, clientv3.WithPrefix()))
+			}
 			for _, cli := range []*clientv3.Client{busy, idle} {
-				_, err := servers(t.Context(), cli, 30, 5*time.Second)
-				kit.Check(t, err)
+				kit.Check(t, readMany(t.Context(), cli, 15, 5*time.Second))
+				kit.Check(t, readMany(t.Context(), cli, 15, 5*time.Second, clientv3.WithPrefix()))
 			}
 
 			kit.Check(t, f.undo(bad))
-			awaitServers(t, busy, 3)
+			awaitInUse(t, busy, c.Members)
 		})
 	}
 }
@@ -166,7 +152,7 @@ func TestAStreamIsWatchedOverAfterItsEndpointWasRemoved(t *testing.T) {
 	cli, _ := startOn(t, c, followers[0], c.ClientConfig())
 	watch := cli.Watch(t.Context(), "key")
 	cli.SetEndpoints(followers[1].Endpoint())
-	awaitServers(t, cli, 1)
+	awaitInUse(t, cli, followers[1:])
 	put(t, c, "key", "first")
 	if kit.ExpectEvent(t, watch, "first").Header.MemberId != followers[0].ID {
 		t.Error("the watch left a healthy member")
@@ -335,12 +321,11 @@ func TestHealthAndCausesOutliveAnIdleConnection(t *testing.T) {
 	bad.Isolate()
 	awaitNoLeader(t, c, bad)
 	awaitIdle()
-	_, err := servers(t.Context(), cli, 12, 5*time.Second)
-	kit.Check(t, err)
+	kit.Check(t, readMany(t.Context(), cli, 12, 5*time.Second))
 
 	awaitIdle()
 	eachFront(c, (*proxy.Proxy).Refuse)
-	if _, err := servers(t.Context(), cli, 1, time.Second); !errors.Is(err, syscall.ECONNREFUSED) {
+	if _, err := cli.Get(kit.Within(t, kit.Brief), "key"); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("got %v, want the dial causes", err)
 	}
 }
@@ -466,15 +451,7 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 		return nil
 	})
 
-	seen := make(map[uint64]bool)
-	for range 6 {
-		resp, err := cli.Get(kit.Bounded(t), "key", clientv3.WithSerializable())
-		kit.Check(t, err)
-		seen[resp.Header.MemberId] = true
-	}
-	if len(seen) != 3 {
-		t.Errorf("%d members took calls, want all 3", len(seen))
-	}
+	awaitInUse(t, cli, c.Members, clientv3.WithSerializable())
 	if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
 		t.Errorf("the watch took %d streams, want 1", n)
 	}

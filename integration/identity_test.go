@@ -65,7 +65,7 @@ func TestAWipedMemberGetsNoWriteAndIsLoggedOnce(t *testing.T) {
 		cfg := c.ClientConfig()
 		log := recordLog(&cfg)
 		cli := subject.Start(t, cfg)
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 		l := startLoad(t, cli, true)
 
 		accepted := stray.Proxy.Stats().Accepted
@@ -196,7 +196,7 @@ func TestReplacingAMemberIsNoChangeOfCluster(t *testing.T) {
 		spread()
 
 		c.Replace(m)
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 		// The watch and the lease must accept the new member too.
 		for _, other := range c.Members {
 			if other != m {

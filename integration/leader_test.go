@@ -47,7 +47,7 @@ func TestWatchAndLeaseSurviveTheDeathOfTheLeaderThatServesThem(t *testing.T) {
 			v := &variants[i]
 			cli, spread := startOn(t, c, leader, v.cfg, v.opts...)
 			v.watch = cli.Watch(v.ctx, "key")
-			_, v.lease = hold(v.ctx, t, cli, 6)
+			_, v.lease = hold(v.ctx, t, cli, 9) // enough for an election that takes a second round
 			spread()
 		}
 		put(t, c, "key", "before")

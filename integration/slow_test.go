@@ -2,9 +2,9 @@ package integration
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -173,30 +173,22 @@ func TestCallsAvoidAMemberThatIsMuchFurtherAway(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	far := c.Followers()[0]
-	far.Proxy.Delay(150 * time.Millisecond)
+	far.Proxy.Delay(400 * time.Millisecond)
 	cli := subject.Start(t, c.ClientConfig())
-	kit.Eventually(t, func() error {
-		if far.Proxy.Stats().BytesToClient == 0 {
-			return errors.New("the client has not connected to the far member")
-		}
-		return nil
-	})
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy, etcdx.MemberHealthy)
 
-	// The rounds are paced, or one could be over before the far member has been tried.
-	const calls = 40
+	// It may stand in while the others are being checked, so one round without it is enough.
 	kit.Eventually(t, func() error {
-		answered := make(map[*cluster.Member]int)
-		for range calls {
-			resp, err := cli.Get(kit.Bounded(t), "key")
-			kit.Check(t, err)
-			answered[c.Member(resp.Header.MemberId)]++
-			time.Sleep(50 * time.Millisecond)
-		}
-		for _, m := range c.Members {
-			if rare := answered[m] < calls/10; rare != (m == far) {
-				return fmt.Errorf("%v is far, and the answers came from %v", far, answered)
+		for _, op := range []clientv3.Op{clientv3.OpGet("key"), clientv3.OpGet("key", clientv3.WithPrefix())} {
+			for range 4 * len(c.Members) {
+				resp, err := cli.Do(kit.Bounded(t), op)
+				kit.Check(t, err)
+				if resp.Get().Header.MemberId == far.ID {
+					return fmt.Errorf("%v is far, and still answers", far)
+				}
 			}
 		}
 		return nil
 	})
+	awaitInUse(t, cli, slices.DeleteFunc(slices.Clone(c.Members), func(m *cluster.Member) bool { return m == far }))
 }

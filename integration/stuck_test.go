@@ -43,12 +43,12 @@ func TestClientsLeaveAMemberThatAnswersButDoesNoWork(t *testing.T) {
 func leaveStuckMember(t *testing.T, c *cluster.Fixture, f memberFault, bad *cluster.Member) {
 	id, lockedLeader := c.ClusterID(bad), f.name == backendLocked.name && bad == c.Leader()
 	caller := subject.Start(t, c.ClientConfig())
-	awaitServers(t, caller, 3)
+	awaitInUse(t, caller, c.Members)
 	watcher, spread := startOn(t, c, bad, c.ClientConfig())
 	watch, _ := confirmedWatch(t.Context(), t, watcher)
 	spread()
 	holder, spread := startOn(t, c, bad, c.ClientConfig())
-	_, lease := hold(t.Context(), t, holder, 5)
+	_, lease := hold(t.Context(), t, holder, 8) // enough for an election that takes a second round
 	spread()
 
 	f.strike(t, c, bad)
@@ -103,7 +103,7 @@ func TestAWatchLeavesAMemberThatFreezesWhileItShutsDown(t *testing.T) {
 		cli, spread := startOn(t, c, bad, c.ClientConfig())
 		watch, _ := confirmedWatch(t.Context(), t, cli)
 		spread()
-		awaitServers(t, cli, 3)
+		awaitInUse(t, cli, c.Members)
 
 		bad.Terminate()
 		time.Sleep(time.Second) // it has sent GOAWAY, and waits for the watch to end

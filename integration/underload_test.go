@@ -50,11 +50,14 @@ func eachFault(t *testing.T, faults []memberFault, test func(*testing.T, *cluste
 	}
 }
 
+// writeInterval is the time between the writes of startLoad, where every other call is one.
+const writeInterval = 40 * time.Millisecond
+
 // startLoad makes 50 calls a second, on keys under the test's name. It returns once
 // some have been answered.
 func startLoad(t *testing.T, kv clientv3.KV, writes bool) *load.Load {
 	t.Helper()
-	l := load.Start(t.Context(), kv, load.Config{Interval: 20 * time.Millisecond, Timeout: kit.Patience, Writes: writes, Prefix: t.Name() + "/"})
+	l := load.Start(t.Context(), kv, load.Config{Interval: writeInterval / 2, Timeout: kit.Patience, Writes: writes, Prefix: t.Name() + "/"})
 	t.Cleanup(func() { l.Stop(0) })
 	awaitAnswers(t, l, 10)
 	return l
