@@ -50,26 +50,6 @@ func TestALeaseEndsWithItsClusterAndNewOnesGoOn(t *testing.T) {
 	})
 }
 
-// With member health off, nothing keeps a hedge away from a stray member.
-func TestAHedgeThatReachesAnotherClusterIsIgnored(t *testing.T) {
-	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		switch {
-		case r.stream > 0:
-			return scriptedAnswer{cluster: 2}
-		case r.at > 0 && r.at < 7*time.Second:
-			return scriptedAnswer{ttl: 10, roundTrip: 7*time.Second - r.at}
-		}
-		return scriptedAnswer{ttl: 10}
-	}, func(s *leaseScript) {
-		h := s.hold(s.t.Context(), 1)
-		s.runFor(time.Minute)
-		s.expectHeld(h)
-		if endings := s.endings(); len(endings) < 2 || endings[0] != nil || s.openStreams() != 1 {
-			s.t.Errorf("the streams ended so: %v", endings)
-		}
-	})
-}
-
 func TestAnotherClustersAcknowledgementRenewsNothing(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 6}, scriptedAnswer{ttl: 6, cluster: 2}), func(s *leaseScript) {
 		s.expectClosed(s.hold(s.t.Context(), 1), time.Second, 2*time.Second, errclass.ErrClusterChanged)

@@ -25,9 +25,9 @@ func (e *uncertainError) Is(target error) bool { return target == ErrUncertain }
 func Context(ctx context.Context, c Client, lease clientv3.Lease, id clientv3.LeaseID) (context.Context, context.CancelFunc, error) {
 	held, end := context.WithCancelCause(ctx)
 	slotted, slot := stream.WithCauseSlot(held)
-	h := &holder{c: c, ctx: held, slot: slot}
-	var err error
-	if h.renewals, err = lease.KeepAlive(slotted, id); err == nil {
+	renewals, err := lease.KeepAlive(slotted, id)
+	h := &holder{c: c, ctx: held, slot: slot, renewals: renewals}
+	if err == nil {
 		err = h.awaitFirst()
 	}
 	if err != nil {
@@ -44,14 +44,22 @@ type holder struct {
 	ctx      context.Context
 	slot     *stream.CauseSlot
 	renewals <-chan *clientv3.LeaseKeepAliveResponse
-	ttl      int64
+	// late fires when the latest response runs out. It is for clientv3's channel, which
+	// can close a second later, and is nil for this package's.
+	late <-chan time.Time
+}
+
+func (h *holder) renewed(resp *clientv3.LeaseKeepAliveResponse) {
+	if !h.slot.Claimed() {
+		h.late = time.After(seconds(resp.TTL) - expiryMargin)
+	}
 }
 
 func (h *holder) awaitFirst() error {
 	select {
 	case resp, ok := <-h.renewals:
 		if ok {
-			h.ttl = resp.TTL
+			h.renewed(resp)
 			return nil
 		}
 		if err := h.ctx.Err(); err != nil {
@@ -64,22 +72,14 @@ func (h *holder) awaitFirst() error {
 }
 
 func (h *holder) awaitLoss() error {
-	if h.slot.Claimed() {
-		for range h.renewals {
-		}
-		return h.whyClosed()
-	}
-	// clientv3's channel can close a second late.
-	late := time.NewTimer(seconds(h.ttl) - expiryMargin)
-	defer late.Stop()
 	for {
 		select {
 		case resp, ok := <-h.renewals:
 			if !ok {
 				return h.whyClosed()
 			}
-			late.Reset(seconds(resp.TTL) - expiryMargin)
-		case <-late.C:
+			h.renewed(resp)
+		case <-h.late:
 			return h.uncertain(errclass.ErrNotAcknowledged)
 		}
 	}

@@ -17,16 +17,17 @@
 // It makes no difference which of the two came first, how long elections take, or who
 // was paused. A Grant is both an acknowledgement and a quorum read. If the read is
 // refused outright, as by a gateway, acknowledgements count alone. The ledger holds
-// this rule, and has no clock. A lease that has no deadline yet waits for its first
-// response as long as clientv3's does.
+// this rule, and has no clock. It keeps only the read that was sent last. A lease whose
+// deadline is near or unknown waits for its first response as long as clientv3's does.
 //
 // # The schedule
 //
 // A lease is renewed every max(TTL/3 - 0.5 s, TTL/6, 0.5 s), counted from the last
 // send, whatever has been answered. Among 1,000 leases or more, a TTL of 10 s or more is
-// renewed every TTL/3. One quorum read goes out beside the renewals, for all leases, and
-// is repeated while an acknowledgement waits for one. When a read shows a new term,
-// what was acknowledged in an older one is renewed at once.
+// renewed every TTL/3. One quorum read goes out beside the renewals, for all leases. While
+// an acknowledgement waits for one, it is repeated each time that a quarter of the lease's
+// remaining time has passed. When a read shows a new term, what was acknowledged in an
+// older one is renewed at once.
 //
 // A server works through a stream's renewals one at a time. If it has 64 of them still
 // to answer, and a quorum read has overtaken a lease's renewal, then it is the server

@@ -88,7 +88,7 @@ func TestTheOldStreamStaysIfItsReplacementDoesNotWork(t *testing.T) {
 
 func TestStreamsDoNotPileUpOnAStuckMember(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
-		s.DialTimeout = 10 * time.Minute
+		s.dialTimeout = 10 * time.Minute
 		s.holdMany(10)
 		s.runFor(5 * time.Minute)
 		if open := s.openStreams(); open < 2 || open > maxHedges {

@@ -2,17 +2,28 @@ package lease
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// Client is what this package needs of the client besides streams.
+// closeWait is how long Close gives streams to end cleanly. A frozen member must not
+// hold it up.
+const closeWait = 500 * time.Millisecond
+
+// errHalted is what clientv3's KeepAlive returns after Close.
+var errHalted = clientv3.ErrKeepAliveHalted{Reason: context.Canceled}
+
+// Client is what this package needs of the client.
 type Client interface {
+	stream.Opener
+	// QuorumRead makes one linearizable read now.
+	QuorumRead(ctx context.Context) (stream.Cluster, error)
 	// ToUserError gives err the form in which a caller gets it.
 	ToUserError(err error) error
 	// DialCauses returns why there is no connection, or nil if there is one.
@@ -22,10 +33,10 @@ type Client interface {
 	Closing() bool
 	// Closed reports whether the connection has been closed.
 	Closed() bool
+	// DialTimeout is the one in clientv3.Config.
+	DialTimeout() time.Duration
 	// OpenTimeout is how long Context waits for a first renewal.
 	OpenTimeout() time.Duration
-	// QuorumRead makes one linearizable read now.
-	QuorumRead(ctx context.Context) (stream.Cluster, error)
 }
 
 // Service makes the lease calls other than renewals.
@@ -35,119 +46,145 @@ type Service interface {
 	TimedGrant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, time.Time, error)
 }
 
-// Config connects a lease client to the rest of its client.
-type Config struct {
-	Client   Client
-	Opener   stream.Opener
-	Registry *Registry
-	// DialTimeout is the one in clientv3.Config.
-	DialTimeout time.Duration
-	// Main is set for the lease client that clientv3.Client.Close closes.
-	Main bool
-}
+// A Registry is what all the lease clients of one client share. The zero value is
+// ready to use.
+type Registry struct {
+	ledger ledger
 
-// firstTimeout is clientv3's wait for a lease's first renewal.
-func (c *Config) firstTimeout() time.Duration {
-	if c.DialTimeout > 0 {
-		return c.DialTimeout + time.Second
-	}
-	return 5 * time.Second
+	mu       sync.Mutex
+	renewers map[*lessor]*renewer // that have not stopped
+	running  int                  // goroutines of streams, which outlast their engine while they drain
+	drained  chan struct{}        // closed once none is running
 }
-
-// clusterOf returns the cluster of a lease that was granted or first renewed with
-// this header. It is unknown while the client is in the middle of a change.
-func (c *Config) clusterOf(header *pb.ResponseHeader) uint64 {
-	if differ(header.GetClusterId(), c.Opener.Cluster().ID) {
-		return 0
-	}
-	return header.GetClusterId()
-}
-
-// errHalted is what clientv3's KeepAlive returns after Close.
-var errHalted = clientv3.ErrKeepAliveHalted{Reason: context.Canceled}
 
 // lessor is a clientv3.Lease that makes its own renewals.
 type lessor struct {
 	Service
-	*Config
-
-	mu      sync.Mutex
-	closed  bool
-	renewer *renewer // the latest, which may have stopped; nil at first
+	*Registry
+	client Client
+	main   bool
+	closed bool // guarded by Registry.mu
 }
 
-// New returns a lease client with a keep-alive stream of its own.
-func New(service Service, cfg Config) clientv3.Lease { return &lessor{Service: service, Config: &cfg} }
+// New returns a lease client with a keep-alive stream of its own. main is set for the
+// one that clientv3.Client.Close closes.
+func New(service Service, client Client, registry *Registry, main bool) clientv3.Lease {
+	return &lessor{Service: service, Registry: registry, client: client, main: main}
+}
 
-func (l *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
-	resp, sent, err := l.TimedGrant(ctx, ttl)
+func (c *lessor) Grant(ctx context.Context, ttl int64) (*clientv3.LeaseGrantResponse, error) {
+	resp, sent, err := c.TimedGrant(ctx, ttl)
 	if err != nil {
 		return nil, err
 	}
-	l.Registry.ledger.granted(resp.ID, ack{sent: sent, cluster: l.clusterOf(resp.ResponseHeader), term: resp.GetRaftTerm(), ttl: seconds(resp.TTL)})
+	c.ledger.granted(resp.ID, newAck(sent, resp.ResponseHeader, resp.TTL))
 	return resp, nil
 }
 
-func (l *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
-	resp, err := l.Service.Revoke(ctx, id)
+func (c *lessor) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
+	resp, err := c.Service.Revoke(ctx, id)
 	if err == nil {
-		for _, r := range l.Registry.active() {
+		for _, r := range c.active() {
 			r.Update(func() { r.revoked(id) })
 		}
-		l.Registry.ledger.forget(id) // last, so that no answer on its way brings it back
+		c.ledger.forget(id) // last, so that no answer on its way brings it back
 	}
 	return resp, err
 }
 
-func (l *lessor) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
-	ln := &listener{ch: make(chan *clientv3.LeaseKeepAliveResponse, clientv3.LeaseResponseChSize), slot: stream.ClaimCauseSlot(ctx)}
-	var settled <-chan struct{}
-	var r *renewer
-	for joined := false; !joined; {
-		r = l.renewerAfter(r)
+func (c *lessor) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	ln := newListener(ctx)
+	var settled chan struct{}
+	for joined := false; !joined; { // a renewer may stop just before it is joined
+		r := c.renewer()
 		if r == nil {
 			close(ln.ch)
 			return ln.ch, errHalted
 		}
-		joined = r.Update(func() { settled = r.join(ctx, id, ln) })
+		joined = r.Update(func() {
+			r.join(ctx, id, ln)
+			settled = ln.settled
+		})
 	}
 	if settled != nil {
-		select {
-		case <-settled:
-		case <-ctx.Done():
-			r.Update(func() { r.leave(ln, nil) }) // so that the channel is not returned open
-		}
+		<-settled
 	}
 	return ln.ch, nil
 }
 
-// renewerAfter returns the renewer in use, or a new one if that is the one that the
-// caller has found stopped. After Close it returns nil.
-func (l *lessor) renewerAfter(stopped *renewer) *renewer {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed || l.Client.Closed() {
-		return nil
-	}
-	if l.renewer == stopped {
-		l.renewer = newRenewer(l.Config)
-	}
-	return l.renewer
-}
-
-// Close stops all renewals, and gives their streams a moment to end cleanly.
-func (l *lessor) Close() error {
-	l.mu.Lock()
-	l.closed = true
-	own := l.renewer
-	l.mu.Unlock()
-	// Closing the connection would cancel the other lease clients' streams.
-	all := l.Main && l.Client.Closing()
-	for _, r := range l.Registry.active() {
-		if all || r == own {
+// Close stops all renewals. Their streams end cleanly, in the background.
+func (c *lessor) Close() error {
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	// The connection is about to be closed, which cancels every lease client's streams.
+	closing := c.client.Closing()
+	for _, r := range c.active() {
+		if r.owner == c || c.main && closing {
 			r.Update(r.halt)
 		}
 	}
-	l.Registry.awaitEnding()
-	return l.Service.Close()
+	if closing {
+		c.awaitDrained()
+	}
+	return c.Service.Close()
+}
+
+// renewer returns c's renewer, which it starts if need be. After Close it returns nil.
+func (c *lessor) renewer() *renewer {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed || c.client.Closed() {
+		return nil
+	}
+	if c.renewers == nil {
+		c.renewers = make(map[*lessor]*renewer)
+	}
+	if c.renewers[c] == nil {
+		c.renewers[c] = newRenewer(c)
+	}
+	return c.renewers[c]
+}
+
+func (g *Registry) remove(r *renewer) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	delete(g.renewers, r.owner)
+}
+
+func (g *Registry) active() []*renewer {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.Collect(maps.Values(g.renewers))
+}
+
+// spawn runs f in a goroutine. Unlike with a sync.WaitGroup, that may overlap a wait.
+func (g *Registry) spawn(f func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.running == 0 {
+		g.drained = make(chan struct{})
+	}
+	g.running++
+	go func() {
+		f()
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.running--
+		if g.running == 0 {
+			close(g.drained)
+		}
+	}()
+}
+
+func (g *Registry) awaitDrained() {
+	g.mu.Lock()
+	running, drained := g.running, g.drained
+	g.mu.Unlock()
+	if running > 0 {
+		select {
+		case <-drained:
+		case <-time.After(closeWait):
+		}
+	}
 }

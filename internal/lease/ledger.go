@@ -2,11 +2,13 @@ package lease
 
 import (
 	"maps"
-	"slices"
 	"sync"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 const (
@@ -15,8 +17,6 @@ const (
 	expiryMargin = 50 * time.Millisecond
 	// maxTTL keeps sums of times from overflowing. etcd allows 285 years.
 	maxTTL = 100 * 365 * 24 * 60 * 60
-	// maxReadings is for how many terms a reading is kept. Forgetting one is safe.
-	maxReadings = 8
 	// expiredRetention is how long a lease is remembered at least, once its time has
 	// run out. There has to be an end, since many are granted and left to expire.
 	expiredRetention = time.Minute
@@ -35,103 +35,106 @@ type ack struct {
 	ttl           time.Duration
 }
 
-// confirms reports whether no leader later than a's had taken over when r was sent.
-func (r reading) confirms(a ack) bool { return r.term <= a.term && !differ(r.cluster, a.cluster) }
-
-// outdates reports whether a is from a term that r shows to be over.
-func (r reading) outdates(a ack) bool { return r.term > a.term && !differ(r.cluster, a.cluster) }
-
-// supersedes reports whether r confirms all that other does, and until no earlier.
-func (r reading) supersedes(other reading) bool {
-	return r.term <= other.term && r.cluster == other.cluster && !r.sent.Before(other.sent)
+func newAck(sent time.Time, header *pb.ResponseHeader, ttl int64) ack {
+	return ack{sent: sent, cluster: header.GetClusterId(), term: header.GetRaftTerm(), ttl: seconds(ttl)}
 }
+
+func seconds(ttl int64) time.Duration { return time.Duration(min(ttl, maxTTL)) * time.Second }
 
 // expiry returns until when a's lease can be relied on, if its TTL runs from start.
 func (a ack) expiry(start time.Time) time.Time { return start.Add(a.ttl - expiryMargin) }
 
-// differ reports whether two cluster IDs are both known, and are not the same.
-func differ(a, b uint64) bool { return a != 0 && b != 0 && a != b }
-
-func seconds(ttl int64) time.Duration { return time.Duration(min(ttl, maxTTL)) * time.Second }
-
-// A ledger works out each lease's deadline, by the rule in the package comment. The
-// zero value knows nothing.
-type ledger struct {
-	mu       sync.Mutex
-	readings []reading // by the time sent; none supersedes another
-	records  map[clientv3.LeaseID]record
-	sweepAt  int // the size at which to drop the records that expired long ago
+// foreignTo reports whether a is known to be from another cluster than this one. Zero
+// means unknown.
+func (a ack) foreignTo(cluster uint64) bool {
+	return a.cluster != 0 && cluster != 0 && a.cluster != cluster
 }
 
-// A record is what is known of one lease. Its size does not depend on how many
-// acknowledgements wait for a reading, because only the latest is kept.
+// outdates reports whether a is from a term that r shows to be over.
+func (r reading) outdates(a ack) bool { return r.term > a.term && !a.foreignTo(r.cluster) }
+
+// confirmsUntil returns the deadline that r and a give together, or zero.
+func (r reading) confirmsUntil(a ack) time.Time {
+	if r.sent.IsZero() || a.sent.IsZero() || r.term > a.term || a.foreignTo(r.cluster) {
+		return time.Time{}
+	}
+	return a.expiry(retry.Earliest(a.sent, r.sent))
+}
+
+// A record is what is known of one lease.
 type record struct {
-	ack
-	// deadline is zero if nothing has been confirmed. Readings that came since it was
-	// stored may extend it.
-	deadline time.Time
+	ack                // the one that was sent last; zero if there is none
+	deadline time.Time // zero if nothing has been confirmed
+}
+
+// with returns rec with its deadline as far out as r allows.
+func (rec record) with(r reading) record {
+	rec.deadline = retry.Latest(rec.deadline, r.confirmsUntil(rec.ack))
+	return rec
+}
+
+// A ledger works out each lease's deadline, by the rule in the package comment. It
+// outlasts the KeepAlive calls, so that a later one starts from the right deadline.
+// The zero value knows nothing.
+type ledger struct {
+	mu      sync.Mutex
+	reading reading                     // the one that was sent last
+	records map[clientv3.LeaseID]record // to which reading has yet to be applied
+	sweepAt int                         // the size at which to drop the records that expired long ago
 }
 
 // read notes a reading.
 func (g *ledger) read(r reading) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if slices.ContainsFunc(g.readings, func(old reading) bool { return old.supersedes(r) }) {
+	if r.sent.Before(g.reading.sent) {
 		return
 	}
-	g.readings = append(slices.DeleteFunc(g.readings, r.supersedes), r)
-	slices.SortStableFunc(g.readings, func(a, b reading) int { return a.sent.Compare(b.sent) })
-	if len(g.readings) > maxReadings {
-		g.readings = slices.Delete(g.readings, 0, 1)
+	if r.term != g.reading.term || r.cluster != g.reading.cluster { // r may not confirm all that the old one did
+		for id, rec := range g.records {
+			g.records[id] = rec.with(g.reading)
+		}
 	}
+	g.reading = r
 }
 
-// latestReading returns the one that was sent last, or zeros.
 func (g *ledger) latestReading() reading {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if len(g.readings) == 0 {
-		return reading{}
-	}
-	return g.readings[len(g.readings)-1]
+	return g.reading
 }
 
-// granted notes a Grant, which starts the ID afresh.
+// granted notes a Grant, which is a reading too.
 func (g *ledger) granted(id clientv3.LeaseID, a ack) {
-	g.read(reading{sent: a.sent, cluster: a.cluster, term: a.term})
-	g.forget(id)
-	g.acknowledged(id, a)
-}
-
-// acknowledged notes a renewal, and returns the lease's deadline. Answers may come in
-// any order.
-func (g *ledger) acknowledged(id clientv3.LeaseID, a ack) time.Time {
+	own := reading{sent: a.sent, cluster: a.cluster, term: a.term}
+	g.read(own)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if len(g.records) >= g.sweepAt {
-		g.sweep(a.sent.Add(-expiredRetention))
-	}
-	rec := g.records[id]
-	rec.deadline = latest(g.deadlineOf(rec), g.confirmedUntil(a))
+	g.store(id, record{ack: a}.with(own))
+}
+
+// acknowledged notes a renewal, and returns the lease's record. Answers may come in
+// any order.
+func (g *ledger) acknowledged(id clientv3.LeaseID, a ack) record {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	rec := g.records[id].with(g.reading)
+	rec.deadline = retry.Latest(rec.deadline, g.reading.confirmsUntil(a))
 	if !a.sent.Before(rec.sent) {
 		rec.ack = a
 	}
 	if limit := rec.expiry(rec.sent); rec.deadline.After(limit) {
 		rec.deadline = limit // the ID has been granted again, with a shorter TTL
 	}
-	g.records[id] = rec
-	return rec.deadline
+	g.store(id, rec)
+	return rec
 }
 
-// lookup returns the lease's record with its deadline up to date, or zeros.
+// lookup returns the lease's record, or zeros.
 func (g *ledger) lookup(id clientv3.LeaseID) record {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	rec, known := g.records[id]
-	if known {
-		rec.deadline = g.deadlineOf(rec)
-	}
-	return rec
+	return g.records[id].with(g.reading)
 }
 
 // forget drops a lease that is gone. Its deadline may be years away.
@@ -141,40 +144,12 @@ func (g *ledger) forget(id clientv3.LeaseID) {
 	delete(g.records, id)
 }
 
-func (g *ledger) deadlineOf(rec record) time.Time {
-	return latest(rec.deadline, g.confirmedUntil(rec.ack))
-}
-
-// confirmedUntil returns the deadline that a gives, or zero if no reading confirms it.
-func (g *ledger) confirmedUntil(a ack) time.Time {
-	for _, r := range slices.Backward(g.readings) {
-		if r.confirms(a) && !a.sent.IsZero() {
-			return a.expiry(earliest(a.sent, r.sent))
-		}
+func (g *ledger) store(id clientv3.LeaseID, rec record) {
+	if len(g.records) >= g.sweepAt {
+		horizon := rec.sent.Add(-expiredRetention)
+		maps.DeleteFunc(g.records, func(_ clientv3.LeaseID, old record) bool { return old.expiry(old.sent).Before(horizon) })
+		g.records = maps.Collect(maps.All(g.records)) // since a map never shrinks
+		g.sweepAt = 2*len(g.records) + 64
 	}
-	return time.Time{}
-}
-
-// sweep drops the leases that expired before horizon. It copies the map, since one
-// never shrinks.
-func (g *ledger) sweep(horizon time.Time) {
-	maps.DeleteFunc(g.records, func(_ clientv3.LeaseID, rec record) bool { return rec.expiry(rec.sent).Before(horizon) })
-	kept := make(map[clientv3.LeaseID]record, len(g.records))
-	maps.Copy(kept, g.records)
-	g.records, g.sweepAt = kept, 2*len(kept)+64
-}
-
-func latest(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
-}
-
-// earliest returns the earlier of two times, of which zero means never.
-func earliest(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
+	g.records[id] = rec
 }

@@ -8,140 +8,79 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
+// reportGap is the least time between two reports of losses. They come in bursts,
+// and the log gets a line for each report.
+const reportGap = 100 * time.Millisecond
+
 // A listener is one KeepAlive call.
 type listener struct {
-	lease *lease
-	ch    chan *clientv3.LeaseKeepAliveResponse
-	slot  *stream.CauseSlot
-	stop  func() bool // undoes the context.AfterFunc, if there is one
-}
-
-// A start is a lease's state until its listeners have had a first response.
-type start struct {
-	// grace is how long that response is awaited, if the deadline is sooner or unknown.
-	grace time.Time
-	// settled, if not nil, is closed with the first response or with the channels.
-	// KeepAlive waits for it, since a channel must not be open past the deadline.
+	ch          chan *clientv3.LeaseKeepAliveResponse
+	slot        *stream.CauseSlot
+	needsLeader bool
+	stop        func() bool // undoes the context.AfterFunc
+	// settled is set while KeepAlive waits for a first response, or for ch to be closed.
 	settled chan struct{}
-	// resp is the latest acknowledgement, or nil. It waits for a reading sent at needed.
-	resp   *response
-	needed time.Time
 }
 
-// join adds ln to a lease until ctx ends, and renews the lease now. If it returns a
-// channel, KeepAlive is to wait for that.
-func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) <-chan struct{} {
+func newListener(ctx context.Context) *listener {
+	return &listener{
+		ch:          make(chan *clientv3.LeaseKeepAliveResponse, clientv3.LeaseResponseChSize),
+		slot:        stream.ClaimCauseSlot(ctx),
+		needsLeader: stream.RequiresLeader(ctx),
+	}
+}
+
+// settle lets KeepAlive return.
+func (ln *listener) settle() {
+	if ln.settled != nil {
+		close(ln.settled)
+		ln.settled = nil
+	}
+}
+
+// join adds ln to a lease until ctx ends, and renews the lease now.
+func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) {
 	if ctx.Err() != nil {
 		close(ln.ch)
-		return nil
+		return
 	}
 	now := time.Now()
+	r.takeReading(now) // the lease's Grant may be one
 	l := r.leases[id]
 	if l == nil {
-		l = r.addLease(id, now)
+		l = newLease(id, r.ledger.lookup(id), now, firstTimeout(r.client.DialTimeout()))
+		r.leases[id] = l
 	}
-	ln.lease, l.listeners = l, append(l.listeners, ln)
-	if stream.RequiresLeader(ctx) {
-		r.strict[ln] = struct{}{}
-	}
-	if ctx.Done() != nil {
-		ln.stop = context.AfterFunc(ctx, func() { r.Update(func() { r.leave(ln, nil) }) })
+	l.listeners = append(l.listeners, ln)
+	ln.stop = context.AfterFunc(ctx, func() { r.Update(func() { r.leave(l, ln, nil) }) })
+	if l.start != nil && l.start.blocks {
+		ln.settled = make(chan struct{})
 	}
 	if !l.waiting() {
 		r.renew(l, now)
 	}
-	if l.start == nil {
-		return nil
-	}
-	return l.start.settled
-}
-
-func (r *renewer) addLease(id clientv3.LeaseID, now time.Time) *lease {
-	known := r.ledger.lookup(id)
-	l := &lease{id: id, cluster: known.cluster, term: known.term, ttl: known.ttl, deadline: known.deadline, start: new(start)}
-	switch wait := r.cfg.firstTimeout(); {
-	case known.ttl == 0:
-		l.start.grace = now.Add(wait)
-	case known.deadline.Sub(now) < min(known.ttl/2, wait):
-		// An answer may come too late for an open channel, as after a slow Grant, and the
-		// lease still be alive: the renewal arrives sooner, or another client has made one.
-		l.start.grace, l.start.settled = now.Add(wait), make(chan struct{})
-	}
-	r.leases[id] = l
-	r.schedule.add(l)
-	return l
-}
-
-func (s *start) answered(a ack, resp *response) {
-	s.resp, s.needed = resp, a.sent.Add(-readGap(a.ttl))
-	if s.settled == nil && !s.grace.IsZero() { // an open channel waits no longer than the TTL
-		s.grace = earliest(s.grace, a.expiry(a.sent))
-	}
-}
-
-// startIfConfirmed gives the listeners their first response, once it can be relied on.
-func (r *renewer) startIfConfirmed(l *lease, now time.Time) {
-	if r.reads.latest.sent.Before(l.start.needed) {
-		return
-	}
-	l.deadline = r.ledger.lookup(l.id).deadline
-	if l.deadline.After(now) {
-		l.deliver(l.start.resp)
-		r.settle(l)
-		r.schedule.update(l)
-	}
-}
-
-// settle ends a lease's start.
-func (r *renewer) settle(l *lease) {
-	if l.start != nil && l.start.settled != nil {
-		close(l.start.settled)
-	}
-	l.start = nil
-	delete(r.unconfirmed, l)
+	r.attend(l, now)
 }
 
 // leave closes ln's channel, for the reason why, which is nil if its context has ended.
 // A lease with no listener is no longer renewed.
-func (r *renewer) leave(ln *listener, why error) {
-	l := ln.lease
+func (r *renewer) leave(l *lease, ln *listener, why error) {
 	i := slices.Index(l.listeners, ln)
 	if i < 0 {
 		return
 	}
 	l.listeners = slices.Delete(l.listeners, i, i+1)
-	delete(r.strict, ln)
-	if ln.stop != nil {
-		ln.stop()
-	}
+	ln.stop()
 	ln.slot.Set(why)
 	close(ln.ch)
+	ln.settle()
 	if l.ended() {
-		r.settle(l)
-		r.schedule.remove(l)
 		delete(r.leases, l.id)
-	}
-}
-
-func (l *lease) ended() bool { return len(l.listeners) == 0 }
-
-func (r *renewer) drop(l *lease, why error) {
-	for !l.ended() {
-		r.leave(l.listeners[0], why)
-	}
-}
-
-// endStrict closes the listeners that require a leader.
-func (r *renewer) endStrict() {
-	why := &uncertainError{rpctypes.ErrNoLeader}
-	for ln := range r.strict {
-		r.leave(ln, why)
-		if ln.lease.ended() {
-			r.addLoss(ln.lease, why)
-		}
+		delete(r.starting, l)
 	}
 }
 
@@ -153,9 +92,76 @@ func (l *lease) deliver(resp *response) {
 		case ln.ch <- out:
 		default:
 		}
+		ln.settle()
 	}
 }
 
 func toClientv3(resp *response) *clientv3.LeaseKeepAliveResponse {
 	return &clientv3.LeaseKeepAliveResponse{ResponseHeader: resp.Header, ID: clientv3.LeaseID(resp.ID), TTL: resp.TTL}
+}
+
+func (r *renewer) drop(l *lease, why error) {
+	for !l.ended() {
+		r.leave(l, l.listeners[0], why)
+	}
+}
+
+// revoked ends a lease that this client has revoked.
+func (r *renewer) revoked(id clientv3.LeaseID) {
+	if l := r.leases[id]; l != nil {
+		r.drop(l, rpctypes.ErrLeaseNotFound)
+	}
+}
+
+// lostLeader closes the listeners that require a leader.
+func (r *renewer) lostLeader(l *lease) {
+	for _, ln := range slices.Clone(l.listeners) {
+		switch {
+		case !ln.needsLeader:
+		case len(l.listeners) == 1:
+			r.lose(l, errNoLeader)
+		default:
+			r.leave(l, ln, errNoLeader)
+		}
+	}
+}
+
+// A loss is of the leases that had one cause.
+type loss struct {
+	why error
+	ids []clientv3.LeaseID
+}
+
+// lose ends a lease against its holder's will.
+func (r *renewer) lose(l *lease, why error) {
+	if l.ended() {
+		return
+	}
+	r.drop(l, why)
+	text := why.Error()
+	r.losses[text] = loss{why, append(r.losses[text].ids, l.id)}
+}
+
+// reportIfDue returns when to look again, or zero.
+func (r *renewer) reportIfDue(now time.Time) time.Time {
+	if len(r.losses) == 0 {
+		return time.Time{}
+	}
+	if now.Before(r.reportAt) {
+		return r.reportAt
+	}
+	r.reportLosses()
+	r.reportAt = now.Add(reportGap)
+	return time.Time{}
+}
+
+func (r *renewer) reportLosses() {
+	var about *stream.Stream
+	if r.carrier != nil {
+		about = r.carrier.stream
+	}
+	for _, lost := range r.losses {
+		r.Report(about, event.LeaseLost, lost.why, lost.ids...)
+	}
+	clear(r.losses)
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 // A model is a cluster with one lease, and the network to one client. It allows all that
@@ -20,6 +22,7 @@ type model struct {
 	client          rule
 	ledger          ledger
 	deposedAnswered bool
+	cutOff          bool // the client reaches only deposed leaders
 }
 
 type modelLeader struct {
@@ -43,6 +46,10 @@ func newModel(seed uint64, client rule) *model {
 func (m *model) inOffice() *modelLeader  { return m.leaders[len(m.leaders)-1] }
 func (m *model) anyLeader() *modelLeader { return m.leaders[m.rng.IntN(len(m.leaders))] }
 func (m *model) send(arrive func())      { m.inFlight = append(m.inFlight, arrive) }
+
+func (m *model) reaches(leader *modelLeader) bool {
+	return !leader.paused && (!m.cutOff || leader != m.inOffice())
+}
 
 func (m *model) step() {
 	switch n := m.rng.IntN(100); {
@@ -73,14 +80,14 @@ func (m *model) elect() {
 	if m.freedAt.IsZero() {
 		next.expiry = m.now.Add(m.ttl + time.Duration(m.rng.IntN(2))*m.election) // the rule needs no such gift
 	}
-	m.leaders = append(m.leaders, next)
+	m.leaders, m.cutOff = append(m.leaders, next), m.rng.IntN(3) == 0
 }
 
 func (m *model) pass(d time.Duration) {
 	leader, then := m.inOffice(), m.now
 	m.now = m.now.Add(d)
 	if m.freedAt.IsZero() && !leader.paused && !leader.expiry.After(m.now) {
-		m.freedAt = latest(leader.expiry, then)
+		m.freedAt = retry.Latest(leader.expiry, then)
 	}
 }
 
@@ -88,7 +95,7 @@ func (m *model) renew() {
 	a := ack{sent: m.now, ttl: m.ttl}
 	m.send(func() {
 		leader := m.anyLeader()
-		if leader.paused || !leader.expiry.After(m.now) {
+		if !m.reaches(leader) || !leader.expiry.After(m.now) {
 			return
 		}
 		m.deposedAnswered = m.deposedAnswered || leader != m.inOffice()
@@ -101,7 +108,7 @@ func (m *model) renew() {
 func (m *model) read() {
 	r := reading{sent: m.now}
 	m.send(func() {
-		if !m.inOffice().paused {
+		if m.reaches(m.inOffice()) {
 			r.term = m.inOffice().term
 			m.send(func() { m.client(&m.ledger, r, m.now) })
 		}

@@ -14,32 +14,29 @@ import (
 // KeepAliveOnce renews on a stream of its own, as clientv3's does, and tries again if that
 // fails or its member goes bad. No quorum read confirms the answer, so it extends no
 // deadline.
-func (l *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
+func (c *lessor) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
 	if err := ctx.Err(); err != nil {
-		return nil, l.Client.ToUserError(err)
+		return nil, c.client.ToUserError(err)
 	}
-	o := &once{
-		cfg: l.Config, id: id, cluster: l.Registry.ledger.lookup(id).cluster,
-		needsLeader: stream.RequiresLeader(ctx), done: make(chan struct{}),
-	}
-	c := newCrew(ctx)
-	o.Supervisor = supervise(c, l.Opener, noHedges, o)
+	o := &once{client: c.client, id: id, known: c.ledger.lookup(id), needsLeader: stream.RequiresLeader(ctx), done: make(chan struct{})}
+	o.Supervisor = c.supervise(ctx, noHedges, o)
 	o.Update(o.Want)
 	select {
 	case <-o.done:
 	case <-ctx.Done():
 		o.Update(o.Stop)
 	}
-	l.Registry.dismiss(c)
 
 	switch {
 	case o.err != nil:
-		return nil, l.Client.ToUserError(errclass.Sentinel(o.err))
+		return nil, c.client.ToUserError(errclass.Sentinel(o.err))
 	case o.resp == nil:
-		return nil, l.Client.ToUserError(ctx.Err())
+		return nil, c.client.ToUserError(ctx.Err())
+	case o.known.foreignTo(o.resp.GetHeader().GetClusterId()): // with member health off
+		return nil, c.client.ToUserError(errClusterGone)
 	case o.resp.TTL <= 0:
-		l.Registry.ledger.forget(id)
-		return toClientv3(o.resp), l.Client.ToUserError(rpctypes.ErrLeaseNotFound)
+		c.ledger.forget(id)
+		return toClientv3(o.resp), c.client.ToUserError(rpctypes.ErrLeaseNotFound)
 	default:
 		return toClientv3(o.resp), nil
 	}
@@ -51,9 +48,9 @@ func noHedges(time.Duration) time.Duration { return seconds(maxTTL) }
 // once is the stream.Engine of one KeepAliveOnce call.
 type once struct {
 	*stream.Supervisor
-	cfg         *Config
+	client      Client
 	id          clientv3.LeaseID
-	cluster     uint64 // the lease's, or zero
+	known       record
 	needsLeader bool
 
 	done chan struct{} // closed once one of these is set
@@ -64,7 +61,7 @@ type once struct {
 // Step implements stream.Engine.
 func (o *once) Step(now time.Time) time.Time {
 	switch {
-	case differ(o.cluster, o.cfg.Opener.Cluster().ID):
+	case o.known.foreignTo(o.client.Cluster().ID):
 		o.Failed(errClusterGone)
 	case o.needsLeader && o.Leaderless(now):
 		o.Failed(rpctypes.ErrNoLeader)
@@ -99,11 +96,7 @@ func (s *onceSession) Requests() []*request {
 }
 
 func (s *onceSession) Receive(resp *response) bool {
-	if differ(s.once.cluster, resp.GetHeader().GetClusterId()) {
-		s.once.Failed(errClusterGone)
-	} else {
-		s.once.finish(resp, nil)
-	}
+	s.once.finish(resp, nil)
 	return false
 }
 

@@ -230,3 +230,68 @@ func TestANewTermHasLeasesRenewedAtOnceAndByTheNewLeader(t *testing.T) {
 		}
 	})
 }
+
+// One renewal is acknowledged, and then nothing works.
+func TestAnOutageTakesFewReadsWhateverTheTTL(t *testing.T) {
+	for _, ttl := range []int64{5, 60, 600} {
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+			if r.at > seconds(ttl)/3 {
+				return scriptedAnswer{after: never}
+			}
+			return scriptedAnswer{ttl: ttl}
+		}, func(s *leaseScript) {
+			s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: rpctypes.ErrGRPCTimeout} }
+			s.grant(ttl)
+			s.expectClosed(s.hold(s.t.Context(), clientv3.LeaseID(ttl)), seconds(ttl-1), seconds(ttl), ErrUncertain)
+			if n := s.quorumReads(); n > 30 {
+				s.t.Errorf("a lease of %d s took %d reads", ttl, n)
+			}
+		})
+	}
+}
+
+func TestNoReadIsRepeatedForALeaseThatHasGone(t *testing.T) {
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer { return scriptedAnswer{ttl: int64(r.id)} }, func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: rpctypes.ErrGRPCTimeout} }
+		s.grant(600)
+		s.grant(5)
+		s.hold(s.t.Context(), 600)
+		s.expectClosed(s.hold(s.t.Context(), 5), 4*time.Second, 5*time.Second, ErrUncertain)
+		before := s.quorumReads()
+		s.runFor(3 * time.Minute)
+		if n := s.quorumReads() - before; n > 0 {
+			s.t.Errorf("%d more reads were made", n)
+		}
+	})
+}
+
+// The snapshot is from before the Grant, and the restore keeps the cluster's ID.
+func TestALeaseThatARestoreHasLostEndsAtItsNextRenewal(t *testing.T) {
+	cluster := func(at time.Duration) scriptedAnswer {
+		if at < 10*time.Second {
+			return scriptedAnswer{ttl: 600, term: 9}
+		}
+		return scriptedAnswer{ttl: 0, term: 2, roundTrip: time.Millisecond}
+	}
+	for _, readTakes := range []time.Duration{0, 10 * time.Millisecond} {
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer { return cluster(r.at) }, func(s *leaseScript) {
+			s.read = func(at time.Duration) scriptedAnswer {
+				return scriptedAnswer{term: cluster(at).term, roundTrip: readTakes}
+			}
+			s.expectClosed(s.hold(s.t.Context(), 1), 199*time.Second, 201*time.Second, rpctypes.ErrLeaseNotFound)
+		})
+	}
+}
+
+func TestAGrantServesAsItsFirstRenewalsRead(t *testing.T) {
+	scriptLeases(t, promptly(60), func(s *leaseScript) {
+		for _, ttl := range []int64{60, 61} {
+			s.grant(ttl)
+			s.hold(s.t.Context(), clientv3.LeaseID(ttl))
+			s.runFor(9 * time.Second)
+		}
+		if n := s.quorumReads(); n != 0 {
+			s.t.Errorf("it took %d reads", n)
+		}
+	})
+}

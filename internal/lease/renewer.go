@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -13,7 +14,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -25,16 +26,16 @@ const (
 	minHedgeGap = 250 * time.Millisecond
 	maxHedgeGap = 2 * time.Second
 	maxHedges   = 12
-	// idleAfter keeps a stream open between one short session and the next.
+	// idleAfter keeps a stream open between one short-lived lease and the next.
 	idleAfter = time.Second
-	// reportGap is the least time between two reports of losses. They come in bursts,
-	// and the log gets a line for each report.
-	reportGap = 100 * time.Millisecond
+	// readTimeout ends a quorum read that hangs. Later ones have not waited for it.
+	readTimeout = 30 * time.Second
 )
 
 var (
 	errClusterGone = fmt.Errorf("%w: the lease belongs to one that the client no longer uses", errclass.ErrClusterChanged)
 	errUnconfirmed = fmt.Errorf("%w by a leader that a quorum has confirmed", errclass.ErrNotAcknowledged)
+	errNoLeader    = &uncertainError{rpctypes.ErrNoLeader}
 )
 
 type (
@@ -46,15 +47,17 @@ type (
 // lease until it has had none for a moment. Its supervisor's lock guards it.
 type renewer struct {
 	*stream.Supervisor
-	cfg    *Config
+	owner  *lessor
+	client Client
 	ledger *ledger
-	crew   *crew
+	ctx    context.Context // of its quorum reads
+	cancel context.CancelFunc
+	began  time.Time
 
-	leases      map[clientv3.LeaseID]*lease
-	unconfirmed map[*lease]struct{}    // whose first response waits for a reading
-	strict      map[*listener]struct{} // that require a leader
-	schedule    schedule
-	idleAt      time.Time // when to stop; zero while there are leases
+	leases   map[clientv3.LeaseID]*lease
+	starting map[*lease]struct{} // whose first response waits for a reading
+	attendAt time.Time           // no lease needs attention before this
+	idleAt   time.Time           // when to stop; zero while there are leases
 
 	sessions []*session // those that are not retired, oldest first
 	// carrier gets all renewals. It is the oldest session, or nil if there is none.
@@ -62,153 +65,125 @@ type renewer struct {
 	// silentAt is when the carrier will be in doubt. It is zero while no answer is owed.
 	silentAt time.Time
 
-	reads    quorumReads
-	losses   []loss    // not yet reported
-	reportAt time.Time // nor will they be before this
+	reading  reading   // the ledger's, as of the last Step
+	readSent time.Time // when the latest quorum read was, answered or not
+	readErr  error     // of the latest that returned
+
+	losses   map[string]loss // not yet reported, by the text of their cause
+	reportAt time.Time       // nor will they be before this
 }
 
-// A lease is one that has listeners.
-type lease struct {
-	id        clientv3.LeaseID
-	listeners []*listener
-	cluster   uint64        // zero if unknown
-	term      uint64        // of the latest acknowledgement
-	ttl       time.Duration // zero if unknown
-	// deadline is the ledger's, as of the last look. It is zero if there is none.
-	deadline time.Time
-	start    *start // nil once the listeners have had a response
-
-	renewed time.Time // when the latest renewal was due
-	// waitingSince is when an unanswered renewal was due. It is zero once the latest has
-	// been answered.
-	waitingSince time.Time
-	heldBack     bool // the latest renewal waits for the answer to the one before
-	queuedOn     *session
-
-	// These are the schedule's.
-	wakeAt time.Duration
-	index  int
-}
-
-func (l *lease) waiting() bool { return !l.waitingSince.IsZero() }
-
-// closesAt returns when the listeners are told that the lease may be gone.
-func (l *lease) closesAt() time.Time {
-	if l.start != nil {
-		return latest(l.deadline, l.start.grace)
-	}
-	return l.deadline
-}
-
-func byUrgency(a, b *lease) int { return a.closesAt().Compare(b.closesAt()) }
-
-func newRenewer(cfg *Config) *renewer {
+func newRenewer(owner *lessor) *renewer {
 	r := &renewer{
-		cfg: cfg, ledger: &cfg.Registry.ledger, crew: newCrew(context.Background()),
-		leases:      make(map[clientv3.LeaseID]*lease),
-		unconfirmed: make(map[*lease]struct{}),
-		strict:      make(map[*listener]struct{}),
-		schedule:    schedule{origin: time.Now()},
-		reads:       newQuorumReads(),
+		owner: owner, client: owner.client, ledger: &owner.ledger, began: time.Now(),
+		leases:   make(map[clientv3.LeaseID]*lease),
+		starting: make(map[*lease]struct{}),
+		losses:   make(map[string]loss),
 	}
-	r.Supervisor = supervise(r.crew, cfg.Opener, r.hedgeGap, r)
-	cfg.Registry.add(r)
+	r.ctx, r.cancel = context.WithCancel(context.Background())
+	r.Supervisor = owner.supervise(r.ctx, r.hedgeGap, r)
 	return r
 }
 
-// supervise returns a supervisor of keep-alive streams. They require a leader, so that
-// on a member with none they fail instead of waiting.
-func supervise(c *crew, opener stream.Opener, hedgeGap func(time.Duration) time.Duration, e stream.Engine[request, response]) *stream.Supervisor {
-	return stream.NewSupervisor(clientv3.WithRequireLeader(c.ctx), stream.Config{
-		Opener:        opener,
+// supervise returns a supervisor of keep-alive streams that have ctx's values. They require
+// a leader, so that on a member with none they fail instead of waiting.
+func (c *lessor) supervise(ctx context.Context, hedgeGap func(time.Duration) time.Duration, e stream.Engine[request, response]) *stream.Supervisor {
+	return stream.NewSupervisor(clientv3.WithRequireLeader(context.WithoutCancel(ctx)), stream.Config{
+		Opener:        c.client,
 		Method:        compat.MethodLeaseKeepAlive,
 		MaxBackoff:    maxBackoff,
 		HedgeGap:      hedgeGap,
 		MaxCandidates: maxHedges,
-		Go:            c.Go,
+		Go:            c.spawn,
 	}, e)
 }
 
 func (r *renewer) hedgeGap(time.Duration) time.Duration {
-	l, now := r.mostUrgent(), time.Now()
-	if l == nil || !r.silent(now) {
+	now := time.Now()
+	if len(r.leases) == 0 || !r.silent(now) {
 		return minPatience
 	}
-	return min(max(l.closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
+	return min(max(r.mostUrgent().closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
 }
 
-// mostUrgent returns the lease that closes first, or nil.
+// mostUrgent returns the lease that closes first. There must be one.
 func (r *renewer) mostUrgent() *lease {
-	if len(r.leases) == 0 {
-		return nil
-	}
-	return slices.MinFunc(r.schedule.leases, byUrgency)
+	return slices.MinFunc(slices.Collect(maps.Values(r.leases)), byUrgency)
 }
 
 // Step implements stream.Engine.
 func (r *renewer) Step(now time.Time) time.Time {
 	r.takeReading(now)
 	r.chooseCarrier(now)
-	next := r.runSchedule(now)
-	if r.Leaderless(now) {
-		r.endStrict()
+	if !now.Before(r.attendAt) {
+		r.attendAt = time.Time{}
+		for _, l := range r.leases {
+			r.attend(l, now)
+		}
 	}
-	next = earliest(next, r.reportIfDue(now))
+	if r.Leaderless(now) {
+		for _, l := range r.leases {
+			r.lostLeader(l)
+		}
+	}
+	next := r.reportIfDue(now)
 	if len(r.leases) == 0 {
-		return earliest(next, r.stopIfIdle(now))
+		return retry.Earliest(next, r.stopIfIdle(now))
 	}
 	r.idleAt = time.Time{}
 	r.Want()
-	return earliest(next, earliest(r.doubtIfSilent(now), r.rereadIfDue(now)))
-}
-
-// runSchedule renews and closes what is due, and returns when the next thing is.
-func (r *renewer) runSchedule(now time.Time) time.Time {
-	var timedOut error // one for all, so that they are reported together
-	for {
-		l, at := r.schedule.first()
-		if l == nil || at.After(now) {
-			return at
-		}
-		if !l.closesAt().After(now) {
-			l.deadline = r.ledger.lookup(l.id).deadline // a later reading may have moved it
-		}
-		switch {
-		case !l.closesAt().After(now):
-			if timedOut == nil {
-				timedOut = &uncertainError{r.lastFailure()}
-			}
-			r.lose(l, timedOut)
-		case r.schedule.nextRenewal(l.renewed, l.ttl).After(now):
-			r.schedule.update(l)
-		case r.carrier != nil && r.carrier.behindOn(l):
-			l.renewed, l.heldBack = now, true
-			r.expectAnswer(l, now)
-			r.schedule.update(l)
-		default:
-			r.renew(l, now)
-		}
+	if r.silent(now) {
+		r.Doubt(errclass.ErrNotAcknowledged)
+	} else {
+		next = retry.Earliest(next, r.silentAt)
 	}
+	return retry.Earliest(next, r.attendAt)
 }
 
-// lastFailure returns why renewals are not getting through.
-func (r *renewer) lastFailure() error {
+// attend does what is due for l, and has it attended again in time for what is next.
+func (r *renewer) attend(l *lease, now time.Time) {
+	if !l.closesAt().After(now) {
+		l.deadline = r.ledger.lookup(l.id).deadline // a later reading may have moved it
+	}
+	if !l.closesAt().After(now) {
+		r.lose(l, &uncertainError{r.lastFailure(l)})
+		return
+	}
+	next := l.nextRenewal(r.began, len(r.leases))
+	switch {
+	case next.After(now):
+	case r.carrier != nil && r.carrier.behindOn(l):
+		next = now.Add(tick) // or when the answer comes
+	default:
+		r.renew(l, now)
+		next = l.nextRenewal(r.began, len(r.leases))
+	}
+	if l.awaitsRead(r.reading) {
+		if !l.nextRead(r.readSent).After(now) {
+			r.read(now)
+		}
+		next = retry.Earliest(next, l.nextRead(r.readSent))
+	}
+	r.attendAt = retry.Earliest(r.attendAt, retry.Earliest(next, l.closesAt()))
+}
+
+// lastFailure returns why l's renewals are not getting through.
+func (r *renewer) lastFailure(l *lease) error {
 	switch {
 	case r.Err() != nil:
 		return errclass.Sentinel(r.Err())
-	case !r.reads.lagging():
+	case !l.awaitsRead(r.reading):
 		return errclass.ErrNotAcknowledged
-	case r.reads.err != nil:
-		return errclass.Sentinel(r.reads.err)
+	case r.readErr != nil:
+		return errclass.Sentinel(r.readErr)
 	default:
 		return errUnconfirmed
 	}
 }
 
-// renew has a renewal of l sent, and schedules the next.
+// renew has a renewal of l sent.
 func (r *renewer) renew(l *lease, now time.Time) {
-	l.renewed, l.waitingSince, l.heldBack = now, earliest(l.waitingSince, now), false
-	r.schedule.update(l)
+	l.renewed, l.waitingSince = now, retry.Earliest(l.waitingSince, now)
 	r.expectAnswer(l, now)
 	if r.carrier != nil {
 		r.carrier.enqueue(l)
@@ -217,61 +192,99 @@ func (r *renewer) renew(l *lease, now time.Time) {
 
 // expectAnswer has the carrier put in doubt, unless it answers something in time for l.
 func (r *renewer) expectAnswer(l *lease, now time.Time) {
-	wait := min(patience(l.ttl), max(l.closesAt().Sub(now)*3/4, minPatience))
-	r.silentAt = earliest(r.silentAt, now.Add(wait))
-}
-
-// chooseCarrier gives a new carrier the renewals that the last one left unanswered.
-func (r *renewer) chooseCarrier(now time.Time) {
-	previous := r.carrier
-	r.carrier = nil
-	if len(r.sessions) > 0 {
-		r.carrier = r.sessions[0]
-	}
-	if r.carrier == nil || r.carrier == previous {
-		return
-	}
-	waiting := slices.DeleteFunc(slices.Clone(r.schedule.leases), func(l *lease) bool { return !l.waiting() })
-	slices.SortFunc(waiting, byUrgency)
-	for _, l := range waiting {
-		r.expectAnswer(l, now)
-		r.carrier.enqueue(l)
-	}
+	r.silentAt = retry.Earliest(r.silentAt, now.Add(l.patience(now)))
 }
 
 func (r *renewer) silent(now time.Time) bool { return !r.silentAt.IsZero() && !r.silentAt.After(now) }
 
-// doubtIfSilent returns when to look again, or zero.
-func (r *renewer) doubtIfSilent(now time.Time) time.Time {
-	if !r.silent(now) {
-		return r.silentAt
+// chooseCarrier gives a new carrier the renewals that the last one left unanswered.
+func (r *renewer) chooseCarrier(now time.Time) {
+	if r.carrier != nil || len(r.sessions) == 0 {
+		return
 	}
-	r.Doubt(errclass.ErrNotAcknowledged)
-	return time.Time{}
+	r.carrier = r.sessions[0]
+	for _, l := range slices.SortedFunc(maps.Values(r.leases), byUrgency) {
+		if l.waiting() {
+			r.expectAnswer(l, now)
+			r.carrier.enqueue(l)
+		}
+	}
 }
 
 // acknowledged takes the answer to a renewal of l.
 func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
-	l.cluster, l.term, l.ttl = a.cluster, a.term, a.ttl
-	l.deadline = r.ledger.acknowledged(l.id, a)
-	switch {
-	case l.heldBack:
-		l.waitingSince = time.Time{}
-		r.renew(l, now)
-	case a.sent.Before(l.renewed) || r.reads.latest.outdates(a):
+	l.record, l.heard = r.ledger.acknowledged(l.id, a), true
+	l.waitingSince = time.Time{}
+	if a.sent.Before(l.renewed) || r.reading.outdates(a) {
 		l.waitingSince = l.renewed
-	default:
-		l.waitingSince = time.Time{}
 	}
-	r.reads.needed = latest(r.reads.needed, a.sent.Add(-readGap(a.ttl)))
-	if l.start != nil {
-		l.start.answered(a, resp)
-		r.unconfirmed[l] = struct{}{}
+	switch {
+	case l.start != nil:
+		if !l.start.blocks { // an open channel waits no longer than the TTL
+			l.start.until = retry.Earliest(l.start.until, a.expiry(a.sent))
+		}
+		l.start.resp, r.starting[l] = resp, struct{}{}
 		r.startIfConfirmed(l, now)
-	} else if l.deadline.After(now) {
+	case l.deadline.After(now):
 		l.deliver(resp)
 	}
-	r.schedule.update(l)
+	r.attend(l, now)
+}
+
+// startIfConfirmed gives the listeners their first response, once it can be relied on.
+func (r *renewer) startIfConfirmed(l *lease, now time.Time) {
+	l.deadline = r.ledger.lookup(l.id).deadline
+	if l.awaitsRead(r.reading) || !l.deadline.After(now) {
+		return
+	}
+	l.deliver(l.start.resp)
+	l.start = nil
+	delete(r.starting, l)
+	r.attendAt = retry.Earliest(r.attendAt, l.deadline)
+}
+
+// read starts a quorum read. Reads overlap, like renewals, so that a slow link does not
+// slow their rate.
+func (r *renewer) read(now time.Time) {
+	r.readSent = now
+	go func() {
+		ctx, cancel := retry.CancelAfter(r.ctx, readTimeout)
+		defer cancel()
+		got, err := r.client.QuorumRead(ctx)
+		// A refusal gives term 0, which confirms every acknowledgement.
+		if err == nil || errors.Is(err, stream.ErrReadRefused) {
+			r.ledger.read(reading{sent: now, cluster: got.ID, term: got.Term})
+			err = nil
+		}
+		if ctx.Err() == nil {
+			r.Update(func() { r.readErr = err })
+		}
+	}()
+}
+
+// takeReading acts on the ledger's latest reading, if that is new. It may also be from
+// a Grant, or from another lease client.
+func (r *renewer) takeReading(now time.Time) {
+	previous := r.reading
+	r.reading = r.ledger.latestReading()
+	if r.reading == previous {
+		return
+	}
+	r.readSent = retry.Latest(r.readSent, r.reading.sent)
+	for l := range r.starting {
+		r.startIfConfirmed(l, now)
+	}
+	if r.reading.term == previous.term {
+		return
+	}
+	if previous.term != 0 && !r.silentAt.IsZero() { // the carrier may be waiting for the old leader
+		r.silentAt = retry.Earliest(r.silentAt, now.Add(minHedgeGap))
+	}
+	for _, l := range r.leases {
+		if l.ttl > 0 && r.reading.outdates(l.ack) {
+			r.renew(l, now)
+		}
+	}
 }
 
 // Failed implements stream.Engine. Unless the cluster or the client has gone, Step asks
@@ -281,27 +294,17 @@ func (r *renewer) Failed(err error) {
 	case errclass.Closed:
 		r.halt()
 	case errclass.ClusterChanged:
-		current := r.cfg.Opener.Cluster().ID
 		for _, l := range r.leases {
-			if l.start == nil || differ(l.cluster, current) {
+			if l.heard || l.foreignTo(r.client.Cluster().ID) {
 				r.lose(l, errClusterGone)
 			}
 		}
 	}
 }
 
-// revoked ends a lease that this client has revoked.
-func (r *renewer) revoked(id clientv3.LeaseID) {
-	if l := r.leases[id]; l != nil {
-		r.drop(l, rpctypes.ErrLeaseNotFound)
-	}
-}
-
 // stopIfIdle is for a renewer with no leases. It returns when to look again, or zero.
 func (r *renewer) stopIfIdle(now time.Time) time.Time {
-	if r.idleAt.IsZero() {
-		r.idleAt = now.Add(idleAfter)
-	}
+	r.idleAt = retry.Earliest(r.idleAt, now.Add(idleAfter))
 	works := r.carrier != nil && r.carrier.stream.Primary() && r.silentAt.IsZero()
 	if works && now.Before(r.idleAt) {
 		return r.idleAt
@@ -316,56 +319,7 @@ func (r *renewer) halt() {
 		r.drop(l, errHalted)
 	}
 	r.reportLosses()
-	r.reads.cancel()
+	r.cancel()
 	r.Drain()
-	r.cfg.Registry.dismiss(r.crew)
-	r.cfg.Registry.remove(r) // last, so that Close finds one or the other
-}
-
-// lose ends a lease against its holder's will.
-func (r *renewer) lose(l *lease, why error) {
-	if !l.ended() {
-		r.drop(l, why)
-		r.addLoss(l, why)
-	}
-}
-
-// A loss is of the leases that had one cause.
-type loss struct {
-	why error
-	ids []clientv3.LeaseID
-}
-
-func (r *renewer) addLoss(l *lease, why error) {
-	for i, earlier := range r.losses {
-		if errors.Is(why, earlier.why) {
-			r.losses[i].ids = append(earlier.ids, l.id)
-			return
-		}
-	}
-	r.losses = append(r.losses, loss{why, []clientv3.LeaseID{l.id}})
-}
-
-// reportIfDue returns when to look again, or zero.
-func (r *renewer) reportIfDue(now time.Time) time.Time {
-	if len(r.losses) == 0 {
-		return time.Time{}
-	}
-	if now.Before(r.reportAt) {
-		return r.reportAt
-	}
-	r.reportLosses()
-	r.reportAt = now.Add(reportGap)
-	return time.Time{}
-}
-
-func (r *renewer) reportLosses() {
-	var about *stream.Stream
-	if r.carrier != nil {
-		about = r.carrier.stream
-	}
-	for _, l := range r.losses {
-		r.Report(about, event.LeaseLost, l.why, l.ids...)
-	}
-	r.losses = nil
+	r.owner.remove(r)
 }

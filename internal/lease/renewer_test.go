@@ -6,7 +6,6 @@ import (
 	"io"
 	"slices"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -186,9 +185,8 @@ func TestCloseWaitsOnlyBrieflyForAnUnresponsiveMember(t *testing.T) {
 		s.runFor(2 * time.Second)
 		_ = s.Close()
 		s.expectClosed(h, 2*time.Second, 2*time.Second, errHalted)
-		synctest.Wait()
-		if took := time.Since(s.start) - 2*time.Second; took >= time.Second || slices.Contains(s.endings(), nil) {
-			s.t.Errorf("after %v the streams had ended so: %v", took, s.endings())
+		if took := s.now() - 2*time.Second; took != closeWait {
+			s.t.Errorf("Close took %v", took)
 		}
 		ch, err := s.KeepAlive(s.t.Context(), 1)
 		if _, open := <-ch; open || !errors.Is(err, errHalted) {

@@ -1,8 +1,11 @@
 package lease
 
 import (
-	"container/heap"
 	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 const (
@@ -10,8 +13,8 @@ const (
 	// which answers a renewal only when it makes its own next one.
 	clientv3Tick = 500 * time.Millisecond
 	minInterval  = 500 * time.Millisecond
-	// Renewals are rounded to a step, so that they go out in batches.
-	step = 100 * time.Millisecond
+	// Renewals are rounded to a tick, so that they go out in batches.
+	tick = 100 * time.Millisecond
 	// So many leases take noticeable CPU. Among them, one with a TTL of crowdTTL or more
 	// can spare the half second, and is renewed as often as clientv3 would.
 	crowd    = 1000
@@ -23,74 +26,94 @@ const (
 	minReadGap = 250 * time.Millisecond
 )
 
+// A lease is one that has listeners.
+type lease struct {
+	record    // the ledger's, as of the last look
+	id        clientv3.LeaseID
+	listeners []*listener
+	start     *start // nil if the deadline alone says when it closes
+	heard     bool   // this renewer has had an acknowledgement
+
+	renewed time.Time // when the latest renewal was queued
+	// waitingSince is when an unanswered renewal was queued. It is zero once the latest
+	// has been answered.
+	waitingSince time.Time
+	queuedOn     *session
+}
+
+// A start is the wait for a first response, of a lease whose deadline is near or unknown.
+type start struct {
+	until time.Time
+	// blocks is set if KeepAlive waits too, since a channel must not be open past the deadline.
+	blocks bool
+	resp   *response // the latest acknowledgement, which waits for a reading; or nil
+}
+
+// firstTimeout is clientv3's wait for a lease's first response.
+func firstTimeout(dialTimeout time.Duration) time.Duration {
+	if dialTimeout > 0 {
+		return dialTimeout + time.Second
+	}
+	return 5 * time.Second
+}
+
+func newLease(id clientv3.LeaseID, known record, now time.Time, wait time.Duration) *lease {
+	l := &lease{id: id, record: known}
+	switch {
+	case known.ttl == 0:
+		l.start = &start{until: now.Add(wait)}
+	case known.deadline.Sub(now) < min(known.ttl/2, wait):
+		// An answer may come too late for an open channel, as after a slow Grant, and the
+		// lease still be alive: the renewal arrives sooner, or another client has made one.
+		l.start = &start{until: now.Add(wait), blocks: true}
+	}
+	return l
+}
+
+func (l *lease) ended() bool   { return len(l.listeners) == 0 }
+func (l *lease) waiting() bool { return !l.waitingSince.IsZero() }
+
+// closesAt returns when the listeners are told that the lease may be gone.
+func (l *lease) closesAt() time.Time {
+	if l.start != nil {
+		return retry.Latest(l.deadline, l.start.until)
+	}
+	return l.deadline
+}
+
+func byUrgency(a, b *lease) int { return a.closesAt().Compare(b.closesAt()) }
+
 // interval is the time from one renewal to the next. The TTL is zero until it is known.
 func interval(ttl time.Duration) time.Duration {
 	return max(ttl/3-clientv3Tick, ttl/6, minInterval)
 }
 
-// patience is how long a stream may leave a renewal unanswered, and all others too,
-// before further streams are tried. It is just more than grpc-proxy may take.
-func patience(ttl time.Duration) time.Duration {
-	return max(ttl/3+clientv3Tick+step, minPatience)
+// nextRenewal returns when to renew l, among so many leases. Ticks count from origin.
+func (l *lease) nextRenewal(origin time.Time, among int) time.Time {
+	if among >= crowd && l.ttl >= crowdTTL {
+		return origin.Add((l.renewed.Sub(origin) + l.ttl/3).Round(clientv3Tick))
+	}
+	return origin.Add((l.renewed.Sub(origin) + interval(l.ttl)).Round(tick))
 }
 
-// readGap is how much older than a renewal a quorum read may be, and still serve it.
+// patience is how long a stream may leave a renewal of l unanswered, and all others too,
+// before further streams are tried. It is just more than grpc-proxy may take, unless
+// that would leave them no time.
+func (l *lease) patience(now time.Time) time.Duration {
+	return max(min(l.ttl/3+clientv3Tick+tick, l.closesAt().Sub(now)*3/4), minPatience)
+}
+
+// readGap is how much older than a renewal of l a quorum read may be, and still serve it.
 // The deadline is that much earlier, until the next read.
-func readGap(ttl time.Duration) time.Duration { return max(interval(ttl)/4, minReadGap) }
+func (l *lease) readGap() time.Duration { return max(interval(l.ttl)/4, minReadGap) }
 
-// A schedule orders leases by the time at which each next needs attention.
-type schedule struct {
-	origin time.Time // from which steps are counted
-	leases leaseHeap
+// awaitsRead reports whether the latest reading is too old for l's acknowledgement.
+func (l *lease) awaitsRead(latest reading) bool {
+	return l.ttl > 0 && latest.sent.Before(l.sent.Add(-l.readGap()))
 }
 
-// nextRenewal returns when to renew a lease that was last renewed at sent.
-func (s *schedule) nextRenewal(sent time.Time, ttl time.Duration) time.Time {
-	if len(s.leases) >= crowd && ttl >= crowdTTL {
-		return s.origin.Add((sent.Sub(s.origin) + ttl/3).Round(clientv3Tick))
-	}
-	return s.origin.Add((sent.Sub(s.origin) + interval(ttl)).Round(step))
-}
-
-// update moves l to its next renewal, or to its deadline if that is sooner.
-func (s *schedule) update(l *lease) {
-	at := min(s.nextRenewal(l.renewed, l.ttl).Sub(s.origin), l.closesAt().Sub(s.origin))
-	if at != l.wakeAt {
-		l.wakeAt = at
-		heap.Fix(&s.leases, l.index)
-	}
-}
-
-func (s *schedule) add(l *lease)    { heap.Push(&s.leases, l) }
-func (s *schedule) remove(l *lease) { heap.Remove(&s.leases, l.index) }
-
-// first returns the lease that is next and its time, or nil and zero.
-func (s *schedule) first() (*lease, time.Time) {
-	if len(s.leases) == 0 {
-		return nil, time.Time{}
-	}
-	return s.leases[0], s.origin.Add(s.leases[0].wakeAt)
-}
-
-type leaseHeap []*lease
-
-func (h leaseHeap) Len() int           { return len(h) }
-func (h leaseHeap) Less(i, j int) bool { return h[i].wakeAt < h[j].wakeAt }
-
-func (h leaseHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].index, h[j].index = i, j
-}
-
-func (h *leaseHeap) Push(x any) {
-	l := x.(*lease)
-	l.index = len(*h)
-	*h = append(*h, l)
-}
-
-func (h *leaseHeap) Pop() any {
-	last := len(*h) - 1
-	l := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	return l
+// nextRead returns when to repeat a read that l awaits. The gap is a share of the time that
+// l has left, so that an outage takes few reads whatever the TTL, and most when they matter.
+func (l *lease) nextRead(lastSent time.Time) time.Time {
+	return lastSent.Add(max(l.closesAt().Sub(lastSent)/4, minReadGap))
 }

@@ -54,7 +54,7 @@ func TestANewLeaseOnASlowLinkGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 		s.grantRoundTrip = 3 * time.Second
 		s.grant(5)
 		h := s.hold(s.t.Context(), 5)
-		s.expectClosed(h, 0, min(s.now(), s.grantRoundTrip+s.firstTimeout()), ErrUncertain)
+		s.expectClosed(h, 0, min(s.now(), s.grantRoundTrip+firstTimeout(0)), ErrUncertain)
 	})
 }
 

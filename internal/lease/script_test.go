@@ -36,7 +36,8 @@ type leaseScript struct {
 	// grantRoundTrip is how long a Grant takes.
 	grantRoundTrip time.Duration
 	// swapFirst has a stream answer its first two renewals out of order.
-	swapFirst bool
+	swapFirst   bool
+	dialTimeout time.Duration
 
 	mu      sync.Mutex
 	streams []*scriptedStream
@@ -68,9 +69,12 @@ func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, tes
 		s := &leaseScript{t: t, start: time.Now(), answer: answer}
 		s.opener = &streamtest.Opener{Dial: s.openScripted}
 		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{} }
-		client := scriptedClient{script: s}
-		s.lessor = New(client, Config{Client: client, Opener: s.opener, Registry: new(Registry)}).(*lessor)
-		defer func() { _ = s.Close() }()
+		client := scriptedClient{Opener: s.opener, script: s}
+		s.lessor = New(client, client, new(Registry), true).(*lessor)
+		defer func() {
+			_ = s.Close()
+			time.Sleep(time.Minute) // for the streams to drain
+		}()
 		test(s)
 	})
 }
@@ -83,14 +87,18 @@ func (s *leaseScript) now() time.Duration { return time.Since(s.start) }
 
 // scriptedClient is the script's Client and Service.
 type scriptedClient struct {
-	Client
+	*streamtest.Opener
 	Service
 	script *leaseScript
 }
 
-func (scriptedClient) ToUserError(err error) error { return err }
-func (scriptedClient) Closed() bool                { return false }
-func (scriptedClient) Close() error                { return nil }
+func (scriptedClient) ToUserError(err error) error  { return err }
+func (scriptedClient) DialCauses(error) error       { return nil }
+func (scriptedClient) OpenTimeout() time.Duration   { return never }
+func (c scriptedClient) DialTimeout() time.Duration { return c.script.dialTimeout }
+func (scriptedClient) Closing() bool                { return true }
+func (scriptedClient) Closed() bool                 { return false }
+func (scriptedClient) Close() error                 { return nil }
 
 func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	s := c.script
@@ -98,6 +106,9 @@ func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) 
 	s.reads++
 	s.mu.Unlock()
 	answer := s.read(s.now())
+	if answer.after == never {
+		<-ctx.Done() // a timer would count as growth of the heap
+	}
 	if !retry.Sleep(ctx, answer.roundTrip+answer.after) {
 		return stream.Cluster{}, ctx.Err()
 	}

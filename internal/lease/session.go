@@ -1,7 +1,6 @@
 package lease
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -28,7 +27,6 @@ type session struct {
 }
 
 type renewal struct {
-	id    clientv3.LeaseID
 	lease *lease
 	sent  time.Time
 }
@@ -38,7 +36,8 @@ type renewal struct {
 func (r *renewer) NewSession(st *stream.Stream) stream.Session[request, response] {
 	s := &session{r: r, stream: st}
 	r.sessions = append(r.sessions, s)
-	if l := r.mostUrgent(); l != nil {
+	if len(r.leases) > 0 {
+		l := r.mostUrgent()
 		r.expectAnswer(l, time.Now())
 		s.enqueue(l)
 	}
@@ -60,12 +59,12 @@ func (s *session) behindOn(l *lease) bool {
 	if s.outOfOrder || len(s.queue)+len(s.unanswered) < backlog {
 		return false
 	}
-	return l.waiting() && !s.r.reads.latest.sent.Before(l.waitingSince)
+	return l.waiting() && !s.r.reading.sent.Before(l.waitingSince)
 }
 
 // Requests implements stream.Session.
 func (s *session) Requests() []*request {
-	r, now, cluster := s.r, time.Now(), s.r.cfg.Opener.Cluster().ID
+	r, now, cluster := s.r, time.Now(), s.r.client.Cluster().ID
 	batch, requests := make([]request, len(s.queue)), make([]*request, 0, len(s.queue))
 	s.unanswered = slices.Grow(s.unanswered, len(s.queue))
 	for i, l := range s.queue {
@@ -74,13 +73,15 @@ func (s *session) Requests() []*request {
 		}
 		switch {
 		case l.ended():
-		case differ(l.cluster, cluster):
+		case l.foreignTo(cluster):
 			r.lose(l, errClusterGone)
 		default:
 			batch[i].ID = int64(l.id)
 			requests = append(requests, &batch[i])
-			s.unanswered = append(s.unanswered, renewal{id: l.id, lease: l, sent: now})
-			r.readBeside(l, now)
+			s.unanswered = append(s.unanswered, renewal{lease: l, sent: now})
+			if now.Sub(r.readSent) >= l.readGap() { // or else a recent read serves this too
+				r.read(now)
+			}
 		}
 	}
 	s.queue = nil
@@ -89,28 +90,24 @@ func (s *session) Requests() []*request {
 
 // Receive implements stream.Session. An answer on a retired stream still counts.
 func (s *session) Receive(resp *response) bool {
-	sent, ok := s.takeOldest(clientv3.LeaseID(resp.ID))
+	renewal, ok := s.takeOldest(clientv3.LeaseID(resp.ID))
 	if !ok {
 		return false
 	}
-	r, l, now := s.r, sent.lease, time.Now()
-	a := ack{sent: sent.sent, cluster: resp.GetHeader().GetClusterId(), term: resp.GetHeader().GetRaftTerm(), ttl: seconds(resp.TTL)}
-	if differ(l.cluster, a.cluster) {
-		s.strayed(l)
-		return true
-	}
-	works := !s.stream.Retired() && !r.reads.latest.outdates(a)
-	a.cluster = cmp.Or(l.cluster, r.cfg.clusterOf(resp.Header))
+	r, l, now := s.r, renewal.lease, time.Now()
+	a := newAck(renewal.sent, resp.Header, resp.TTL)
+	outdated := r.reading.outdates(a)
 	switch {
 	case l.ended():
-	case resp.TTL <= 0 && a.term < l.term: // from a deposed leader, which may never have known it
-	case resp.TTL <= 0:
+	case l.foreignTo(a.cluster): // with member health off, only the lease knows its cluster
+		r.lose(l, errClusterGone)
+	case resp.TTL > 0:
+		r.acknowledged(l, a, resp, now)
+	case !outdated: // a deposed leader may never have known the lease
 		r.ledger.forget(l.id)
 		r.lose(l, rpctypes.ErrLeaseNotFound)
-	default:
-		r.acknowledged(l, a, resp, now)
 	}
-	if works {
+	if !outdated && !s.stream.Retired() {
 		s.promote(now)
 	}
 	return true
@@ -118,7 +115,7 @@ func (s *session) Receive(resp *response) bool {
 
 // takeOldest removes and returns the oldest unanswered renewal of a lease.
 func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
-	i := slices.IndexFunc(s.unanswered, func(sent renewal) bool { return sent.id == id })
+	i := slices.IndexFunc(s.unanswered, func(r renewal) bool { return r.lease.id == id })
 	if i < 0 {
 		return renewal{}, false
 	}
@@ -138,16 +135,6 @@ func (s *session) promote(now time.Time) {
 	}
 	if len(s.queue) > 0 {
 		s.r.expectAnswer(s.queue[0], now)
-	}
-}
-
-// strayed takes an answer about l from another cluster than its own. With member health
-// off, nothing keeps a hedge away from such a member.
-func (s *session) strayed(l *lease) {
-	if s == s.r.carrier {
-		s.r.lose(l, errClusterGone)
-	} else {
-		s.stream.Drain()
 	}
 }
 

@@ -40,7 +40,7 @@ func TestAnExpiredLeaseGetsNoOpenChannelUnlessItIsRenewed(t *testing.T) {
 			ch, err := s.KeepAlive(s.t.Context(), id)
 			select {
 			case _, renewed := <-ch:
-				if took := time.Since(began); err != nil || renewed != (id == 1) || took > s.firstTimeout() {
+				if took := time.Since(began); err != nil || renewed != (id == 1) || took > firstTimeout(0) {
 					s.t.Errorf("lease %d: got %v after %v, renewed: %t", id, err, took, renewed)
 				}
 			default:
@@ -76,7 +76,7 @@ func TestALeaseThatIsTakenUpAgainKeepsItsDeadline(t *testing.T) {
 
 // holdElsewhere has a second lease client hold a lease for a second.
 func (s *leaseScript) holdElsewhere(id clientv3.LeaseID) clientv3.Lease {
-	other := New(s.Service, *s.Config)
+	other := New(s.Service, s.client, s.Registry, false)
 	if _, err := other.KeepAlive(context.Background(), id); err != nil {
 		s.t.Fatal(err)
 	}
