@@ -1,7 +1,6 @@
 package recipe
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -28,10 +27,7 @@ const (
 // The key is prefix, a slash and the lease's ID, and holds value. So the queue
 // can be shared with concurrency.Election and etcdctl elect.
 func Campaign(ctx context.Context, c *clientv3.Client, prefix, value string, ttl time.Duration) (*Term, error) {
-	if prefix == "" {
-		return nil, emptyKeyError("the election's prefix")
-	}
-	if err := cmp.Or(checkTTL(ttl), checkClient(c, partKV, partWatcher, partLease)); err != nil {
+	if err := checkHolder(c, "the election's prefix", prefix, ttl); err != nil {
 		return nil, err
 	}
 	t, err := candidate{c, prefix, value, ttl, campaignWithdrawWait}.run(ctx, ctx)
@@ -50,10 +46,7 @@ func Campaign(ctx context.Context, c *clientv3.Client, prefix, value string, ttl
 //
 // The queue can be shared with concurrency.Mutex and etcdctl lock.
 func Lock(ctx context.Context, c *clientv3.Client, prefix string, ttl time.Duration) (*Term, error) {
-	if prefix == "" {
-		return nil, emptyKeyError("the lock's prefix")
-	}
-	if err := cmp.Or(checkTTL(ttl), checkClient(c, partKV, partWatcher, partLease)); err != nil {
+	if err := checkHolder(c, "the lock's prefix", prefix, ttl); err != nil {
 		return nil, err
 	}
 	t, err := candidate{c, prefix, "", ttl, lockWithdrawWait}.run(ctx, context.WithoutCancel(ctx))

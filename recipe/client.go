@@ -1,43 +1,40 @@
 package recipe
 
 import (
+	"cmp"
 	"context"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/metadata"
 )
 
-// A part is a field of the client. One that a test built by hand may lack some.
-type part string
+// needs says which fields of the client a recipe uses besides KV. A client that a test
+// built by hand may lack some.
+type needs struct{ watcher, lease bool }
 
-const (
-	partKV      part = "KV"
-	partWatcher part = "Watcher"
-	partLease   part = "Lease"
-)
-
-func checkClient(c *clientv3.Client, needed ...part) error {
-	if c == nil {
+func checkClient(c *clientv3.Client, n needs) error {
+	switch {
+	case c == nil:
 		return invalid("the client is nil")
+	case c.KV == nil:
+		return invalid("the client has no KV")
+	case n.watcher && c.Watcher == nil:
+		return invalid("the client has no Watcher")
+	case n.lease && c.Lease == nil:
+		return invalid("the client has no Lease")
+	default:
+		return nil
 	}
-	for _, p := range needed {
-		if !has(c, p) {
-			return invalid("the client has no %s", p)
-		}
-	}
-	return nil
 }
 
-func has(c *clientv3.Client, p part) bool {
-	switch p {
-	case partKV:
-		return c.KV != nil
-	case partWatcher:
-		return c.Watcher != nil
-	default:
-		return c.Lease != nil
+// checkHolder is for a recipe that holds a key on a lease. what says what key is.
+func checkHolder(c *clientv3.Client, what, key string, ttl time.Duration) error {
+	if key == "" {
+		return emptyKeyError(what)
 	}
+	return cmp.Or(checkTTL(ttl), checkClient(c, needs{watcher: true, lease: true}))
 }
 
 // lifetime ends when c is closed. A client that was built by hand has no context.

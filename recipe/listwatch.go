@@ -52,7 +52,7 @@ func ListWatchKey(ctx context.Context, c *clientv3.Client, key string) iter.Seq2
 }
 
 func follow(ctx context.Context, c *clientv3.Client, name string, s span, yield func(Update, error) bool) {
-	if err := checkClient(c, partKV, partWatcher); err != nil {
+	if err := checkClient(c, needs{watcher: true}); err != nil {
 		yield(Update{}, err)
 		return
 	}

@@ -118,7 +118,7 @@ func (o *Once) check() error {
 	if o.prefix == "" {
 		return emptyKeyError("the receipt prefix")
 	}
-	return checkClient(o.c, partKV, partLease)
+	return checkClient(o.c, needs{lease: true})
 }
 
 func hasEmptyKey(cmps []clientv3.Cmp, then, otherwise []clientv3.Op) bool {

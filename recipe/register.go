@@ -1,7 +1,6 @@
 package recipe
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,10 +61,7 @@ type setRequest struct {
 // [ErrKeyTaken], and the key is put as soon as it is free. [Registration.Set]
 // takes it over at once.
 func Register(ctx context.Context, c *clientv3.Client, key, value string, ttl time.Duration) (*Registration, error) {
-	if key == "" {
-		return nil, emptyKeyError("the key to register")
-	}
-	if err := cmp.Or(checkTTL(ttl), checkClient(c, partKV, partWatcher, partLease)); err != nil {
+	if err := checkHolder(c, "the key to register", key, ttl); err != nil {
 		return nil, err
 	}
 	r := &Registration{

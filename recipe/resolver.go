@@ -49,7 +49,7 @@ func (b resolverBuilder) Build(target resolver.Target, conn resolver.ClientConn,
 	if target.Endpoint() == "" {
 		return nil, invalid(`the target %q names no service, as "etcd:///services/api" would`, target.URL.String())
 	}
-	if err := checkClient(b.c, partKV, partWatcher); err != nil {
+	if err := checkClient(b.c, needs{watcher: true}); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
