@@ -63,7 +63,7 @@ func expectClosedFirst(t *testing.T, h held, freed clientv3.WatchChan) {
 	}
 }
 
-func TestAChannelClosesFirstWhenOnlyADeposedLeaderIsInReach(t *testing.T) {
+func TestAChannelClosesFirstWhenADeposedLeaderAcknowledges(t *testing.T) {
 	long(t)
 	const k3s = 5 * time.Second
 	wakeLate := func(p *coup) { p.wakeAt(lateWake) }
@@ -74,15 +74,26 @@ func TestAChannelClosesFirstWhenOnlyADeposedLeaderIsInReach(t *testing.T) {
 		p.wakeAt(lateWake)
 	}
 	for name, tc := range map[string]struct {
-		cfg    cluster.Config
-		forbid string // by a gateway
-		wake   func(*coup)
+		cfg     cluster.Config
+		gateway func(*coup) (*gateway.Gateway, error) // nil for none
+		wake    func(*coup)
 	}{
 		"slow elections":             {cfg: cluster.Config{ElectionTimeout: k3s}, wake: wakeLate},
 		"it pauses twice":            {wake: wakeTwice},
 		"it pauses twice, with auth": {cfg: cluster.Config{Auth: true}, wake: wakeTwice},
 		"a gateway forbids MemberList, with auth": {
-			cfg: cluster.Config{Auth: true, ElectionTimeout: 2 * time.Second}, forbid: pb.Cluster_MemberList_FullMethodName, wake: wakeLate,
+			cfg: cluster.Config{Auth: true, ElectionTimeout: 2 * time.Second}, wake: wakeLate,
+			gateway: func(p *coup) (*gateway.Gateway, error) {
+				return gateway.New(gateway.Rules{Forbid: []string{pb.Cluster_MemberList_FullMethodName}}, p.leader.Proxy.Addr())
+			},
+		},
+		// Renewals go to the old leader, and other calls to both in turn. So the new one
+		// proves a quorum, which it refuses this user, while the old one acknowledges.
+		"a gateway reaches both leaders, with auth": {
+			cfg: cluster.Config{Auth: true, ElectionTimeout: 3 * time.Second}, wake: wakeLate,
+			gateway: func(p *coup) (*gateway.Gateway, error) {
+				return gateway.New(gateway.Rules{Pin: pb.Lease_LeaseKeepAlive_FullMethodName}, p.leader.Proxy.Addr(), p.witness.Proxy.Addr())
+			},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -91,8 +102,8 @@ func TestAChannelClosesFirstWhenOnlyADeposedLeaderIsInReach(t *testing.T) {
 			c := cluster.Start(t, tc.cfg)
 			p := planCoup(c)
 			cfg := kit.Through(configFor(c, tc.cfg.Auth), p.leader)
-			if tc.forbid != "" {
-				g, err := gateway.New(gateway.Rules{Forbid: []string{tc.forbid}}, p.leader.Proxy.Addr())
+			if tc.gateway != nil {
+				g, err := tc.gateway(p)
 				kit.Check(t, err)
 				t.Cleanup(g.Close)
 				cfg.Endpoints = []string{g.Endpoint()}
@@ -104,24 +115,6 @@ func TestAChannelClosesFirstWhenOnlyADeposedLeaderIsInReach(t *testing.T) {
 			expectClosedFirst(t, h, freed)
 		})
 	}
-}
-
-// The gateway sends renewals to the leader, and other calls to all members in turn. So the
-// new leader proves a quorum, which it refuses this user, while the old one acknowledges.
-func TestAChannelClosesFirstBehindAGatewayThatReachesBothLeaders(t *testing.T) {
-	long(t)
-	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, ElectionTimeout: 3 * time.Second})
-	p := planCoup(c)
-	g, err := gateway.New(gateway.Rules{Pin: pb.Lease_LeaseKeepAlive_FullMethodName}, p.leader.Proxy.Addr(), p.witness.Proxy.Addr())
-	kit.Check(t, err)
-	t.Cleanup(g.Close)
-	cfg := configFor(c, true)
-	cfg.Endpoints = []string{g.Endpoint()}
-	h := hold(t, subject.Start(t, cfg), deposedTTL)
-	freed := p.attach(t, h.id)
-	p.begin()
-	p.wakeAt(lateWake)
-	expectClosedFirst(t, h, freed)
 }
 
 func TestARenewalByKeepAliveOnceIsNotReliedOn(t *testing.T) {

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
@@ -106,4 +108,16 @@ func configFor(c *cluster.Fixture, auth bool) clientv3.Config {
 		return c.AddUser("user", "password", "mine", cluster.ReadWrite)
 	}
 	return c.ClientConfig()
+}
+
+// logged returns cfg with a log that is shown if the test fails. It says why a lease was lost.
+func logged(t *testing.T, cfg clientv3.Config) clientv3.Config {
+	core, logs := observer.New(zap.InfoLevel)
+	cfg.Logger = zap.New(core)
+	t.Cleanup(func() {
+		for _, line := range logs.All() {
+			t.Log(line.Time.Format(time.StampMilli), line.Message, line.ContextMap())
+		}
+	})
+	return cfg
 }

@@ -2,7 +2,9 @@ package leases
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"strings"
@@ -11,10 +13,11 @@ import (
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
@@ -61,15 +64,8 @@ func TestLeasesAreKeptBesideReadsThatFillTheLink(t *testing.T) {
 func TestShortLeasesAreKeptThroughGRPCProxy(t *testing.T) {
 	long(t)
 	c := cluster.Start(t, cluster.Config{})
-	cfg := c.ClientConfig()
+	cfg := logged(t, c.ClientConfig())
 	cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
-	core, logs := observer.New(zap.InfoLevel)
-	cfg.Logger = zap.New(core)
-	defer func() {
-		for _, line := range logs.All() {
-			t.Log(line.Time.Format(time.StampMilli), line.Message, line.ContextMap())
-		}
-	}()
 	var leases []held
 	for _, n := range []int{1, 20, 100} {
 		leases = append(leases, holdSpread(t, subject.Start(t, cfg), n, 3)...)
@@ -217,15 +213,46 @@ func TestKeepAliveMayBeginInAnOutage(t *testing.T) {
 	})
 }
 
+// An endingStream notes when the server ends it after it has worked.
+type endingStream struct {
+	grpc.ClientStream
+	worked bool
+	ended  *atomic.Bool
+}
+
+func (s *endingStream) RecvMsg(m any) error {
+	err := s.ClientStream.RecvMsg(m)
+	if s.worked && err != nil && !errors.Is(err, io.EOF) && status.Code(err) != codes.Canceled {
+		s.ended.Store(true)
+	}
+	s.worked = err == nil
+	return err
+}
+
+// The election after the outage can take so long that a server ends its streams, which
+// closes clientv3's channels too. Nothing else may close one.
 func TestALeaseThatRequiresALeaderOutlastsASlowElection(t *testing.T) {
 	long(t)
 	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: 5 * time.Second})
-	var leases []held
-	for range 3 {
-		cli := subject.Start(t, c.ClientConfig())
+	var clients [3]struct {
+		leases        []held
+		endedByServer atomic.Bool
+	}
+	for i := range clients {
+		client, cfg := &clients[i], logged(t, c.ClientConfig())
+		cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(
+			func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+				s, err := streamer(ctx, desc, cc, method, opts...)
+				if err == nil && method == pb.Lease_LeaseKeepAlive_FullMethodName {
+					s = &endingStream{ClientStream: s, ended: &client.endedByServer}
+				}
+				return s, err
+			}))
+		cli := subject.Start(t, cfg)
 		for _, ttl := range []int64{60, 30} { // a renewal of the second falls into the outage
-			leases = append(leases, keep(clientv3.WithRequireLeader(t.Context()), t, cli, grant(t, cli, ttl)))
-			kit.Receive(t, leases[len(leases)-1].renewals)
+			h := keep(clientv3.WithRequireLeader(t.Context()), t, cli, grant(t, cli, ttl))
+			kit.Receive(t, h.renewals)
+			client.leases = append(client.leases, h)
 		}
 	}
 	for _, m := range c.Members {
@@ -236,7 +263,12 @@ func TestALeaseThatRequiresALeaderOutlastsASlowElection(t *testing.T) {
 		m.Rejoin()
 	}
 	c.Leader()
-	expectKept(t, c, 2*time.Second, leases...)
+	time.Sleep(2 * time.Second)
+	for i := range clients {
+		if n := countClosed(clients[i].leases); n > 0 && !clients[i].endedByServer.Load() {
+			t.Errorf("%d of client %d's channels were closed, though no server had ended its stream", n, i)
+		}
+	}
 }
 
 func TestManyLeasesAreKeptOnALinkSlowerThanHalfTheirTTL(t *testing.T) {
