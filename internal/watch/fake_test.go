@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
@@ -24,6 +25,7 @@ var (
 // A fakeCluster puts a modelServer behind each stream, and runs them on synctest's clock.
 type fakeCluster struct {
 	roundTrip time.Duration
+	readTime  time.Duration
 
 	mu sync.Mutex
 	modelStore
@@ -79,9 +81,13 @@ func (c *fakeCluster) dial(ctx context.Context, a *streamtest.Attempt) (_ grpc.C
 }
 
 // call answers a read or a Status on a's connection.
-func (c *fakeCluster) call(_ context.Context, a *streamtest.Attempt, req, reply any) (err error) {
+func (c *fakeCluster) call(ctx context.Context, a *streamtest.Attempt, req, reply any) (err error) {
+	read, isRead := req.(*pb.RangeRequest)
+	if isRead {
+		retry.Sleep(ctx, c.readTime)
+	}
 	c.do(func() {
-		if read, ok := req.(*pb.RangeRequest); ok {
+		if isRead {
 			if read.Revision < c.compacted {
 				err = rpctypes.ErrGRPCCompacted
 			}

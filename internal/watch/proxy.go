@@ -14,6 +14,9 @@ import (
 // Later watches of any client join that, are confirmed, and hear nothing. So unless the
 // server is known to be a member, a watch resumes only after a read at its revision.
 
+// readableTicks is how long one read serves.
+const readableTicks = 3
+
 // needsRead reports whether w must wait for such a read.
 func (s *session) needsRead(w *watch) bool {
 	if s.kind == kindMember || !w.confirmed || w.next == 0 {
@@ -39,13 +42,22 @@ func (s *session) toRead() (lowest *watch) {
 // read takes the result of a read at revision: oldest is the first from there on that is
 // not compacted.
 func (s *session) read(revision, oldest int64) {
-	s.readable = oldest
+	s.readable, s.readableAge = oldest, 0
 	for _, sub := range slices.Clone(s.queue) {
 		if w := sub.watch; w != nil && s.needsRead(w) && oldest > revision {
 			s.compacted(sub, oldest, &pb.ResponseHeader{})
 		}
 	}
 	s.sendCreates()
+}
+
+// ageRead counts a tick, and calls for a new read once the last is old. Its age counts from
+// its answer, or reads that are slow would leave no time for creates in between.
+func (s *session) ageRead() {
+	s.readableAge++
+	if s.readableAge == readableTicks {
+		s.readable = 0
+	}
 }
 
 // readIfNeeded starts the read that f's session is waiting for.

@@ -46,6 +46,12 @@ func (m *mark) compare(s *pb.StatusResponse) lineage {
 	}
 }
 
+// mark returns the group's mark. It runs without the lock.
+func (f *feed) mark() (m *mark) {
+	f.stream.Update(func() { m = f.group.mark })
+	return m
+}
+
 // checkRestore ends the watches if the cluster has been restored since the group's mark,
 // and then releases f's session. It runs without the lock, and fails if the status
 // cannot be had.
@@ -55,13 +61,14 @@ func (f *feed) checkRestore() error {
 	defer release()
 	defer time.AfterFunc(maxHold, release).Stop()
 
-	var m *mark
-	f.stream.Update(func() { m = g.mark })
+	m := f.mark()
 	if m == nil {
 		return nil
 	}
-	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool { return m.compare(s) != unproven })
-	if err != nil || m.compare(status) == continued {
+	// A store that stays below the mark proves nothing, until quorum reads show the
+	// rollback and the group gives the mark up.
+	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool { return m.compare(s) != unproven || f.mark() != m })
+	if err != nil || m.compare(status) != restored {
 		return err
 	}
 

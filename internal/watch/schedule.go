@@ -103,8 +103,8 @@ func (g *group) tick(now time.Time) {
 		s := f.session
 		if round {
 			s.writeOff()
-			s.readable = 0
 		}
+		s.ageRead()
 		if len(g.feeds) > 1 {
 			s.age()
 		}

@@ -60,7 +60,8 @@ type session struct {
 	// held keeps the queue back until resume is called.
 	held bool
 	// readable is a revision that a recent read did not find compacted, or zero.
-	readable int64
+	readable    int64
+	readableAge int // in ticks, since that read returned
 
 	queue    []*subscription // not yet sent; may hold some that have left
 	creating []*subscription // sent and unanswered, in order; likewise

@@ -184,3 +184,43 @@ func TestAGatewaysRefusalOfTheStatusProvesNoVersion(t *testing.T) {
 		})
 	})
 }
+
+// The restored store stays below the mark, so its index proves nothing either way.
+func TestOnceReadsHaveShownARestoreTheStreamGetsToKnowItsMember(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed = 100
+		s.readQuorum(true)
+		before := s.watch("key")
+		s.wait(time.Second)
+		s.restore(50, 0)
+		after := s.watch("key")
+		s.wait(time.Minute)
+		s.expectRolledBack(before)
+
+		s.do(func() { s.statusCalls = 0 })
+		s.compactPast()
+		s.wait(time.Minute)
+		s.do(func() {
+			if s.statusCalls > 0 {
+				s.t.Errorf("the member was asked for its status %d more times", s.statusCalls)
+			}
+		})
+		s.reset()
+		s.wait(time.Second)
+		s.expect(after, s.put("key"))
+	})
+}
+
+func TestSlowReadsLeaveAProxyTheTimeToResumeItsWatches(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.proxy = true
+		all := s.watchMany(500, "key")
+		s.readTime = readableTicks*tickInterval - 5*s.roundTrip
+		s.reset()
+		missed := s.put("key")
+		s.wait(40 * time.Second) // of which the creates take 10
+		for _, ch := range all {
+			s.expect(ch, missed)
+		}
+	})
+}
