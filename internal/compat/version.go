@@ -29,6 +29,12 @@ func CheckVersion(server string) error {
 	return nil
 }
 
+// AtLeast reports whether a server's version is known, and is this one or a later one.
+func AtLeast(server string, major, minor, patch int64) bool {
+	v, err := semver.NewVersion(server)
+	return err == nil && !v.LessThan(semver.Version{Major: major, Minor: minor, Patch: patch})
+}
+
 // parseMajorMinor reads a version as 3.5 does, to which text with no dot is 0.0.
 func parseMajorMinor(text string) (*semver.Version, error) {
 	parts := strings.Split(text, ".")

@@ -121,7 +121,7 @@ func (p *prober) status(ctx context.Context) health.Result {
 		return p.result(health.NotVoter, resp.Header, nil)
 	}
 	// Older servers give their status whatever the token.
-	if isNew && t.isSet() && !atLeast(resp.Version, 3, 6, 0) {
+	if isNew && t.isSet() && !compat.AtLeast(resp.Version, 3, 6, 0) {
 		hung = p.hangs(ctx, t)
 	}
 	if hung {

@@ -97,7 +97,7 @@ func (p *prober) listMembers(ctx context.Context, route balancer.Route) (*pb.Res
 // listsWithQuorum reports whether conn's member is known to ask a quorum for a
 // linearizable MemberList, which etcd 3.4 does not. conn may be nil.
 func listsWithQuorum(conn *balancer.Conn) bool {
-	return conn != nil && atLeast(conn.Version(), 3, 5, 0)
+	return conn != nil && compat.AtLeast(conn.Version(), 3, 5, 0)
 }
 
 // touchBackend goes as far as a read would have, so that a locked backend shows.

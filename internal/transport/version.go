@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/coreos/go-semver/semver"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/balancer"
@@ -71,10 +70,4 @@ func (c *Client) checkVersions(cli *clientv3.Client) error {
 		return cmp.Or(c.DialCauses(context.DeadlineExceeded), failure)
 	}
 	return failure
-}
-
-// atLeast reports whether a server's version is known, and is this one or a later one.
-func atLeast(server string, major, minor, patch int64) bool {
-	v, err := semver.NewVersion(server)
-	return err == nil && !v.LessThan(semver.Version{Major: major, Minor: minor, Patch: patch})
 }

@@ -1,10 +1,9 @@
 package watch
 
 import (
-	"context"
+	"strings"
 	"time"
 
-	"github.com/coreos/go-semver/semver"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/etcdx/etcdx/internal/compat"
@@ -125,25 +124,15 @@ func (f *feed) askStatus(eager int, wanted func(*pb.StatusResponse) bool) (*pb.S
 	}
 }
 
-// call makes a call on f's connection. It cancels one that hangs, since a deadline
-// would reach the server, which counts it as a failure.
+// call makes a call on f's connection.
 func (f *feed) call(method string, req, reply any) error {
-	ctx, cancel := context.WithCancel(f.stream.Context())
+	ctx, cancel := retry.CancelAfter(f.stream.Context(), callTimeout)
 	defer cancel()
-	defer time.AfterFunc(callTimeout, cancel).Stop()
 	return f.stream.Call(ctx, method, req, reply)
 }
 
 // ordersProgress reports whether a server of this version sends a progress
 // reply only after the events that it covers.
 func ordersProgress(server string) bool {
-	v, err := semver.NewVersion(server)
-	if err != nil {
-		return false
-	}
-	fixed := semver.Version{Major: 3, Minor: 5, Patch: 8}
-	if v.Major == 3 && v.Minor == 4 {
-		fixed = semver.Version{Major: 3, Minor: 4, Patch: 25}
-	}
-	return !v.LessThan(fixed)
+	return compat.AtLeast(server, 3, 5, 8) || strings.HasPrefix(server, "3.4.") && compat.AtLeast(server, 3, 4, 25)
 }
