@@ -1,6 +1,9 @@
 package etcdx_test
 
 import (
+	"cmp"
+	"context"
+	"io"
 	"reflect"
 	"testing"
 	"time"
@@ -74,6 +77,28 @@ func TestOnlyAWatchThatAsksForItLogsItsBacklog(t *testing.T) {
 	for _, line := range backlogged() {
 		if key := line.ContextMap()["range-start"]; key != "logged" {
 			t.Errorf("the backlog of %q was logged", key)
+		}
+	}
+}
+
+// A replayedStream is what gRPC makes of a stream whose connection breaks before its
+// headers are out: SendMsg returns io.EOF, and yet the message goes out on the next one.
+type replayedStream struct{ grpc.ClientStream }
+
+func (s replayedStream) SendMsg(m any) error { return cmp.Or(s.ClientStream.SendMsg(m), io.EOF) }
+
+func TestAStreamThatGRPCHasReopenedGoesOnSending(t *testing.T) {
+	t.Parallel()
+	cfg := etcdtest.Start(t, serveWatches(1)).Config()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(
+		func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+			s, err := open(ctx, desc, cc, method, opts...)
+			return replayedStream{s}, err
+		}))
+	cli, ctx := mustNew(t, cfg), etcdtest.Context(t, etcdtest.Ample)
+	for _, key := range []string{"first", "second"} {
+		if resp := <-cli.Watch(ctx, key, clientv3.WithRev(1)); len(resp.Events) != 1 {
+			t.Fatalf("the %s watch got %+v, want an event", key, resp)
 		}
 	}
 }

@@ -226,10 +226,10 @@ func send[Req, Resp any](s *Stream, session Session[Req, Resp], call grpc.Client
 		s.Update(func() { requests, last = session.Requests(), s.role == draining })
 		for _, req := range requests {
 			err := call.SendMsg(req)
-			if errors.Is(err, io.EOF) {
-				return // the reason is on its way to RecvMsg
-			}
-			if err != nil {
+			// After io.EOF, RecvMsg gets the reason why the stream has ended. Or it has not:
+			// gRPC reopens one whose connection broke before its headers were out, and
+			// sends the same messages again.
+			if err != nil && !errors.Is(err, io.EOF) {
 				s.Update(func() { s.failed(err) })
 				return
 			}
