@@ -27,6 +27,7 @@ type Server struct {
 	listener net.Listener
 	server   *grpc.Server
 	handle   Handler
+	probed   bool // the handler gets the probes
 
 	mu     sync.Mutex
 	calls  []Call
@@ -38,6 +39,9 @@ type Call struct {
 	Method string
 	Tokens []string
 }
+
+// HandleProbes is an option that leaves the health probes to the handler too.
+var HandleProbes grpc.ServerOption = grpc.EmptyServerOption{}
 
 // New starts a server on loopback, for an example. It panics on failure, since
 // an example has no test to fail.
@@ -66,6 +70,7 @@ func StartInMemory(t testing.TB, handle Handler, opts ...grpc.ServerOption) *Ser
 
 func serve(listener net.Listener, handle Handler, opts []grpc.ServerOption) *Server {
 	s := &Server{Addr: listener.Addr().String(), listener: listener, handle: handle, counts: make(map[string]int)}
+	s.probed = slices.Contains(opts, HandleProbes)
 	s.server = grpc.NewServer(append(opts, grpc.UnknownServiceHandler(s.answer), grpc.WaitForHandlers(true))...)
 	go func() { _ = s.server.Serve(listener) }()
 	return s
@@ -73,7 +78,7 @@ func serve(listener net.Listener, handle Handler, opts []grpc.ServerOption) *Ser
 
 func (s *Server) answer(_ any, stream grpc.ServerStream) error {
 	ctx := stream.Context()
-	if len(metadata.ValueFromIncomingContext(ctx, "etcdx-probe")) > 0 {
+	if IsProbe(ctx) && !s.probed {
 		return stream.SendMsg(&pb.StatusResponse{}) // which is empty, and so suits any method
 	}
 	method, _ := grpc.MethodFromServerStream(stream)
@@ -83,6 +88,11 @@ func (s *Server) answer(_ any, stream grpc.ServerStream) error {
 	nth := s.counts[method]
 	s.mu.Unlock()
 	return s.handle(method, nth, stream)
+}
+
+// IsProbe reports whether a handler's call is a health probe.
+func IsProbe(ctx context.Context) bool {
+	return len(metadata.ValueFromIncomingContext(ctx, "etcdx-probe")) > 0
 }
 
 // Stop closes the server's connections, and waits for its handlers.

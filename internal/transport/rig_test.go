@@ -21,11 +21,11 @@ import (
 	"google.golang.org/grpc"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/forward"
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/retry"
@@ -59,12 +59,12 @@ type rig struct {
 
 // A member is how one endpoint behaves. It is guarded by rig.mu.
 type member struct {
-	listener *bufconn.Listener
-	cluster  uint64
-	frozen   bool          // nothing is read or written
-	stuck    bool          // whatever takes a quorum hangs
-	leader   bool          // it has one
-	delay    time.Duration // of each answer
+	server  *etcdtest.Server
+	cluster uint64
+	frozen  bool          // nothing is read or written
+	stuck   bool          // whatever takes a quorum hangs
+	leader  bool          // it has one
+	delay   time.Duration // of each answer
 	// gateway gives each response another member ID.
 	gateway bool
 	// refuse, if set, may fail a call before anything else.
@@ -85,11 +85,9 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		r.use = sync.OnceFunc(func() { close(r.used) })
 		cfg := clientv3.Config{Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(r.dial)}}
 		for _, name := range strings.Split(names, "") {
-			m := &member{listener: bufconn.Listen(1 << 20), cluster: 1, leader: true}
-			r.members[name], cfg.Endpoints = m, append(cfg.Endpoints, name)
-			server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, s grpc.ServerStream) error { return r.serve(name, s) }))
-			go func() { _ = server.Serve(m.listener) }()
-			defer server.Stop()
+			serve := func(method string, _ int, s grpc.ServerStream) error { return r.serve(name, method, s) }
+			r.members[name] = &member{server: etcdtest.StartInMemory(t, serve, etcdtest.HandleProbes), cluster: 1, leader: true}
+			cfg.Endpoints = append(cfg.Endpoints, name)
 		}
 		opts := Options{HealthInterval: time.Second}
 		for _, f := range adjust {
@@ -240,7 +238,7 @@ func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
 	number := m.dials
 	m.dials++
 	r.mu.Unlock()
-	conn, err := m.listener.DialContext(ctx)
+	conn, err := m.server.Dial(ctx, name)
 	if err != nil {
 		return nil, err
 	}
@@ -272,10 +270,9 @@ func (c *gatedConn) Close() error {
 	return c.Conn.Close()
 }
 
-func (r *rig) serve(name string, s grpc.ServerStream) error {
+func (r *rig) serve(name, method string, s grpc.ServerStream) error {
 	ctx := s.Context()
-	full, _ := grpc.MethodFromServerStream(s)
-	call := seenCall{name, path.Base(full), len(metadata.ValueFromIncomingContext(ctx, "etcdx-probe")) > 0}
+	call := seenCall{name, path.Base(method), etcdtest.IsProbe(ctx)}
 	r.mu.Lock()
 	r.seen = append(r.seen, call)
 	m := r.members[name]
