@@ -19,7 +19,8 @@ func IsTransient(err error) bool {
 // joined errors if it is for any of them, and false for nil.
 //
 // The answer is about one request, not about Mutex.Lock, an STM or a loop of
-// the caller's. A no proves nothing for MemberPromote, which a follower resends.
+// the caller's. Ask it of the error that a call returned: its text alone does not
+// show an earlier attempt, nor does a value under [WithPlainErrors].
 func MaybeApplied(err error) bool {
 	return errclass.Inspect(err).MaybeApplied()
 }
@@ -31,7 +32,8 @@ func MaybeApplied(err error) bool {
 // applied. A transaction only reads if all of its branches do, at any depth,
 // and an unknown method counts as a write. It is false for a stale token,
 // which clientv3 renews outside the interceptor, for an ended context, and for
-// a health probe, whose failure is its result.
+// a health probe, whose failure is its result. A refused MemberPromote counts as
+// not applied here, since a second one does no harm.
 func SafeToRetry(method string, req any, err error) bool {
 	v := errclass.Inspect(err)
 	if !v.Class.Transient() || v.Class == errclass.StaleToken || v.Expired || errclass.IsProbe(method, req) {

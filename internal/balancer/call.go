@@ -16,7 +16,7 @@ type Call struct {
 	Endpoint string
 	// Internal is set for a call that etcdx makes for itself.
 	Internal bool
-	// MaybeApplied is set once an attempt has failed that may have taken effect.
+	// MaybeApplied is set once an attempt may have taken effect.
 	MaybeApplied bool
 	// RefusedToken numbers the token for which the latest attempt was refused, or is zero.
 	RefusedToken uint32

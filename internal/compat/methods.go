@@ -16,7 +16,8 @@ const (
 	MethodLeaseTimeToLive = "/etcdserverpb.Lease/LeaseTimeToLive"
 	MethodLeaseLeases     = "/etcdserverpb.Lease/LeaseLeases"
 
-	MethodMemberList = "/etcdserverpb.Cluster/MemberList"
+	MethodMemberList    = "/etcdserverpb.Cluster/MemberList"
+	MethodMemberPromote = "/etcdserverpb.Cluster/MemberPromote"
 
 	MethodAlarm      = "/etcdserverpb.Maintenance/Alarm"
 	MethodStatus     = "/etcdserverpb.Maintenance/Status"

@@ -2,6 +2,7 @@ package errclass
 
 import (
 	"errors"
+	"slices"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
@@ -32,18 +33,18 @@ func Wrap(err error) error {
 	return &statusError{err: err, class: v}
 }
 
-// WrapRepeated is Wrap for the last of several attempts at a write, of which an earlier
-// one may have been applied. That one may be why etcd refused this one.
-func WrapRepeated(err error) error {
+// WrapMaybeApplied is Wrap for a call that may have taken effect, whatever err says. An
+// earlier attempt may even be why etcd refused the last.
+func WrapMaybeApplied(err error) error {
 	v := Inspect(err)
-	if v.ServerText() == "" {
-		return err
+	if v.MaybeApplied() {
+		return Wrap(err)
 	}
 	v.outcome = maybeApplied
 	return &statusError{err: err, class: v}
 }
 
-// statusError is an error from etcd together with its status.
+// statusError is an error together with its status.
 type statusError struct {
 	err   error
 	class Classification
@@ -51,20 +52,17 @@ type statusError struct {
 
 func (e *statusError) Error() string              { return e.err.Error() }
 func (e *statusError) Unwrap() error              { return e.err }
-func (e *statusError) GRPCStatus() *status.Status { return e.class.known.status }
+func (e *statusError) GRPCStatus() *status.Status { return Status(e.err) }
 
 // Code is the method that programs look for on an EtcdError.
 func (e *statusError) Code() codes.Code { return e.class.Code }
 
 // Is and As supply the sentinel where err holds only its text.
-func (e *statusError) Is(target error) bool {
-	sentinel := e.class.known.sentinel
-	return sentinel != nil && errors.Is(sentinel, target)
-}
+func (e *statusError) Is(target error) bool { return errors.Is(Sentinel(e.err), target) }
 
 func (e *statusError) As(target any) bool {
 	_, ok := target.(*rpctypes.EtcdError)
-	return ok && errors.As(e.class.known.sentinel, target)
+	return ok && errors.As(Sentinel(e.err), target)
 }
 
 // Sentinel returns the rpctypes value that err stands for, or else err.
@@ -75,10 +73,11 @@ func Sentinel(err error) error {
 	return err
 }
 
-// Is reports whether err is the rpctypes value sentinel in any form: as that
+// Is reports whether err is one of these rpctypes values, in any form: as that
 // value, as its gRPC status, wrapped or flattened to text.
-func Is(err, sentinel error) bool {
-	return errors.Is(Sentinel(err), rpctypes.Error(sentinel))
+func Is(err error, sentinels ...error) bool {
+	err = Sentinel(err)
+	return slices.ContainsFunc(sentinels, func(s error) bool { return errors.Is(err, rpctypes.Error(s)) })
 }
 
 // RefusedForAuth reports whether etcd itself, and not a gateway, refused a request for

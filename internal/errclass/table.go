@@ -57,6 +57,9 @@ var (
 // NoPasswordText is etcd's refusal of a password for a user that has none.
 const NoPasswordText = "auth: authentication failed, password was given for no password user"
 
+// TooLargeText is how gRPC's client refuses to send a request.
+const TooLargeText = "trying to send message larger than max"
+
 // knownErrors is the one table behind Classify, StatusOf, Wrap and the
 // predicates. Rows are found by text, because the text is all that is left of
 // an error after some conversions, and because some errors have a misleading
@@ -171,11 +174,10 @@ var knownErrors = []knownError{
 	local(clientv3.ErrOldCluster.Error(), codes.FailedPrecondition, Invalid, notApplied),
 	local("RST_STREAM with error code: REFUSED_STREAM", codes.Unavailable, Unavailable, notApplied),
 
-	// gRPC's client refuses to send a request with these words.
-	local("trying to send message larger than max", codes.ResourceExhausted, Invalid, notApplied),
+	local(TooLargeText, codes.ResourceExhausted, Invalid, notApplied),
 	// The rest may be about the reply to a write that was applied. A server that
 	// cannot send a reply starts with "grpc: ", but in gRPC 1.85 it uses the client's
-	// words. It can then be recognized only by etcd's limit, math.MaxInt32.
+	// words. The text then tells it only by etcd's limit, math.MaxInt32.
 	local("grpc: trying to send message larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
 	local(" vs. 2147483647)", codes.ResourceExhausted, Invalid, maybeApplied),
 	local("grpc: message too large", codes.ResourceExhausted, Invalid, maybeApplied),

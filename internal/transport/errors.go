@@ -20,14 +20,14 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 	case c.opts.PlainErrors:
 		return err
 	case errors.Is(err, balancer.ErrNoQuorum):
-		return c.quorumError(errclass.Heading{Sent: call.Picks() > 0}, nil)
+		return c.quorumError(errclass.Heading{Sent: call.Picks() > 0 || call.MaybeApplied}, nil)
 	case errors.Is(err, context.DeadlineExceeded):
 		if why := c.whyLate(call); why != nil {
 			return why
 		}
 	}
 	if call.MaybeApplied {
-		return errclass.WrapRepeated(err)
+		return errclass.WrapMaybeApplied(err)
 	}
 	return errclass.Wrap(err)
 }
@@ -38,7 +38,7 @@ func (c *Client) whyLate(call *balancer.Call) error {
 	// No picks prove something only if the picker saw the latest attempt: it
 	// held it, or the member refused it unread.
 	seen := call.Blocked() || call.Conn() != nil
-	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || !seen}
+	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || call.MaybeApplied || !seen}
 	switch {
 	case call.Endpoint != "":
 		return c.dialErrorIfKnown(h, withNames(call.BlockedBy(), []string{call.Endpoint}))

@@ -42,6 +42,7 @@ func (x *exchange) run() error {
 		if again := r.prepare(x, err); !again {
 			return err
 		}
+		x.call.MaybeApplied = x.call.MaybeApplied || x.mayHaveApplied(err)
 		x.reportRetry(x.call.Conn(), err)
 		if !retry.Sleep(x.ctx, r.backoff.Next()) {
 			return status.FromContextError(x.ctx.Err()).Err()

@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -26,7 +27,7 @@ type ownCall struct {
 }
 
 func findOption[T grpc.CallOption](opts []grpc.CallOption) (found T) {
-	for _, opt := range opts {
+	for _, opt := range slices.Backward(opts) { // as in gRPC, the last one counts
 		if opt, ok := opt.(T); ok {
 			return opt
 		}
@@ -58,6 +59,9 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 	if err := x.run(); err != nil {
 		return x.conclude(err, token, picks)
 	}
+	if x.route.Kind == balancer.Write {
+		x.call.MaybeApplied = true // the call may go on to another request, as AlarmDisarm does
+	}
 	return nil
 }
 
@@ -87,7 +91,7 @@ func (x *exchange) conclude(err error, token *token, picks int) error {
 		x.call.RefusedToken = token.serial
 	}
 	sent := !x.call.Blocked() || x.call.Picks() > picks
-	maybeApplied := sent && !errclass.ReadOnly(x.method, x.req) && errclass.Inspect(err).MaybeApplied()
+	maybeApplied := sent && x.mayHaveApplied(err)
 	x.call.MaybeApplied = x.call.MaybeApplied || maybeApplied
 	return forClientv3(x.ctx, x.method, x.req, err, maybeApplied)
 }
