@@ -3,7 +3,6 @@ package etcdx
 import (
 	"context"
 	"crypto/x509"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -128,14 +127,7 @@ func (e *endpointCheck) quoteError(err error) string {
 	if text := errclass.Inspect(err).ServerText(); text != "" {
 		return text
 	}
-	text := status.Convert(err).Message()
-	for _, endpoint := range e.cfg.Endpoints {
-		text = cause.Redact(text, endpoint)
-	}
-	for _, secret := range []string{e.token, compat.Token(e.cfg), e.cfg.Password} {
-		if secret != "" {
-			text = strings.ReplaceAll(text, secret, "xxxxx")
-		}
-	}
+	text := cause.Redact(status.Convert(err).Message(), e.cfg.Endpoints...)
+	text = cause.Mask(text, e.token, compat.Token(e.cfg), e.cfg.Password)
 	return cause.Truncate(text, maxQuoteLen)
 }

@@ -58,7 +58,7 @@ func (s MemberState) String() string { return health.State(s).String() }
 // [CheckQuorum] asks afresh. On a plain clientv3 client all states are unknown.
 func Members(c *clientv3.Client) []Member {
 	state := clientOf(c)
-	return state.members(state.Endpoints())
+	return state.members(state.EndpointStates())
 }
 
 func (c *client) members(eps []balancer.Endpoint) []Member {

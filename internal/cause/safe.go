@@ -23,21 +23,40 @@ func Escape(s string) string {
 	return b.String()
 }
 
-// Redact hides in text the password that endpoint holds, if it is written as
+const mask = "xxxxx"
+
+// Redact hides in text the password of each endpoint that is written as
 // user:password@host. etcd ignores such a password, but it is still a secret.
-func Redact(text, endpoint string) string {
-	if IsSocket(endpoint) {
-		return text
-	}
-	// A comma may be part of a password, or may join endpoints.
-	for _, part := range append([]string{endpoint}, strings.Split(endpoint, ",")...) {
-		if scheme, rest, found := strings.Cut(part, "://"); found && !strings.Contains(scheme, ":") {
-			part = rest
-		}
-		if at := strings.LastIndex(part, "@"); at >= 0 {
-			if _, password, _ := strings.Cut(part[:at], ":"); password != "" {
-				text = strings.ReplaceAll(text, password+"@", "xxxxx@")
+func Redact(text string, endpoints ...string) string {
+	for _, endpoint := range endpoints {
+		// A comma may be part of a password, or may join endpoints.
+		for _, part := range append([]string{endpoint}, strings.Split(endpoint, ",")...) {
+			if password := passwordIn(part); password != "" {
+				text = strings.ReplaceAll(text, password+"@", mask+"@")
 			}
+		}
+	}
+	return text
+}
+
+func passwordIn(endpoint string) string {
+	if IsSocket(endpoint) {
+		return ""
+	}
+	if scheme, rest, found := strings.Cut(endpoint, "://"); found && !strings.Contains(scheme, ":") {
+		endpoint = rest
+	}
+	login := endpoint[:max(strings.LastIndex(endpoint, "@"), 0)]
+	_, password, _ := strings.Cut(login, ":")
+	return password
+}
+
+// Mask hides each of secrets in text, as it is and as %q writes it.
+func Mask(text string, secrets ...string) string {
+	for _, secret := range secrets {
+		if secret != "" {
+			quoted := strconv.Quote(secret)
+			text = strings.NewReplacer(quoted[1:len(quoted)-1], mask, secret, mask).Replace(text)
 		}
 	}
 	return text

@@ -51,7 +51,7 @@ func (h Heading) String() string {
 }
 
 func (h Heading) classification() Classification {
-	v := Classification{Class: Unavailable, Code: codes.Unavailable, outcome: outcome(h.Sent)}
+	v := Classification{Class: Unavailable, Code: codes.Unavailable, effect: effect(h.Sent)}
 	v.Expired = errors.Is(h.Stopped, context.DeadlineExceeded) || errors.Is(h.Stopped, context.Canceled)
 	switch {
 	case errors.Is(h.Stopped, ErrClientClosed):

@@ -14,13 +14,13 @@ type Classification struct {
 	// Expired is set if a context ended, whatever the class.
 	Expired bool
 
-	outcome outcome
-	known   *knownError // the row that decided the class, if one did
+	effect effect
+	known  *knownError // the row that decided the class, if one did
 }
 
 // MaybeApplied reports whether a write that failed with this error may have
 // taken effect.
-func (v Classification) MaybeApplied() bool { return v.outcome == maybeApplied }
+func (v Classification) MaybeApplied() bool { return v.effect == maybeApplied }
 
 // ServerText returns etcd's own words, or "" if the error is not one of etcd's.
 func (v Classification) ServerText() string {
@@ -45,7 +45,7 @@ var noError = Classification{Class: OK}
 
 func (k *knownError) classification() Classification {
 	expired := k.class == DeadlineExceeded || k.class == Canceled
-	return Classification{Class: k.class, outcome: k.outcome, Code: k.status.Code(), known: k, Expired: expired}
+	return Classification{Class: k.class, effect: k.effect, Code: k.status.Code(), known: k, Expired: expired}
 }
 
 func (v Classification) fromServer() bool { return v.known != nil && v.known.fromServer }
@@ -60,7 +60,7 @@ func (v Classification) join(w Classification) Classification {
 	if w.Class.weight() > v.Class.weight() {
 		out = w
 	}
-	out.outcome = v.outcome || w.outcome
+	out.effect = v.effect || w.effect
 	out.Expired = v.Expired || w.Expired
 	return out
 }
@@ -133,7 +133,7 @@ func inspectMessage(code codes.Code, msg string) Classification {
 // inspectCode classifies a status whose message is unknown. It may come from a
 // gateway, so it proves nothing about a write.
 func inspectCode(code codes.Code) Classification {
-	v := Classification{Class: Unknown, outcome: maybeApplied, Code: code}
+	v := Classification{Class: Unknown, effect: maybeApplied, Code: code}
 	switch code {
 	case codes.Unavailable:
 		v.Class = Unavailable

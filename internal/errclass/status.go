@@ -40,7 +40,7 @@ func WrapMaybeApplied(err error) error {
 	if v.MaybeApplied() {
 		return Wrap(err)
 	}
-	v.outcome = maybeApplied
+	v.effect = maybeApplied
 	return &statusError{err: err, class: v}
 }
 

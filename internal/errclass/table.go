@@ -13,20 +13,20 @@ import (
 	"github.com/etcdx/etcdx/internal/compat"
 )
 
-// outcome is what an error proves about the write that failed with it.
-type outcome bool
+// An effect is what an error proves about the write that failed with it.
+type effect bool
 
 const (
-	notApplied   outcome = false
-	maybeApplied outcome = true
+	notApplied   effect = false
+	maybeApplied effect = true
 )
 
 // knownError is a row of the table of known errors.
 type knownError struct {
-	text    string
-	class   Class
-	outcome outcome
-	status  *status.Status
+	text   string
+	class  Class
+	effect effect
+	status *status.Status
 
 	// fromServer marks the errors that etcd sends, as opposed to those that
 	// gRPC, clientv3 or a context produce.
@@ -194,9 +194,9 @@ var knownByText = func() map[string]*knownError {
 }()
 
 // server is a row for an error that rpctypes defines.
-func server(err error, class Class, o outcome) knownError {
+func server(err error, class Class, e effect) knownError {
 	st := status.Convert(err)
-	return knownError{text: st.Message(), class: class, outcome: o, status: st, fromServer: true, sentinel: rpctypes.Error(err)}
+	return knownError{text: st.Message(), class: class, effect: e, status: st, fromServer: true, sentinel: rpctypes.Error(err)}
 }
 
 // withText makes a row for another wording of the same error.
@@ -212,15 +212,15 @@ func (k knownError) asPreface() knownError {
 
 // unnamed is a row for an error that etcd sends and rpctypes has no value for.
 // Most of them arrive with the code Unknown, which code replaces.
-func unnamed(text string, code codes.Code, class Class, o outcome) knownError {
-	k := local(text, code, class, o)
+func unnamed(text string, code codes.Code, class Class, e effect) knownError {
+	k := local(text, code, class, e)
 	k.fromServer = true
 	return k
 }
 
 // local is a row for an error from gRPC, clientv3, etcdx or a context.
-func local(text string, code codes.Code, class Class, o outcome) knownError {
-	return knownError{text: text, class: class, outcome: o, status: status.New(code, text)}
+func local(text string, code codes.Code, class Class, e effect) knownError {
+	return knownError{text: text, class: class, effect: e, status: status.New(code, text)}
 }
 
 const proposalDropped = "raft proposal dropped"

@@ -81,7 +81,7 @@ func inspectNetworkText(line string) (Classification, bool) {
 	aboutCertificate := strings.Contains(line, "certificate")
 	refusedHandshake := strings.Contains(line, cause.AlertText) && (neverSent || aboutCertificate)
 
-	v := Classification{Class: Unavailable, outcome: outcome(!neverSent), Code: codes.Unavailable}
+	v := Classification{Class: Unavailable, effect: effect(!neverSent), Code: codes.Unavailable}
 	switch {
 	case cause.ContainsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"), refusedHandshake:
 		v.Class = TLS

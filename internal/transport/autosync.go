@@ -88,7 +88,8 @@ func (a *autoSync) sync(ctx context.Context) error {
 	if slices.Equal(advertised, current) {
 		return nil
 	}
-	if !a.connectedToAny(current, advertised) {
+	works := func(ep balancer.Endpoint) bool { return ep.Usable() && slices.Contains(advertised, ep.Name) }
+	if !slices.ContainsFunc(a.c.EndpointStates(), works) {
 		if err := a.try(ctx, advertised, members.Header.GetClusterId()); err != nil {
 			return fmt.Errorf("the members' advertised addresses cannot be used: %w", err)
 		}
@@ -97,23 +98,12 @@ func (a *autoSync) sync(ctx context.Context) error {
 	return nil
 }
 
-func (a *autoSync) connectedToAny(current, wanted []string) bool {
-	eps, _ := a.c.pool.Endpoints()
-	for i, ep := range eps {
-		if ep.Usable() && len(eps) == len(current) && slices.Contains(wanted, current[i]) {
-			return true
-		}
-	}
-	return false
-}
-
 // replace sets the endpoints, unless the program has set its own meanwhile.
 func (a *autoSync) replace(current, next []string) {
 	if slices.Equal(a.cli.Endpoints(), current) {
 		a.synced = next
 		a.cli.SetEndpoints(slices.Clone(next)...)
-		list := strings.Join(next, ",")
-		a.c.Logger().Debug("etcdx: auto-sync set the endpoints", zap.String("endpoints", cause.Redact(list, list)))
+		a.c.Logger().Debug("etcdx: auto-sync set the endpoints", zap.String("endpoints", cause.Redact(strings.Join(next, ","), next...)))
 	}
 }
 
@@ -123,13 +113,12 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 		return clientv3.ErrNoAvailableEndpoints
 	}
 	cfg := a.c.cfg
-	cfg.Endpoints = slices.Clone(endpoints)
-	cfg.Endpoints[0] = withSchemeOf(a.c.cfg.Endpoints[0], endpoints[0])
+	cfg.Endpoints = slices.Concat(cfg.Endpoints[:1], endpoints) // the first still decides on TLS
 	cfg.Logger = zap.NewNop()
 	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 	cfg.Username, cfg.Password = "", "" // the addresses may lead anywhere
-	trial := New(cfg, Options{}, quiet{a.c.front})
+	trial := New(cfg, Options{Only: slices.Clone(endpoints)}, quiet{a.c.front})
 	cli, err := trial.Start(balancer.NewInternalCall(ctx), func(*clientv3.Client) {})
 	if err != nil {
 		return err
@@ -143,21 +132,4 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 		return errOtherCluster
 	}
 	return err
-}
-
-// withSchemeOf gives a URL the scheme of model. The first endpoint that a
-// client was created with decides for good whether it speaks TLS.
-func withSchemeOf(model, endpoint string) string {
-	if !cause.HasScheme(endpoint, "http") && !cause.HasScheme(endpoint, "https") {
-		return endpoint
-	}
-	_, rest, _ := strings.Cut(endpoint, "://")
-	switch {
-	case cause.HasScheme(model, "http"):
-		return "http://" + rest
-	case cause.HasScheme(model, "https"), strings.HasPrefix(model, "unixs:"):
-		return "https://" + rest
-	default:
-		return strings.TrimSuffix(rest, "/")
-	}
 }

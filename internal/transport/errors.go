@@ -53,7 +53,7 @@ func (c *Client) whyLate(call *balancer.Call) error {
 
 // quorumErrorIfWanted is for a client that is connected, but to no member with a quorum.
 func (c *Client) quorumErrorIfWanted(h errclass.Heading) error {
-	if c.opts.DeadlineCauses && c.pool.NoQuorum() && anyUsable(c.Endpoints()) {
+	if c.opts.DeadlineCauses && c.pool.NoQuorum() && anyUsable(c.EndpointStates()) {
 		return c.quorumError(h, nil)
 	}
 	return nil

@@ -9,8 +9,8 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// Endpoints returns the state of each endpoint, in the order given. It does no I/O.
-func (c *Client) Endpoints() []balancer.Endpoint {
+// EndpointStates returns the state of each endpoint, in the order given. It does no I/O.
+func (c *Client) EndpointStates() []balancer.Endpoint {
 	if c.conn.Load() == nil {
 		return nil // a client that is embedded in a server has no endpoints
 	}
@@ -36,7 +36,7 @@ func withNames(eps []balancer.Endpoint, names []string) []balancer.Endpoint {
 // quorumError describes each member. last is the latest failure of a quorum read,
 // or nil. It stands for each member that has no cause of its own.
 func (c *Client) quorumError(h errclass.Heading, last error) error {
-	eps := c.Endpoints()
+	eps := c.EndpointStates()
 	last = errclass.Sentinel(last)
 	if !c.balanced {
 		if down := latestFailure(c.conn.Load()); down != nil {

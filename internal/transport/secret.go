@@ -2,7 +2,6 @@ package transport
 
 import (
 	"errors"
-	"strconv"
 	"strings"
 
 	"google.golang.org/grpc/status"
@@ -15,7 +14,6 @@ import (
 // A gateway may repeat a password or a token in its error. This file takes them out.
 
 const (
-	mask = "xxxxx"
 	// statusMessage comes before the other side's words in the text of a gRPC error.
 	statusMessage = " desc = "
 	// A secret of longSecret bytes does not occur by chance, and is hidden anywhere. A
@@ -58,14 +56,9 @@ func (c *Client) withoutSecrets(err error) error {
 	// Known words hold no secret, and programs match them.
 	text := strings.TrimSuffix(original, errclass.Inspect(err).KnownText())
 	known := original[len(text):]
-	for _, endpoint := range c.endpoints() {
-		text = cause.Redact(text, endpoint)
-	}
+	text = cause.Redact(text, c.endpoints()...)
 	for _, secret := range c.secrets() {
-		if secret != "" {
-			quoted := strconv.Quote(secret)
-			text = hide(hide(text, secret), quoted[1:len(quoted)-1])
-		}
+		text = hide(text, secret)
 	}
 	if text+known == original {
 		return err
@@ -77,9 +70,9 @@ func hide(text, secret string) string {
 	ours, theirs, found := strings.Cut(text, statusMessage)
 	switch {
 	case len(secret) >= longSecret:
-		return strings.ReplaceAll(text, secret, mask)
+		return cause.Mask(text, secret)
 	case found && !strings.HasPrefix(theirs, "etcdx: "):
-		return ours + statusMessage + strings.ReplaceAll(theirs, secret, mask)
+		return ours + statusMessage + cause.Mask(theirs, secret)
 	default:
 		return text
 	}

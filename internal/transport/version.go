@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -20,54 +21,30 @@ const versionGrace = time.Second
 // every endpoint. Here those that answer decide.
 func (c *Client) checkVersions(cli *clientv3.Client) error {
 	ctx, cancel := context.WithCancel(cli.Ctx())
-	var wg sync.WaitGroup
-	defer wg.Wait()
 	defer cancel()
 	if c.cfg.DialTimeout > 0 {
 		ctx, cancel = context.WithTimeout(ctx, c.cfg.DialTimeout)
 		defer cancel()
 	}
-
-	type version struct {
-		text string
-		err  error
-	}
-	maintenance, versions := clientv3.NewMaintenance(cli), make(chan version, len(c.cfg.Endpoints))
-	for _, endpoint := range c.cfg.Endpoints {
+	n := len(c.cfg.Endpoints)
+	failures, verdicts := make([]error, n), make([]error, n)
+	var wg sync.WaitGroup
+	for i, endpoint := range c.cfg.Endpoints {
 		wg.Go(func() {
-			resp, err := maintenance.Status(balancer.NewInternalCall(ctx), endpoint)
-			if err != nil {
-				versions <- version{err: err}
-				return
+			resp, err := clientv3.NewMaintenance(cli).Status(balancer.NewInternalCall(ctx), endpoint)
+			failures[i] = err
+			if err == nil {
+				verdicts[i] = compat.CheckVersion(resp.Version)
+				time.AfterFunc(versionGrace, cancel)
 			}
-			versions <- version{text: resp.Version}
 		})
 	}
+	wg.Wait()
 
-	var failure error
-	var grace <-chan time.Time
-	for range c.cfg.Endpoints {
-		select {
-		case <-grace:
-			return nil
-		case v := <-versions:
-			if v.err != nil {
-				failure = cmp.Or(failure, v.err)
-				continue
-			}
-			if err := compat.CheckVersion(v.text); err != nil {
-				return err
-			}
-			if grace == nil {
-				grace = time.After(versionGrace)
-			}
-		}
+	if anyAnswered := slices.Contains(failures, nil); anyAnswered {
+		return cmp.Or(verdicts...)
 	}
-	if grace != nil {
-		return nil
-	}
-	if errors.Is(failure, context.DeadlineExceeded) {
-		return cmp.Or(c.DialCauses(context.DeadlineExceeded), failure)
-	}
-	return failure
+	// A refusal says more than a timeout.
+	refusals := slices.DeleteFunc(failures, func(err error) bool { return errors.Is(err, context.DeadlineExceeded) })
+	return cmp.Or(cmp.Or(refusals...), c.DialCauses(context.DeadlineExceeded), context.DeadlineExceeded)
 }
