@@ -167,9 +167,9 @@ func TestAWriteThatAServerCancelsIsNotSentAgain(t *testing.T) {
 			server := etcdtest.Start(t, etcdtest.FailFirst(1, failure))
 			cli := mustNew(t, server.Config(), opt)
 			for method, op := range map[string]clientv3.Op{
-				compat.MethodPut:         clientv3.OpPut("k", "v"),
-				compat.MethodDeleteRange: clientv3.OpDelete("k"),
-				compat.MethodTxn:         clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "v")}, nil),
+				compat.MethodPut:               clientv3.OpPut("k", "v"),
+				"/etcdserverpb.KV/DeleteRange": clientv3.OpDelete("k"),
+				compat.MethodTxn:               clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpPut("k", "v")}, nil),
 			} {
 				_, err := cli.Do(etcdtest.Context(t, etcdtest.Ample), op)
 				if n := server.Count(method); n != 1 || !etcdx.MaybeApplied(err) || status.Code(err) != status.Code(failure) {

@@ -5,7 +5,6 @@ const (
 	MethodRange       = "/etcdserverpb.KV/Range"
 	MethodRangeStream = "/etcdserverpb.KV/RangeStream"
 	MethodPut         = "/etcdserverpb.KV/Put"
-	MethodDeleteRange = "/etcdserverpb.KV/DeleteRange"
 	MethodTxn         = "/etcdserverpb.KV/Txn"
 
 	MethodWatch = "/etcdserverpb.Watch/Watch"

@@ -1,0 +1,27 @@
+package transport
+
+import (
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/forward"
+)
+
+func TestAPromotionThatIsHeldAfterARefusalIsMaybeApplied(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.set("a", slow(40*time.Millisecond)) // so that a write does not wait for a probe
+		r.load(put, time.Second)
+		aMinute()
+		r.set("a", func(m *member) {
+			m.refuse = func(string, bool) error { return rpctypes.ErrGRPCNoLeader }
+		})
+		var err error
+		calls := r.during(func() { _, err = forward.Cluster(r.cli.Cluster, r.c.Finish).MemberPromote(r.t.Context(), 1) })
+		if sent := tally(calls, false); sent != "a" || errclass.Of(err) != errclass.Unavailable || !errclass.Inspect(err).MaybeApplied() {
+			r.t.Errorf("it went to %q, and got %v", sent, err)
+		}
+	})
+}
