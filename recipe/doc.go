@@ -34,4 +34,15 @@
 // A Once's receipt is a key that exists before a transaction is sent. An attempt
 // writes only if the receipt is unchanged, and overwrites it with which branch ran.
 // So one attempt applies at most, and the others read the outcome.
+//
+// # What they cost
+//
+// A ListWatch reader costs one watch. After an outage it has etcd scan its range once
+// or twice, for a reply of one key. A registration costs one lease and one watch. A
+// term costs one lease, two watches at most, and four round trips with nobody ahead.
+//
+// A commit takes one round trip, and so does each conflict in an Update. There are as
+// many receipts as there have been commits at the same time: a new one takes one more
+// round trip, and the first takes three. Anything but a Get in the otherwise branch
+// makes a nested transaction, which costs more.
 package recipe
