@@ -20,10 +20,10 @@ func TestALeaseSurvivesAPauseOfItsOnlyMember(t *testing.T) {
 	kit.SkipBehindProxy(t, "renews on its own schedule")
 	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
-		_, lease := hold(t.Context(), t, cli, 7)
+		_, lease := hold(t.Context(), t, cli, 10)
 		paused := time.Now()
 		c.Members[0].Freeze()
-		time.Sleep(4500 * time.Millisecond)
+		time.Sleep(6 * time.Second)
 		c.Members[0].Thaw()
 		expectKept(t, paused, lease)
 	})

@@ -44,7 +44,7 @@ func TestLeasesEndWithTheirClusterAndNewOnesAreKept(t *testing.T) {
 		if _, err := cli.KeepAliveOnce(kit.Bounded(t), spare.ID); etcdx.Classify(err) != etcdx.ClassClusterChanged {
 			t.Errorf("renewing it once gave %v", err)
 		}
-		_, fresh := hold(t.Context(), t, cli, 3)
+		_, fresh := hold(t.Context(), t, cli, roomyTTL)
 		expectRenewal(t, fresh)
 	})
 }

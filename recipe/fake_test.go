@@ -2,6 +2,7 @@ package recipe_test
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -106,4 +107,30 @@ func TestATxnThatAFakeLeavesUnansweredIsAnError(t *testing.T) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
+}
+
+// away is a cluster that grants a lease, and is then out of reach for a minute.
+type away struct{ fake }
+
+func (away) KeepAlive(ctx context.Context, _ clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func (a away) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
+	time.Sleep(time.Minute)
+	return a.fake.Revoke(ctx, id)
+}
+
+func TestLockReturnsOnTimeWhileEtcdIsAway(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		start := time.Now()
+		_, err := recipe.Lock(ctx, &clientv3.Client{KV: fake{}, Watcher: fake{}, Lease: away{}}, "prefix", time.Minute)
+		if took := time.Since(start); !errors.Is(err, context.DeadlineExceeded) || took > 1100*time.Millisecond {
+			t.Errorf("got %v after %v", err, took)
+		}
+		time.Sleep(2 * time.Minute) // for the revocation
+	})
 }

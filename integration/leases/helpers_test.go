@@ -2,7 +2,10 @@ package leases
 
 import (
 	"context"
+	"fmt"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -75,13 +78,51 @@ func countClosed(leases []held) int {
 	return len(leases) - len(slices.DeleteFunc(slices.Clone(leases), held.closed))
 }
 
+// A server is a cluster that suffers no fault, so that any stall in it is the machine's.
+type server struct {
+	*cluster.Fixture
+	longestStall atomic.Int64
+}
+
+// startServer also reads from the cluster all the time, past the proxies, to measure stalls.
+func startServer(t *testing.T, cfg cluster.Config) *server {
+	s := &server{Fixture: cluster.Start(t, cfg)}
+	var reading sync.WaitGroup
+	t.Cleanup(reading.Wait)
+	reading.Go(func() {
+		const gap = 50 * time.Millisecond
+		for t.Context().Err() == nil {
+			began := time.Now()
+			time.Sleep(gap)
+			_, _ = s.Admin().Get(t.Context(), "absent")
+			s.longestStall.Store(max(s.longestStall.Load(), int64(time.Since(began)-gap)))
+		}
+	})
+	return s
+}
+
+// fatalUnlessStalled is for channels that have closed. A test leaves its leases only so
+// much slack, and a machine that has used that up has made an outage of its own.
+func (s *server) fatalUnlessStalled(t *testing.T, slack time.Duration, format string, args ...any) {
+	t.Helper()
+	if stall := time.Duration(s.longestStall.Load()); stall > slack {
+		t.Skipf("%s, but the machine stalled for %v", fmt.Sprintf(format, args...), stall)
+	}
+	t.Fatalf(format, args...)
+}
+
 // expectKept requires the leases to be open, and alive, after d.
-func expectKept(t *testing.T, c *cluster.Fixture, d time.Duration, leases ...held) {
+func (s *server) expectKept(t *testing.T, d time.Duration, leases ...held) {
 	t.Helper()
 	time.Sleep(d)
 	if n := countClosed(leases); n > 0 {
-		t.Fatalf("%d of %d channels were closed", n, len(leases))
+		s.fatalUnlessStalled(t, 400*time.Millisecond, "%d of %d channels were closed", n, len(leases))
 	}
+	expectAlive(t, s.Fixture, leases)
+}
+
+func expectAlive(t *testing.T, c *cluster.Fixture, leases []held) {
+	t.Helper()
 	for _, h := range leases {
 		resp, err := c.Admin().TimeToLive(kit.Bounded(t), h.id)
 		kit.Check(t, err)

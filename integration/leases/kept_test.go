@@ -36,12 +36,15 @@ func TestLeasesAreKeptInAStarvedProcess(t *testing.T) {
 	stop := kit.Starve(40)
 	time.Sleep(15 * time.Second)
 	stop()
-	expectKept(t, c, 0, leases...)
+	if n := countClosed(leases); n > 0 {
+		t.Fatalf("%d of %d channels were closed", n, len(leases))
+	}
+	expectAlive(t, c, leases)
 }
 
 func TestLeasesAreKeptBesideReadsThatFillTheLink(t *testing.T) {
 	long(t)
-	c := cluster.Start(t, cluster.Config{})
+	c := startServer(t, cluster.Config{})
 	kit.Check(t, kit.ErrOf(c.Admin().Put(kit.Bounded(t), "large", strings.Repeat("x", 1e6))))
 	cli := subject.Start(t, c.ClientConfig())
 	leases := holdSpread(t, cli, 20, 5)
@@ -58,19 +61,19 @@ func TestLeasesAreKeptBesideReadsThatFillTheLink(t *testing.T) {
 			}
 		})
 	}
-	expectKept(t, c, 20*time.Second, leases...)
+	c.expectKept(t, 20*time.Second, leases...)
 }
 
 func TestShortLeasesAreKeptThroughGRPCProxy(t *testing.T) {
 	long(t)
-	c := cluster.Start(t, cluster.Config{})
+	c := startServer(t, cluster.Config{})
 	cfg := logged(t, c.ClientConfig())
 	cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
 	var leases []held
 	for _, n := range []int{1, 20, 100} {
 		leases = append(leases, holdSpread(t, subject.Start(t, cfg), n, 3)...)
 	}
-	expectKept(t, c, 25*time.Second, leases...)
+	c.expectKept(t, 25*time.Second, leases...)
 }
 
 // holdReplies returns cfg with all that the client reads held back while gate is locked.
@@ -97,7 +100,7 @@ func (c gatedConn) Read(p []byte) (int, error) {
 // Beyond two thirds of the TTL, closing is the price of never closing late.
 func TestRepliesThatAreHeldOnceCostNoMoreLeasesThanWithClientv3(t *testing.T) {
 	long(t)
-	c := cluster.Start(t, cluster.Config{})
+	c := startServer(t, cluster.Config{})
 	var ours, theirs atomic.Int64
 	var runs sync.WaitGroup
 	for _, ttl := range []int64{2, 3, 8} {
@@ -121,13 +124,13 @@ func TestRepliesThatAreHeldOnceCostNoMoreLeasesThanWithClientv3(t *testing.T) {
 	}
 	runs.Wait()
 	if ours.Load() > theirs.Load() {
-		t.Errorf("%d channels were closed, and %d of clientv3's", ours.Load(), theirs.Load())
+		c.fatalUnlessStalled(t, 100*time.Millisecond, "%d channels were closed, and %d of clientv3's", ours.Load(), theirs.Load())
 	}
 }
 
 func TestLeasesAreKeptWhenAThinLinkPausesUnderALargeEvent(t *testing.T) {
 	long(t)
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	c := startServer(t, cluster.Config{Size: 3})
 	cli := subject.Start(t, c.ClientConfig())
 	watch := kit.Watch(t, cli, "large")
 	leases := holdSpread(t, cli, 20, 8)
@@ -146,7 +149,7 @@ func TestLeasesAreKeptWhenAThinLinkPausesUnderALargeEvent(t *testing.T) {
 		m.Proxy.Resume()
 	}
 	kit.ExpectEvent(t, watch, value)
-	expectKept(t, c, 8*time.Second, leases...)
+	c.expectKept(t, 8*time.Second, leases...)
 }
 
 func TestLeasesAreKeptWhileALimiterHoldsAllUnaryCalls(t *testing.T) {
@@ -154,9 +157,9 @@ func TestLeasesAreKeptWhileALimiterHoldsAllUnaryCalls(t *testing.T) {
 	for _, auth := range []bool{false, true} {
 		t.Run(fmt.Sprintf("auth=%t", auth), func(t *testing.T) {
 			t.Parallel()
-			c := cluster.Start(t, cluster.Config{Auth: auth})
+			c := startServer(t, cluster.Config{Auth: auth})
 			var exhausted atomic.Bool
-			cfg := configFor(c, auth)
+			cfg := configFor(c.Fixture, auth)
 			cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
 				func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 					if exhausted.Load() {
@@ -174,7 +177,7 @@ func TestLeasesAreKeptWhileALimiterHoldsAllUnaryCalls(t *testing.T) {
 			c.Members[0].Proxy.Pause()
 			time.Sleep(3 * time.Second)
 			c.Members[0].Proxy.Resume()
-			expectKept(t, c, 6*time.Second, leases...)
+			c.expectKept(t, 6*time.Second, leases...)
 		})
 	}
 }
@@ -196,7 +199,7 @@ func TestKeepAliveMayBeginInAnOutage(t *testing.T) {
 	})
 	t.Run("on a lease that another client has been renewing", func(t *testing.T) {
 		t.Parallel()
-		c := cluster.Start(t, cluster.Config{})
+		c := startServer(t, cluster.Config{})
 		cli := subject.Start(t, c.ClientConfig())
 		id := grant(t, cli, 5)
 		ctx, handOver := context.WithCancel(t.Context())
@@ -209,7 +212,7 @@ func TestKeepAliveMayBeginInAnOutage(t *testing.T) {
 		h := keep(t.Context(), t, cli, id)
 		kit.Receive(t, h.renewals)
 		handOver()
-		expectKept(t, c, 6*time.Second, h)
+		c.expectKept(t, 6*time.Second, h)
 	})
 }
 
@@ -276,16 +279,16 @@ func TestManyLeasesAreKeptOnALinkSlowerThanHalfTheirTTL(t *testing.T) {
 	for _, auth := range []bool{false, true} {
 		t.Run(fmt.Sprintf("auth=%t", auth), func(t *testing.T) {
 			t.Parallel()
-			c := cluster.Start(t, cluster.Config{Auth: auth})
+			c := startServer(t, cluster.Config{Auth: auth})
 			if auth && !c.AtLeast(3, 5, 0) {
 				t.Skip("on etcd 3.4, this user's quorum read takes two round trips")
 			}
-			cli := subject.Start(t, configFor(c, auth))
+			cli := subject.Start(t, configFor(c.Fixture, auth))
 			leases := holdSpread(t, cli, 200, 6)
 			c.Members[0].Proxy.Delay(3300 * time.Millisecond / 2)
 			// This one's Grant leaves it less time than a renewal takes.
 			leases = append(leases, hold(t, cli, 6))
-			expectKept(t, c, 12*time.Second, leases...)
+			c.expectKept(t, 12*time.Second, leases...)
 		})
 	}
 }

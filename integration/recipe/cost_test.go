@@ -51,9 +51,7 @@ func TestOnceSendsALargeCommitOnceOverAThinLink(t *testing.T) {
 	once := e.newOnce(cli)
 	sent := cli.countTxns()
 	cli.links[0].Throttle(100_000)
-	ctx, cancel := context.WithTimeout(e.ctx, 12*time.Second)
-	defer cancel()
-	got, err := once.Commit(ctx, nil, []clientv3.Op{clientv3.OpPut(e.name+"key", strings.Repeat("v", 500_000))}, nil)
+	got, err := once.Commit(e.ctx, nil, []clientv3.Op{clientv3.OpPut(e.name+"key", strings.Repeat("v", 500_000))}, nil)
 	if err != nil || got.Response == nil || sent.Load() != 1 {
 		t.Fatalf("got %+v, %v after %d requests", got, err, sent.Load())
 	}

@@ -73,9 +73,8 @@ func TestLockGivesUpOnTimeAndLeavesNoKey(t *testing.T) {
 				cli.cutOff()
 			}
 			cancel()
-			start := time.Now()
-			if res := receive(e, waiter, "Lock to return"); !errors.Is(res.err, context.Canceled) || time.Since(start) > 1500*time.Millisecond {
-				t.Fatalf("got %+v after %v", res, time.Since(start))
+			if res := receive(e, waiter, "Lock to return"); !errors.Is(res.err, context.Canceled) {
+				t.Fatalf("got %+v", res)
 			}
 			cli.reconnect()
 			e.awaitKeys(e.name, 1)

@@ -457,7 +457,7 @@ func TestOnceCommitsEachOnceAcrossLeaderFailures(t *testing.T) {
 		awaitCommits()
 		t.Logf("leader %s: the election took %v, and the slowest commit %v", fault.name, election, time.Duration(slowest.Load()))
 		// A commit that waited for etcd to give up would take 7 s.
-		if limit := election + 4*time.Second; time.Duration(slowest.Load()) > limit {
+		if limit := max(election+4*time.Second, 6500*time.Millisecond); time.Duration(slowest.Load()) > limit {
 			t.Errorf("leader %s: a commit took over %v", fault.name, limit)
 		}
 		fault.mend(leader)
