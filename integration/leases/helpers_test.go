@@ -61,7 +61,8 @@ func hold(t *testing.T, cli *clientv3.Client, ttl int64) held {
 	return h
 }
 
-// holdSpread holds n leases, which it spreads over a third of their TTL.
+// holdSpread holds n leases, which it spreads over a third of their TTL. It returns once
+// each has been renewed or closed.
 func holdSpread(t *testing.T, cli *clientv3.Client, n int, ttl int64) (leases []held) {
 	t.Helper()
 	for range n {
@@ -69,7 +70,7 @@ func holdSpread(t *testing.T, cli *clientv3.Client, n int, ttl int64) (leases []
 		time.Sleep(seconds(ttl) / 3 / time.Duration(n))
 	}
 	for _, h := range leases {
-		kit.Receive(t, h.renewals)
+		kit.Next(t, h.renewals)
 	}
 	return leases
 }
