@@ -7,25 +7,20 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc"
-
-	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
 // The first stream fails after the renewal is late, and the second hangs while it opens.
 func TestAHedgeOpensBesideAnOpenThatHangs(t *testing.T) {
 	scriptLeases(t, promptly(30), func(s *leaseScript) {
 		var hung atomic.Bool
-		s.opener.Dial = func(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
+		s.beforeOpen = func(ctx context.Context) error {
 			if s.now() < 1500*time.Millisecond {
-				return nil, rpctypes.ErrGRPCTimeout
+				return rpctypes.ErrGRPCTimeout
 			}
 			if !hung.Swap(true) {
 				<-ctx.Done()
-				return nil, ctx.Err()
 			}
-			return s.openScripted(ctx, a)
+			return ctx.Err()
 		}
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(time.Minute)
@@ -99,12 +94,12 @@ func TestALongLeasesAnswerDoesNotPutOffTheDoubt(t *testing.T) {
 	})
 }
 
-// With health off, transport's admit fails a hedge on a stray member with ErrClusterChanged.
+// With member health off, nothing keeps a hedge away from a member of another cluster.
 func TestAStrayHedgeEndsNoLease(t *testing.T) {
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
 		switch {
 		case r.stream > 0:
-			return scriptedAnswer{err: errclass.ErrClusterChanged}
+			return scriptedAnswer{cluster: 2}
 		case r.at > 0 && r.at < 7*time.Second:
 			return scriptedAnswer{ttl: 10, roundTrip: 7*time.Second - r.at}
 		}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/etcdx/etcdx/internal/errclass"
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func (s *leaseScript) grant(ttl int64) {
@@ -19,20 +18,17 @@ func (s *leaseScript) grant(ttl int64) {
 func TestALeaseEndsWithItsClusterAndNewOnesGoOn(t *testing.T) {
 	const changed = 5 * time.Second
 	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
-		switch {
-		case r.at < changed:
+		if r.at < changed {
 			return scriptedAnswer{ttl: int64(r.id)}
-		case r.stream == 0:
-			return scriptedAnswer{err: errclass.ErrClusterChanged}
 		}
 		return scriptedAnswer{ttl: int64(r.id), cluster: 2}
 	}, func(s *leaseScript) {
-		s.opener.SetCluster(stream.Cluster{ID: 1})
+		s.cluster.Store(1)
 		s.grant(60)
 		s.grant(61)
 		held := s.hold(s.t.Context(), 60)
 		s.runFor(changed)
-		s.opener.SetCluster(stream.Cluster{ID: 2})
+		s.cluster.Store(2)
 		s.grant(5)
 		fresh := s.hold(s.t.Context(), 5)
 		s.expectClosed(held, changed, changed, errclass.ErrClusterChanged)

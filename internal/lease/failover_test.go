@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/event"
 )
 
@@ -90,8 +91,8 @@ func TestAStaleTokenCallsForALoginAndANewStream(t *testing.T) {
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(20 * time.Second)
 		s.expectHeld(h)
-		if streams := len(s.endings()); streams != 2 || s.opener.Logins() != 1 {
-			s.t.Errorf("it took %d streams and %d logins, want 2 and 1", streams, s.opener.Logins())
+		if streams, logins := len(s.endings()), s.server.Count(compat.MethodAuthenticate); streams != 2 || logins != 2 {
+			s.t.Errorf("it took %d streams and %d logins, want 2 of each", streams, logins)
 		}
 	})
 }
@@ -104,7 +105,7 @@ func TestRetryingBacksOffAndNeverOutlastsTheLease(t *testing.T) {
 			if n := len(s.endings()); n < 5 || n > 80 {
 				s.t.Errorf("10 s of %v took %d streams", failure, n)
 			}
-			if n := len(s.opener.Events()); n == 0 || n > 2 {
+			if n := len(s.reported()); n == 0 || n > 2 {
 				s.t.Errorf("%d lines were logged, want at most one for the trouble and one for the loss", n)
 			}
 		})
@@ -132,7 +133,7 @@ func TestLeasesThatAreLostTogetherAreReportedTogether(t *testing.T) {
 		scriptLeases(t, firstThen(scriptedAnswer{ttl: 5}, answer), func(s *leaseScript) {
 			s.holdMany(50)
 			s.runFor(10 * time.Second)
-			events, lost := s.opener.Events(), 0
+			events, lost := s.reported(), 0
 			for _, e := range events {
 				if e.Kind == event.LeaseLost && errors.Is(e.Err, cause) {
 					lost += len(e.Leases)

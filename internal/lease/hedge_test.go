@@ -14,7 +14,7 @@ import (
 
 func TestHedgesComeOutOfTheBudget(t *testing.T) {
 	scriptLeases(t, silent, func(s *leaseScript) {
-		for s.opener.AllowHedge() {
+		for s.client.AllowHedge() {
 		}
 		s.hold(s.t.Context(), 1)
 		s.runFor(4500 * time.Millisecond)
@@ -60,7 +60,7 @@ func TestAMoveEndsTheOldStreamOnlyOnceTheNewOneHasAnswered(t *testing.T) {
 		if endings := s.endings(); len(endings) != 2 || !errors.Is(endings[0], io.EOF) || endings[1] != nil {
 			s.t.Errorf("the streams ended so: %v", endings)
 		}
-		if events := s.opener.Events(); len(events) != 1 || events[0].Kind != event.StreamMoved {
+		if events := s.reported(); len(events) != 1 || events[0].Kind != event.StreamMoved {
 			s.t.Errorf("got the events %v", events)
 		}
 	})
@@ -79,8 +79,8 @@ func TestTheOldStreamStaysIfItsReplacementDoesNotWork(t *testing.T) {
 			s.notify(0, stream.ErrMove)
 			s.runFor(time.Minute)
 			s.expectHeld(h)
-			if endings := s.endings(); len(endings) < 2 || s.openStreams() > 1+maxHedges || endings[0] != nil || len(s.opener.Events()) != 0 {
-				s.t.Errorf("the streams ended so: %v, with the events %v", endings, s.opener.Events())
+			if endings := s.endings(); len(endings) < 2 || s.openStreams() > 1+maxHedges || endings[0] != nil || len(s.reported()) != 0 {
+				s.t.Errorf("the streams ended so: %v, with the events %v", endings, s.reported())
 			}
 		})
 	}
@@ -107,7 +107,7 @@ func TestANewTermEndsTheWaitForASilentStream(t *testing.T) {
 		s.read = func(at time.Duration) scriptedAnswer { return scriptedAnswer{term: min(uint64(at)+1, 2)} }
 		s.hold(s.t.Context(), 1)
 		s.runFor(interval(time.Minute) + time.Second)
-		if events := s.opener.Events(); len(events) != 1 || events[0].Kind != event.StreamMoved {
+		if events := s.reported(); len(events) != 1 || events[0].Kind != event.StreamMoved {
 			s.t.Errorf("got the events %v", events)
 		}
 	})

@@ -46,11 +46,11 @@ func TestManyCallsOnAPausedMemberTakeOneStreamEach(t *testing.T) {
 func TestACallLeavesABadMember(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{after: never}, scriptedAnswer{ttl: 60}), func(s *leaseScript) {
 		time.AfterFunc(time.Second, func() { s.notify(0, stream.ErrMove) })
-		s.renewOnce(metadata.AppendToOutgoingContext(s.t.Context(), "token", "ann"), 1, nil)
+		s.renewOnce(metadata.AppendToOutgoingContext(s.t.Context(), "tenant", "ann"), 1, nil)
 		took := s.now()
 		s.runFor(5 * time.Second) // in which the first stream is given the chance to end cleanly
-		md, _ := metadata.FromOutgoingContext(s.streams[1].ctx)
-		if endings := s.endings(); took != time.Second || !errors.Is(endings[1], io.EOF) || s.openStreams() > 0 || md["token"][0] != "ann" {
+		md := s.streams[1].metadata
+		if endings := s.endings(); took != time.Second || !errors.Is(endings[1], io.EOF) || s.openStreams() > 0 || md["tenant"][0] != "ann" {
 			s.t.Errorf("after %v the streams had ended so: %v; the second had the metadata %v", took, endings, md)
 		}
 	})

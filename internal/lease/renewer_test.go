@@ -10,9 +10,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
-
-	"github.com/etcdx/etcdx/internal/stream/streamtest"
 )
 
 func TestALeaseIsRenewedAtOnceAndThenBeforeAThirdOfItsTTL(t *testing.T) {
@@ -133,9 +130,9 @@ func TestOneRefusalIsNotTakenForAClusterWithNoLeader(t *testing.T) {
 		}
 		return scriptedAnswer{ttl: 60}
 	}, func(s *leaseScript) {
-		s.opener.Dial = func(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
+		s.beforeOpen = func(context.Context) error {
 			time.Sleep(50 * time.Millisecond)
-			return s.openScripted(ctx, a)
+			return nil
 		}
 		strict := s.hold(clientv3.WithRequireLeader(s.t.Context()), 1)
 		s.runFor(5 * time.Second)
@@ -159,8 +156,8 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 		stopUnread()
 		s.runFor(time.Minute)
 		s.expectHeld(second)
-		if len(unread) != cap(unread) || len(s.opener.Events()) != 0 {
-			s.t.Errorf("the unread channel holds %d responses, and the log %v", len(unread), s.opener.Events())
+		if len(unread) != cap(unread) || len(s.reported()) != 0 {
+			s.t.Errorf("the unread channel holds %d responses, and the log %v", len(unread), s.reported())
 		}
 
 		second.cancel()

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -15,19 +17,23 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/metadata"
 
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
+	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
-	"github.com/etcdx/etcdx/internal/stream/streamtest"
+	"github.com/etcdx/etcdx/internal/transport"
 )
 
-// A leaseScript plays the server for a renewer, on synctest's clock.
+// A leaseScript plays a member for a lease client, on synctest's clock. gRPC and transport
+// are real. Member health is off, so the script also plays its part, and the quorum reads.
 type leaseScript struct {
 	*lessor
 	t      *testing.T
 	start  time.Time
-	opener *streamtest.Opener
+	server *etcdtest.Server
 	// answer decides on each renewal. Streams are numbered from 0, and answer in
 	// order, so a delay holds up what follows.
 	answer func(r scriptedRenewal) scriptedAnswer
@@ -38,11 +44,23 @@ type leaseScript struct {
 	// swapFirst has a stream answer its first two renewals out of order.
 	swapFirst   bool
 	dialTimeout time.Duration
+	// beforeOpen, if set, may hold up or fail the opening of a stream.
+	beforeOpen func(context.Context) error
+	// cluster is the one that member health has chosen, or zero.
+	cluster atomic.Uint64
 
-	mu      sync.Mutex
-	streams []*scriptedStream
-	seen    []scriptedRenewal
-	reads   int
+	mu       sync.Mutex
+	streams  []*scriptedStream
+	seen     []scriptedRenewal
+	reads    int
+	notifies []func(error) // of each attempt
+	events   []reportedEvent
+}
+
+type reportedEvent struct {
+	Kind   event.Kind
+	Err    error
+	Leases []clientv3.LeaseID
 }
 
 type scriptedRenewal struct {
@@ -67,14 +85,16 @@ const never = time.Hour
 func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, test func(*leaseScript)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &leaseScript{t: t, start: time.Now(), answer: answer}
-		s.opener = &streamtest.Opener{Dial: s.openScripted}
 		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{} }
-		client := scriptedClient{Opener: s.opener, script: s}
+		s.server = etcdtest.StartInMemory(t, s.serve)
+		cfg := s.server.Config(grpc.WithChainStreamInterceptor(s.open))
+		cfg.Username, cfg.Password = "user", "password"
+		client := scriptedClient{Client: transport.New(cfg, transport.Options{}, scriptedFront{script: s}), script: s}
+		cli, err := client.Start(t.Context(), func(cli *clientv3.Client) { cli.Auth = client.Auth(cli.Auth) })
+		etcdtest.Check(t, err)
+		defer func() { _ = cli.Close() }()
 		s.lessor = New(client, client, new(Registry), true).(*lessor)
-		defer func() {
-			_ = s.Close()
-			time.Sleep(time.Minute) // for the streams to drain
-		}()
+		defer func() { _ = s.Close() }()
 		test(s)
 	})
 }
@@ -87,18 +107,33 @@ func (s *leaseScript) now() time.Duration { return time.Since(s.start) }
 
 // scriptedClient is the script's Client and Service.
 type scriptedClient struct {
-	*streamtest.Opener
+	*transport.Client
 	Service
 	script *leaseScript
 }
 
-func (scriptedClient) ToUserError(err error) error  { return err }
-func (scriptedClient) DialCauses(error) error       { return nil }
-func (scriptedClient) OpenTimeout() time.Duration   { return never }
-func (c scriptedClient) DialTimeout() time.Duration { return c.script.dialTimeout }
 func (scriptedClient) Closing() bool                { return true }
-func (scriptedClient) Closed() bool                 { return false }
 func (scriptedClient) Close() error                 { return nil }
+func (c scriptedClient) DialTimeout() time.Duration { return c.script.dialTimeout }
+func (c scriptedClient) Cluster() stream.Cluster    { return stream.Cluster{ID: c.script.cluster.Load()} }
+
+func (c scriptedClient) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
+	c.script.mu.Lock()
+	defer c.script.mu.Unlock()
+	c.script.notifies = append(c.script.notifies, req.Notify)
+	return c.Client.NewAttempt(prev, req)
+}
+
+type scriptedFront struct {
+	transport.Front
+	script *leaseScript
+}
+
+func (f scriptedFront) Publish(kind event.Kind, _, _ string, err error, lost ...clientv3.LeaseID) {
+	f.script.mu.Lock()
+	defer f.script.mu.Unlock()
+	f.script.events = append(f.script.events, reportedEvent{kind, err, lost})
+}
 
 func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	s := c.script
@@ -115,12 +150,12 @@ func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) 
 	if answer.err != nil {
 		return stream.Cluster{}, answer.err
 	}
-	return stream.Cluster{ID: s.opener.Cluster().ID, Term: answer.header().GetRaftTerm()}, nil
+	return stream.Cluster{ID: s.cluster.Load(), Term: answer.header().GetRaftTerm()}, nil
 }
 
 // TimedGrant grants the ID that equals the TTL, in the client's cluster.
 func (c scriptedClient) TimedGrant(_ context.Context, ttl int64) (*clientv3.LeaseGrantResponse, time.Time, error) {
-	header, sent := scriptedAnswer{cluster: c.script.opener.Cluster().ID}.header(), time.Now()
+	header, sent := scriptedAnswer{cluster: c.script.cluster.Load()}.header(), time.Now()
 	time.Sleep(c.script.grantRoundTrip)
 	return &clientv3.LeaseGrantResponse{ResponseHeader: header, ID: clientv3.LeaseID(ttl), TTL: ttl}, sent, nil
 }
@@ -130,77 +165,77 @@ func (s *leaseScript) granted(id clientv3.LeaseID, ttl int64) {
 	s.Registry.ledger.granted(id, ack{sent: s.start, cluster: 1, term: 1, ttl: seconds(ttl)})
 }
 
-type scriptedStream struct {
-	grpc.ClientStream
-	ctx      context.Context
-	script   *leaseScript
-	attempt  *streamtest.Attempt
-	number   int
-	requests chan scriptedRenewal
-	sent     int
-	first    scriptedRenewal
-	over     bool
-	ended    error // guarded by script.mu
+func (s *leaseScript) open(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	if s.beforeOpen != nil {
+		if err := s.beforeOpen(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return streamer(ctx, desc, cc, method, opts...)
 }
 
-func (s *leaseScript) openScripted(ctx context.Context, a *streamtest.Attempt) (grpc.ClientStream, error) {
+type scriptedStream struct {
+	metadata metadata.MD
+	ended    error // guarded by script.mu; io.EOF after a clean end
+}
+
+// serve is the member's etcdtest.Handler.
+func (s *leaseScript) serve(method string, nth int, call grpc.ServerStream) error {
+	if method == compat.MethodAuthenticate {
+		return call.SendMsg(&pb.AuthenticateResponse{Token: fmt.Sprint(nth)})
+	}
+	st := new(scriptedStream)
+	st.metadata, _ = metadata.FromIncomingContext(call.Context())
+	s.mu.Lock()
+	s.streams = append(s.streams, st)
+	s.mu.Unlock()
+
+	renewals := make(chan scriptedRenewal, 1<<11)
+	go s.receive(call, nth-1, renewals)
+	err := s.respond(call, renewals)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stream := &scriptedStream{ctx: ctx, script: s, attempt: a, number: len(s.streams), requests: make(chan scriptedRenewal, 1<<11)}
-	s.streams = append(s.streams, stream)
-	return stream, nil
+	st.ended = cmp.Or(err, io.EOF)
+	return err
 }
 
-func (s *scriptedStream) SendMsg(m any) error {
-	req := m.(*pb.LeaseKeepAliveRequest)
-	r := scriptedRenewal{stream: s.number, id: clientv3.LeaseID(req.ID), at: time.Since(s.script.start)}
-	s.script.mu.Lock()
-	s.script.seen = append(s.script.seen, r)
-	s.script.mu.Unlock()
-	s.sent++
-	if s.sent == 1 && s.script.swapFirst {
-		s.first = r
-		return nil
-	}
-	select {
-	case s.requests <- r:
-	case <-s.ctx.Done():
-	}
-	if s.sent == 2 && s.script.swapFirst {
-		s.requests <- s.first
-	}
-	return nil
-}
-
-func (s *scriptedStream) CloseSend() error {
-	close(s.requests)
-	return nil
-}
-
-func (s *scriptedStream) RecvMsg(m any) (err error) {
-	defer func() {
-		s.script.mu.Lock()
-		defer s.script.mu.Unlock()
-		s.ended = err
-	}()
-	if s.over {
-		return io.EOF
-	}
-	select {
-	case r, ok := <-s.requests:
-		if !ok {
-			return io.EOF
+// receive notes each renewal as it arrives, however far behind the answers are.
+func (s *leaseScript) receive(call grpc.ServerStream, number int, renewals chan<- scriptedRenewal) {
+	defer close(renewals)
+	for req := new(request); call.RecvMsg(req) == nil; {
+		r := scriptedRenewal{stream: number, id: clientv3.LeaseID(req.ID), at: s.now()}
+		s.mu.Lock()
+		s.seen = append(s.seen, r)
+		s.mu.Unlock()
+		select {
+		case renewals <- r:
+		case <-call.Context().Done():
 		}
-		answer := s.script.answer(r)
-		if retry.Sleep(s.ctx, max(r.at+answer.roundTrip-s.script.now(), 0)+answer.after) {
-			s.over = answer.last
-			resp := m.(*pb.LeaseKeepAliveResponse)
-			resp.Header, resp.ID, resp.TTL = answer.header(), int64(r.id), answer.ttl
-			return answer.err
-		}
-	case <-s.ctx.Done():
 	}
-	return status.FromContextError(s.ctx.Err()).Err()
+}
+
+func (s *leaseScript) respond(call grpc.ServerStream, renewals <-chan scriptedRenewal) error {
+	var swapped []scriptedRenewal
+	if s.swapFirst {
+		swapped = append(swapped, <-renewals)
+	}
+	for next := range renewals {
+		for _, r := range append([]scriptedRenewal{next}, swapped...) {
+			answer := s.answer(r)
+			if !retry.Sleep(call.Context(), max(r.at+answer.roundTrip-s.now(), 0)+answer.after) {
+				return call.Context().Err()
+			}
+			if answer.err != nil {
+				return answer.err
+			}
+			err := call.SendMsg(&response{Header: answer.header(), ID: int64(r.id), TTL: answer.ttl})
+			if err != nil || answer.last {
+				return err
+			}
+		}
+		swapped = nil
+	}
+	return call.Context().Err()
 }
 
 // A heldLease is a listener that reads its channel to the end.
@@ -281,9 +316,16 @@ func (s *leaseScript) quorumReads() int {
 // notify passes err to a stream's Notify.
 func (s *leaseScript) notify(number int, err error) {
 	s.mu.Lock()
-	attempt := s.streams[number].attempt
+	notify := s.notifies[number]
 	s.mu.Unlock()
-	attempt.Notify(err)
+	notify(err)
+}
+
+func (s *leaseScript) reported() []reportedEvent {
+	synctest.Wait()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.events)
 }
 
 // holdMany holds the leases from 1 to n.
