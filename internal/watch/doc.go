@@ -11,14 +11,18 @@
 // # Resuming
 //
 // A watch resumes after its last event. On a quiet key that revision is soon compacted,
-// so each stream asks for progress every 4.5 s. A reply moves the resume point only if the
-// member's Status shows 3.4.25, 3.5.8 or later, and the reply cannot answer a request from
-// before the watch was created.
+// so each stream asks for progress every 4.5 s, and every 1.5 s during a move or while a
+// reader waits for it. A reply moves the resume point only if the member's Status shows
+// 3.4.25, 3.5.8 or later, and the reply cannot answer a request from before the watch was
+// created. Older servers let any reply overtake events.
 //
 // A stream that resumes watches starts with a ping: a create on an empty range at the key
 // "etcdx", whose refusal tells a member from a proxy. A member is sent up to 1,000 creates
 // at once, with IDs chosen here. A proxy is sent one at a time, after a read has shown that
-// the revision is not compacted.
+// the revision is not compacted. If that read fails, the watch resumes all the same.
+//
+// After a response above the size limit, the watches resume with fragments until they have
+// caught up.
 //
 // # Moving
 //
@@ -27,10 +31,12 @@
 //
 // Behind a gateway the client's probes say nothing of a stream's member. So a stream is
 // also doubted if it has not reached, within 3 s, a revision that a probe has read. That
-// wait doubles with each move, up to five minutes, until a stream has kept up for 30 s.
+// wait doubles with each move, up to five minutes, until a stream has kept up for 30 s. A
+// stream that stays behind for 30 s is closed even if a watch could not leave it.
 //
 // # Rollbacks
 //
 // Two linearizable reads in a row that show less than a watch had reached prove a
-// rollback. So does a raft index that has not kept up with the revision: see mark.
+// rollback. So does a raft index that has not kept up with the revision: see mark. Each
+// new stream checks that, and one to grpc-proxy, which outlives a restore, every 10 s.
 package watch

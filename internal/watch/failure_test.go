@@ -24,6 +24,7 @@ func TestAStaleTokenHoldsUpOnlyTheNewWatches(t *testing.T) {
 		for _, ch := range <-opened {
 			s.expect(ch, revision)
 		}
+		s.wait(tickInterval)
 		s.expectOpen(1)
 		s.expectReports()
 		if n := s.opener.Logins(); n != 1 {

@@ -17,23 +17,17 @@ import (
 // ready before the watch's confirmation had gone out.
 const maxOversized = 4
 
-// maxHurries allows for the calls beside a stream, which take turns at a gateway too.
-const maxHurries = 2
-
 // A feed joins an open stream to its session. It is a stream.Session.
 type feed struct {
 	group   *group
 	stream  *stream.Stream
 	session *session
 
-	answered    chan struct{} // closed on the first response
 	hasAnswered bool
-	memberID    uint64 // from the responses, and zero until one has it
+	answered    chan struct{} // closed on the first answer to a create
+	memberID    uint64        // from that answer, or zero
 	// minRevision is what a replacement must show to be better than what it replaces.
 	minRevision int64
-	// hurries is how many streams in a row have been opened with no wait, up to this one.
-	// It is maxHurries once another has followed this one so.
-	hurries int
 	// reading is set while a read for the session is under way.
 	reading bool
 	lag     lag
@@ -49,22 +43,16 @@ func (f *feed) Requests() []*pb.WatchRequest {
 
 // Receive implements stream.Session.
 func (f *feed) Receive(resp *pb.WatchResponse) (changed bool) {
-	g := f.group
-	if !f.hasAnswered {
-		f.hasAnswered = true
-		close(f.answered)
-	}
-	if f.memberID == 0 {
-		f.memberID = resp.GetHeader().GetMemberId()
-	}
-	switch r := f.session.receive(resp); {
+	r := f.session.receive(resp)
+	switch {
 	case r != nil:
 		f.refused(r)
-	case resp.Created:
-		g.remindSoon()
+	case resp.Created && !f.hasAnswered:
+		f.hasAnswered, f.memberID = true, resp.GetHeader().GetMemberId()
+		close(f.answered)
 		f.hurryIfLandedBadly()
 	case resp.WatchId == clientv3.InvalidWatchID:
-		g.handOver()
+		f.group.handOver()
 	case len(resp.Events) > 0 && f.stream.Primary():
 		return false // the usual case, which changes nothing but the watch
 	}
@@ -85,9 +73,8 @@ func (f *feed) Ended(err error) (mended bool) {
 	if v := errclass.Inspect(err); v.Code != codes.ResourceExhausted || v.Class != errclass.Invalid {
 		return false
 	}
-	g.set.fragment = true
-	g.oversized++
-	return g.oversized < maxOversized
+	g.set.oversized++
+	return g.set.oversized < maxOversized
 }
 
 // refused takes the server's refusal of one watch. If another stream could serve the
@@ -110,15 +97,13 @@ func (f *feed) behind() bool {
 func (f *feed) works() bool { return f.stream.Hopeful() && len(f.session.live) > 0 && !f.behind() }
 
 // hurryIfLandedBadly opens the next stream at once if f has reached the very member
-// that is to be left. A gateway that takes turns sends that one elsewhere. After a
-// wait, the probes in between could bring it round to the same member.
+// that is to be left, and there is room for another candidate. A gateway that takes turns
+// sends that one elsewhere. After a wait, the probes in between could bring it round to
+// the same member.
 func (f *feed) hurryIfLandedBadly() {
-	if f.hurries == maxHurries || f.memberID == 0 || !f.stream.Hopeful() || !f.behind() {
-		return
-	}
 	g := f.group
-	if slices.ContainsFunc(g.feeds, func(other *feed) bool { return other.stream.Doubted() && other.memberID == f.memberID }) {
-		f.hurries, g.hurries = maxHurries, f.hurries+1
+	toBeLeft := func(other *feed) bool { return other.stream.Doubted() && other.memberID == f.memberID }
+	if f.stream.Hopeful() && f.behind() && len(g.feeds) <= maxCandidates && slices.ContainsFunc(g.feeds, toBeLeft) {
 		g.HedgeNow()
 	}
 }

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// maxBackoff is the longest wait between two attempts.
+	// maxBackoff is the longest wait after a stream has failed.
 	maxBackoff = 1500 * time.Millisecond
 	// A replacement that does not answer gets another beside it after firstHedge.
 	// The wait doubles, so that one gets through on a link that is merely slow.
@@ -42,11 +42,7 @@ type group struct {
 	feeds []*feed // oldest first
 	// progressSent is closed once a reader's progress request is being sent, or g has ended.
 	progressSent chan struct{}
-	// hurries is feed.hurries for the next stream.
-	hurries int
-	// oversized counts the streams in a row that failed for the size of a response.
-	oversized int
-	schedule  schedule
+	schedule     schedule
 
 	mark        *mark // nil until a member's status has given one
 	began       time.Time
@@ -57,7 +53,7 @@ func newGroup(ctx context.Context, owner *watcher, key string) *group {
 	now := time.Now()
 	g := &group{
 		owner: owner, key: key, needsLeader: stream.RequiresLeader(ctx),
-		set: newSet(), schedule: newSchedule(now), began: now,
+		set: newSet(), schedule: schedule{tickAt: now.Add(tickInterval), lagLimit: lagTicks}, began: now,
 	}
 	g.Supervisor = stream.NewSupervisor(context.WithoutCancel(ctx), stream.Config{
 		Opener:        owner.cfg.Opener,
@@ -99,7 +95,6 @@ func (g *group) requestProgress() chan struct{} {
 		g.progressSent = make(chan struct{})
 	}
 	g.set.requestProgress()
-	g.remindSoon()
 	return g.progressSent
 }
 
@@ -112,11 +107,11 @@ func (g *group) releaseRequesters() {
 
 // NewSession implements stream.Engine.
 func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.WatchResponse] {
-	f := &feed{stream: s, group: g, session: g.set.open(g.mark != nil), answered: make(chan struct{}), hurries: g.hurries}
+	f := &feed{stream: s, group: g, session: g.set.open(g.mark != nil), answered: make(chan struct{})}
 	if g.Moving() {
 		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
 	}
-	g.feeds, g.hurries = append(g.feeds, f), 0
+	g.feeds = append(g.feeds, f)
 	g.owner.running.Go(f.inquire)
 	return f
 }
@@ -127,7 +122,9 @@ func (g *group) Step(now time.Time) time.Time {
 		g.endAll(rpctypes.ErrNoLeader)
 		return time.Time{}
 	}
-	g.runSchedule(now)
+	if !now.Before(g.schedule.tickAt) {
+		g.tick(now)
+	}
 	if len(g.set.watches) == 0 {
 		g.endAll(nil)
 		return time.Time{}
@@ -148,7 +145,7 @@ func (g *group) Step(now time.Time) time.Time {
 		g.set.unplaced = false
 		g.Want()
 	}
-	return g.schedule.next()
+	return g.schedule.tickAt
 }
 
 // Failed implements stream.Engine.
@@ -157,7 +154,7 @@ func (g *group) Failed(err error) {
 	case errors.Is(err, errclass.ErrClusterChanged):
 		// The watches that no server has confirmed start over in the new cluster.
 		g.set.endIf(func(w *watch) bool { return w.confirmed }, err)
-		g.set.clusterID, g.mark = 0, nil
+		g.set.namesCluster, g.mark = false, nil
 		g.Want()
 	case errclass.Of(err) == errclass.Closed:
 		g.endAll(err)

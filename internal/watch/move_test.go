@@ -28,6 +28,7 @@ func TestDuringAMoveEachEventComesAtOnceAndOnce(t *testing.T) {
 					}
 					s.wait(s.roundTrip / 2)
 				}
+				s.wait(tickInterval)
 				if name != "member" { // nothing proves that the watches have caught up
 					s.wait(catchUpTicks * tickInterval)
 				}
@@ -78,6 +79,7 @@ func TestAReplacementThatHangsGetsAnotherBesideIt(t *testing.T) {
 		s.expectOpen(0, 1)
 		s.wait(500 * time.Millisecond)
 		s.expect(ch, missed)
+		s.wait(tickInterval)
 		s.expectOpen(2)
 	})
 }
@@ -156,6 +158,21 @@ func TestAStreamThatFallsBehindTheClusterMovesUntold(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestOnlyTheFirstReplacementsThatLandOnTheSameMemberAreFollowedAtOnce(t *testing.T) {
+	play(t, func(s *script) {
+		s.watch("key")
+		s.change(func() { s.streams[0].stuckAt, s.usual.stuckAt = 1, 1 })
+		s.opener.SetCluster(stream.Cluster{Revision: s.put("key")})
+		s.notify(0, stream.ErrMove)
+		s.wait(firstHedge / 2)
+		s.expectOpen(0, 1, 2, 3)
+		s.wait(time.Minute)
+		if n := s.dialed(); n > 15 {
+			s.t.Errorf("a minute took %d streams", n)
+		}
+	})
 }
 
 func TestStreamsThatAreNotBehindStay(t *testing.T) {

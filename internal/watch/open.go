@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -43,12 +44,9 @@ func Open(ctx context.Context, c *clientv3.Client, cfg OpenConfig, key string, o
 	if err == nil && op.Request.StartRevision > 0 {
 		err = checkNotCompacted(life, c, op.Request)
 	}
-	if inTime := timer.Stop(); !inTime || ctx.Err() != nil {
-		ctxErr := ctx.Err()
-		if ctxErr == nil {
-			ctxErr = context.DeadlineExceeded
-		}
-		err = cfg.TimedOut(ctxErr, slot.Get())
+	inTime := timer.Stop()
+	if !inTime || ctx.Err() != nil {
+		err = cfg.TimedOut(cmp.Or(ctx.Err(), context.DeadlineExceeded), slot.Get())
 	}
 	if err != nil {
 		end(nil)

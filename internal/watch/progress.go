@@ -27,8 +27,6 @@ type progressLog struct {
 	// trusted is set once the server is known to send a reply only after the
 	// events that it covers.
 	trusted bool
-	// allCaughtUp is set once a trusted reply has covered every subscription.
-	allCaughtUp bool
 }
 
 func (s *session) sendProgressRequest() {
@@ -42,12 +40,11 @@ func (s *session) sendProgressRequest() {
 // grpc-proxy only logs an error for it.
 func (s *session) askProgress() {
 	waiting := len(s.outbox) > 0 && s.outbox[len(s.outbox)-1].GetProgressRequest() != nil
-	if len(s.live) > 0 && !waiting && !s.ignoresProgress() {
+	ignored := s.kind == kindProxy && s.progress.answered == 0
+	if len(s.live) > 0 && !waiting && !ignored {
 		s.sendProgressRequest()
 	}
 }
-
-func (s *session) ignoresProgress() bool { return s.kind == kindProxy && s.progress.answered == 0 }
 
 // requestProgress requests progress for the readers.
 func (t *set) requestProgress() {
@@ -62,11 +59,11 @@ func (t *set) requestProgress() {
 	}
 }
 
-// awaitsProgress reports whether a reader or a move is waiting for a reply on s.
-func (s *session) awaitsProgress() bool {
+// owesProgress reports whether a reader is waiting for a reply.
+func (s *session) owesProgress() bool {
 	for _, sub := range s.live {
-		if w := sub.watch; w.pendingProgress > 0 || len(w.subs) > 1 && !sub.caughtUp {
-			return !s.ignoresProgress()
+		if sub.watch.pendingProgress > 0 {
+			return true
 		}
 	}
 	return false
@@ -91,6 +88,16 @@ func (s *session) age() {
 	}
 }
 
+// caughtUp reports whether all of s's watches have.
+func (s *session) caughtUp() bool {
+	for _, sub := range s.live {
+		if !sub.caughtUp {
+			return false
+		}
+	}
+	return len(s.creating)+len(s.queue) == 0
+}
+
 // trustProgress acts on the replies so far, and on those to come.
 func (s *session) trustProgress() {
 	s.progress.trusted = true
@@ -100,7 +107,7 @@ func (s *session) trustProgress() {
 }
 
 func (sub *subscription) applyProgress() {
-	if sub.progressRev > 0 && sub.watch.next > 0 {
+	if sub.session.progress.trusted && sub.progressRev > 0 && sub.watch.next > 0 {
 		sub.watch.advance(sub.progressRev)
 		sub.caughtUp = true
 	}
@@ -108,43 +115,47 @@ func (sub *subscription) applyProgress() {
 
 // progressed takes a reply to a progress request, which is for all watches.
 func (s *session) progressed(header *pb.ResponseHeader) {
-	p, revision := &s.progress, header.Revision
+	p := &s.progress
 	p.answered++
 	for _, sub := range s.live {
 		// A reply to an earlier request would have come before these events, and
 		// with no newer revision than this.
-		if sub.hasEvents || revision > sub.createdAt {
+		if sub.hasEvents || header.Revision > sub.createdAt {
 			p.answered = max(p.answered, sub.earlierAsks+1)
 		}
 	}
 	p.presumed = max(p.presumed+1, p.answered)
 
-	askAgain, coversAll := false, len(s.creating) == 0
+	askAgain := false
 	for _, sub := range s.live {
-		w := sub.watch
-		// A reply to a request from before the create can arrive ahead of the
-		// watch's history. That is harmless if it claims nothing new.
-		covered := p.answered > sub.earlierAsks && len(sub.fragments) == 0
-		safe := covered || revision < w.next
-		coversAll = coversAll && covered
-		if covered {
-			sub.progressRev = revision
-			if p.trusted {
-				sub.applyProgress()
-			}
-		}
-		switch {
-		case w.pendingProgress == 0 || w.isPast(revision):
-		case safe && (w.pendingProgress > 1 || p.presumed >= p.forReaders):
-			w.pendingProgress--
-			w.reader.deliver(compat.WatchResponse(header, nil))
-		default:
-			// The last reply that a reader gets must be as fresh as its request.
-			askAgain = true
-		}
+		tooEarly := sub.progressed(header)
+		askAgain = askAgain || tooEarly
 	}
-	p.allCaughtUp = p.allCaughtUp || coversAll && p.trusted
 	if askAgain {
 		s.sendProgressRequest()
 	}
+}
+
+// progressed reports whether the reader waits for a reply, and cannot be given this one.
+func (sub *subscription) progressed(header *pb.ResponseHeader) (tooEarly bool) {
+	w, p := sub.watch, &sub.session.progress
+	// A reply to a request from before the create can arrive ahead of the
+	// watch's history. That is harmless if it claims nothing new.
+	covered := p.answered > sub.earlierAsks && len(sub.fragments) == 0
+	safe := covered || header.Revision < w.next
+	if covered {
+		sub.progressRev = header.Revision
+		sub.applyProgress()
+	}
+	if w.pendingProgress == 0 || w.isPast(header.Revision) {
+		return false
+	}
+	// The last reply that a reader gets must be as fresh as its request.
+	fresh := w.pendingProgress > 1 || p.presumed >= p.forReaders
+	if !safe || !fresh {
+		return true
+	}
+	w.pendingProgress--
+	w.reader.deliver(compat.WatchResponse(header, nil))
+	return false
 }

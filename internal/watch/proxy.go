@@ -2,6 +2,7 @@ package watch
 
 import (
 	"slices"
+	"sort"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -87,15 +88,8 @@ func (f *feed) oldestFrom(key []byte, revision int64) int64 {
 	for step := int64(1); f.isCompacted(key, left); step *= 2 {
 		gone, left = left, left+step
 	}
-	for gone+1 < left {
-		middle := gone + (left-gone)/2
-		if f.isCompacted(key, middle) {
-			gone = middle
-		} else {
-			left = middle
-		}
-	}
-	return left
+	isLeft := func(i int) bool { return !f.isCompacted(key, gone+1+int64(i)) }
+	return gone + 1 + int64(sort.Search(int(left-gone-1), isLeft))
 }
 
 // isCompacted reports whether a read shows that revision is compacted. The read is

@@ -25,9 +25,6 @@ type historyCheck struct {
 // was sent after the watch had seen a newer one.
 func (g *group) checkHistory(c stream.Cluster, now time.Time) {
 	fresh := c.Linearizable && c.Revision > 0 && c.ReadAt.After(g.lastReading)
-	if c.ID != 0 && g.set.clusterID != 0 && c.ID != g.set.clusterID {
-		fresh = false // the stream is about to report that, with the right cause
-	}
 	if fresh {
 		g.lastReading = c.ReadAt
 	}

@@ -58,9 +58,6 @@ func TestOnlyTwoLinearizableReadsInARowProveARollback(t *testing.T) {
 		"every other": func(n int, _ time.Time) stream.Cluster {
 			return stream.Cluster{Revision: int64(50 + n%2*50), ReadAt: time.Now(), Linearizable: true}
 		},
-		"another cluster": func(int, time.Time) stream.Cluster {
-			return stream.Cluster{ID: 2, Revision: 50, ReadAt: time.Now(), Linearizable: true}
-		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			play(t, func(s *script) {

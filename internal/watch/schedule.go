@@ -23,35 +23,16 @@ const (
 	// stuckTicks is when a lagging stream is closed although some watch cannot
 	// leave it. The watch then learns why, instead of staying silent for good.
 	stuckTicks = 20
-
-	// A server ignores a progress request while a watch catches up, which a resumed
-	// one does for about 100 ms. So a request that is waited for is repeated.
-	reminderInterval = 250 * time.Millisecond
-	maxReminders     = 8 // in progressTicks
 )
 
 var errLagging = errors.New("etcdx: the watch stream has fallen behind the cluster")
 
 // A schedule is the state of a group's periodic work.
 type schedule struct {
-	tickAt    time.Time
-	ticks     int
-	remindAt  time.Time // zero if no reminder is due
-	reminders int
-	lagLimit  int
-	calm      int // ticks for which the primary has kept up
-}
-
-func newSchedule(now time.Time) schedule {
-	return schedule{tickAt: now.Add(tickInterval), lagLimit: lagTicks}
-}
-
-// next returns when the next work is due.
-func (c *schedule) next() time.Time {
-	if !c.remindAt.IsZero() && c.remindAt.Before(c.tickAt) {
-		return c.remindAt
-	}
-	return c.tickAt
+	tickAt   time.Time
+	ticks    int
+	lagLimit int
+	calm     int // ticks for which the primary has kept up
 }
 
 // lag follows a stream that is behind the cluster.
@@ -61,59 +42,16 @@ type lag struct {
 	answered int   // progressLog.answered at the last tick
 }
 
-func (g *group) runSchedule(now time.Time) {
-	c := &g.schedule
-	if !c.remindAt.IsZero() && !now.Before(c.remindAt) {
-		c.remindAt = time.Time{}
-		g.remind()
-	}
-	if !now.Before(c.tickAt) {
-		c.tickAt = now.Add(tickInterval)
-		g.tick(now)
-	}
-}
-
-func (g *group) remindSoon() {
-	if c := &g.schedule; c.remindAt.IsZero() && c.reminders < maxReminders {
-		c.remindAt = time.Now().Add(reminderInterval)
-	}
-}
-
-func (g *group) remind() {
-	for _, s := range g.set.sessions {
-		if s.awaitsProgress() {
-			s.askProgress()
-			g.schedule.reminders++
-			g.remindSoon()
-		}
-	}
-}
-
 func (g *group) tick(now time.Time) {
 	c := &g.schedule
+	c.tickAt = now.Add(tickInterval)
 	c.ticks++
-	round := c.ticks%progressTicks == 0
-	if round {
-		c.reminders = 0
-	}
 	cluster := g.owner.cfg.Opener.Cluster()
 	g.checkHistory(cluster, now)
-
 	for _, f := range slices.Clone(g.feeds) {
-		s := f.session
-		if round {
-			s.writeOff()
-		}
-		s.ageRead()
-		if len(g.feeds) > 1 {
-			s.age()
-		}
-		g.checkLag(f, cluster)
-		lagging := f.lag.revision > 0 && f.lag.ticks < lagTicks
-		if round || lagging || s.retired { // progress lets a quiet watch leave a retired stream
-			s.askProgress()
-		}
+		f.tick(cluster)
 	}
+
 	primary := g.primary()
 	c.calm++
 	if primary == nil || primary.lag.ticks >= lagTicks {
@@ -121,16 +59,38 @@ func (g *group) tick(now time.Time) {
 	} else if c.calm == calmTicks {
 		c.lagLimit = lagTicks
 	}
-	if primary != nil && primary.session.progress.allCaughtUp && !g.Moving() {
-		g.oversized, g.set.fragment = 0, false
+	if g.set.oversized > 0 && primary != nil && !g.Moving() && primary.session.caughtUp() {
+		g.set.oversized = 0
 	}
 	g.handOver()
 }
 
-// checkLag suspects a stream that does not reach the cluster's revision. Behind a
-// gateway nothing else would, since the client's probes may go to other members.
+func (f *feed) tick(cluster stream.Cluster) {
+	g, s := f.group, f.session
+	round, several := g.schedule.ticks%progressTicks == 0, len(g.feeds) > 1
+	if round {
+		s.writeOff()
+	}
+	if several {
+		s.age()
+	}
+	s.ageRead()
+	f.measureLag(cluster)
+	if f.lag.ticks > 0 {
+		f.actOnLag()
+	}
+	// Progress shows that a stream has kept up, and lets a quiet watch change streams. A
+	// reader's request is repeated, since a server ignores one while a watch catches up.
+	lagging := f.lag.revision > 0 && f.lag.ticks < lagTicks
+	if round || lagging || several || s.retired || s.owesProgress() {
+		s.askProgress()
+	}
+}
+
+// measureLag counts the ticks for which f has not reached the cluster's revision. Behind a
+// gateway nothing else would notice, since the client's probes may go to other members.
 // While the store stands still no event is being missed, so nothing moves.
-func (g *group) checkLag(f *feed, cluster stream.Cluster) {
+func (f *feed) measureLag(cluster stream.Cluster) {
 	s, l := f.session, &f.lag
 	// Only a member is sure to show its revision, and a busy stream is only slow.
 	excused := s.idle() || s.kind == kindProxy || s.gotEvents || f.stream.Receiving()
@@ -152,8 +112,13 @@ func (g *group) checkLag(f *feed, cluster stream.Cluster) {
 	if !replied {
 		s.ping() // a healthy member may ignore progress requests for good
 	}
+}
+
+// actOnLag doubts a stream that is behind, and in the end drops one that is stuck.
+func (f *feed) actOnLag() {
+	g, l := f.group, f.lag
 	switch limit := g.schedule.lagLimit; {
-	case l.ticks >= stuckTicks && (s.retired || f.stream.Stranded()):
+	case l.ticks >= stuckTicks && (f.stream.Retired() || f.stream.Stranded()):
 		f.stream.Drop()
 	case f.stream.Candidate() && g.Moving(): // the next hedge deals with it
 	case l.ticks%limit == 0 && !f.stream.Doubted():

@@ -1,7 +1,6 @@
 package watch
 
 import (
-	"cmp"
 	"errors"
 	"slices"
 
@@ -159,8 +158,8 @@ func (s *session) sendCreates() {
 			shift(&s.queue)
 			continue
 		}
-		// A member needs no read. kine, whose headers name no cluster, is sent no ping.
-		if s.needsRead(w) && s.kind == kindUnknown && s.set.clusterID != 0 {
+		// A member needs no read. kine is sent no ping.
+		if s.needsRead(w) && s.kind == kindUnknown && s.set.namesCluster {
 			s.sendPing()
 			return
 		}
@@ -205,8 +204,8 @@ func (s *session) sendPing() {
 
 func (s *session) sendCreate(sub *subscription, r *pb.WatchCreateRequest, start int64) {
 	s.lastID++ // from 1, while grpc-proxy's start at 0 and so never match
-	// kine refuses or ignores a create that carries an ID. Its headers name no cluster.
-	if s.set.clusterID != 0 && s.kind != kindProxy {
+	// kine refuses or ignores a create that carries an ID.
+	if s.set.namesCluster && s.kind != kindProxy {
 		sub.id = s.lastID
 	}
 	sub.start, sub.earlierAsks = start, s.progress.asked
@@ -214,7 +213,7 @@ func (s *session) sendCreate(sub *subscription, r *pb.WatchCreateRequest, start 
 	s.outbox = append(s.outbox, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{
 		CreateRequest: &pb.WatchCreateRequest{
 			WatchId: sub.id, Key: r.Key, RangeEnd: r.RangeEnd, StartRevision: sub.start,
-			ProgressNotify: r.ProgressNotify, Filters: r.Filters, PrevKv: r.PrevKv, Fragment: r.Fragment || s.set.fragment,
+			ProgressNotify: r.ProgressNotify, Filters: r.Filters, PrevKv: r.PrevKv, Fragment: r.Fragment || s.set.oversized > 0,
 		},
 	}})
 }
@@ -263,6 +262,7 @@ func (s *session) receive(resp *pb.WatchResponse) *refusal {
 	return nil
 }
 
+// created takes the answer to the oldest unanswered create.
 func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *refusal {
 	if len(s.creating) == 0 {
 		return nil
@@ -270,40 +270,40 @@ func (s *session) created(resp *pb.WatchResponse, header *pb.ResponseHeader) *re
 	defer s.sendCreates()
 	sub := shift(&s.creating)
 	refused := resp.Canceled || resp.WatchId == clientv3.InvalidWatchID
-	s.set.clusterID = cmp.Or(header.ClusterId, s.set.clusterID)
-	// grpc-proxy passes on a member's header when it confirms a watch, but not when
-	// it refuses one. So the confirmation of a create with no ID may be from either.
-	switch {
-	case header.MemberId == 0, !refused && resp.WatchId != sub.id:
-		s.kind = kindProxy
-	case s.kind == kindUnknown && (refused || sub.id != 0):
-		s.kind = kindMember
+	s.learnKind(header, refused, sub.id, resp.WatchId)
+	if header.MemberId != 0 || sub.start == 0 { // otherwise grpc-proxy only echoes the request
+		sub.createdAt = header.Revision
+		s.revision = max(s.revision, header.Revision)
 	}
-	revision := header.Revision
-	if header.MemberId == 0 && sub.start != 0 {
-		revision = 0 // grpc-proxy only echoes the request
-	}
-	s.revision = max(s.revision, revision)
 
-	switch w := sub.watch; {
-	case w == nil && !refused:
+	switch {
+	case sub.watch == nil && !refused:
 		s.sendCancel(resp.WatchId)
-	case w == nil:
+	case sub.watch == nil:
 	case refused:
 		return sub.refused(resp.CancelReason)
 	default:
-		sub.id, sub.createdAt, sub.live = resp.WatchId, revision, true
+		sub.id, sub.live = resp.WatchId, true
 		s.live[sub.id] = sub
 		sub.confirm(header)
-		// A watch from now has a gap if another stream gave it an earlier now.
-		if sub.start == 0 && w.next > 0 && (revision == 0 || revision >= w.next) {
-			sub.restart()
-		}
 	}
 	if s.kind == kindUnknown && len(s.queue) == 0 {
 		s.ping() // now, while the stream's token is known to be good: etcd logs a stale one
 	}
 	return nil
+}
+
+// learnKind reads the answer to a create. grpc-proxy passes on a member's header when it
+// confirms a watch, but not when it refuses one. So the confirmation of a create with no
+// ID may be from either.
+func (s *session) learnKind(header *pb.ResponseHeader, refused bool, askedID, givenID int64) {
+	s.set.namesCluster = s.set.namesCluster || header.ClusterId != 0
+	switch {
+	case header.MemberId == 0, !refused && givenID != askedID:
+		s.kind = kindProxy
+	case s.kind == kindUnknown && (refused || askedID != 0):
+		s.kind = kindMember
+	}
 }
 
 func (sub *subscription) confirm(header *pb.ResponseHeader) {
@@ -315,16 +315,13 @@ func (sub *subscription) confirm(header *pb.ResponseHeader) {
 		w.floor = w.next
 	}
 	w.begun = w.begun || w.next > 0 && w.next-1 <= sub.createdAt
-	if w.confirmed {
-		return
+	if !w.confirmed {
+		w.start(header)
 	}
-	w.confirmed = true
-	if w.createdNotify {
-		resp := compat.WatchResponse(header, nil)
-		resp.Created = true
-		w.reader.deliver(resp)
+	// A watch from now has a gap if another stream gave it an earlier now.
+	if sub.start == 0 && w.next > 0 && (sub.createdAt == 0 || sub.createdAt >= w.next) {
+		sub.restart()
 	}
-	w.reader.started()
 }
 
 func (sub *subscription) refused(reason string) *refusal {

@@ -71,6 +71,17 @@ func (w *watch) served() bool {
 	return slices.ContainsFunc(w.subs, func(sub *subscription) bool { return sub.live })
 }
 
+// start tells the reader of w's first confirmation.
+func (w *watch) start(header *pb.ResponseHeader) {
+	w.confirmed = true
+	if w.createdNotify {
+		resp := compat.WatchResponse(header, nil)
+		resp.Created = true
+		w.reader.deliver(resp)
+	}
+	w.reader.started()
+}
+
 // advance notes that w has had all of its events through revision.
 func (w *watch) advance(revision int64) {
 	if revision > 0 && revision+1 >= w.next {
@@ -103,13 +114,13 @@ type set struct {
 	watches  map[*watch]struct{}
 	sessions []*session
 	turns    uint64
-	// clusterID is from the servers' answers to creates, and zero until one has it.
-	clusterID uint64
+	// namesCluster is set once an answer to a create has had a cluster ID, as kine's never do.
+	namesCluster bool
 	// unplaced is set when a watch is left with no session to serve it.
 	unplaced bool
-	// fragment has every watch ask for fragments, from a response that was too large
-	// until all have caught up.
-	fragment bool
+	// oversized counts the streams in a row that failed for the size of a response. From
+	// the first of them until all watches have caught up, each asks for fragments.
+	oversized int
 }
 
 func newSet() set { return set{watches: make(map[*watch]struct{})} }

@@ -15,8 +15,9 @@ import (
 const (
 	// statusDelay spares a stream that is soon over, as a lock's often is, any question.
 	statusDelay = 100 * time.Millisecond
-	// statusInterval is the longest wait before a question is repeated.
-	statusInterval = 10 * time.Second
+	// A question is repeated after minStatusInterval at first, and statusInterval at most.
+	minStatusInterval = 250 * time.Millisecond
+	statusInterval    = 10 * time.Second
 	// gatewayTries is how often a question is repeated at once if another member has
 	// answered. Among five members that leaves one stream in a thousand to wait.
 	gatewayTries = 32
@@ -36,32 +37,23 @@ func (f *feed) inquire() {
 	if !retry.Sleep(ctx, statusDelay) {
 		return
 	}
-	if marked := f.learnMember(); marked {
-		f.pollForRestore()
-	}
-}
+	useful := f.learnMember()
 
-// pollForRestore checks from time to time, while the store changes. A restore ends a
-// member's streams, but not grpc-proxy's.
-func (f *feed) pollForRestore() {
-	g := f.group
-	checked := g.owner.cfg.Opener.Cluster().Revision
-	for retry.Sleep(f.stream.Context(), statusInterval) {
-		var direct, marked bool
-		f.stream.Update(func() { direct, marked = f.session.kind == kindMember, g.mark != nil })
-		switch revision := g.owner.cfg.Opener.Cluster().Revision; {
+	// A restore ends a member's streams, but not grpc-proxy's. So there the check is
+	// repeated from time to time, while the store changes.
+	cluster := f.group.owner.cfg.Opener.Cluster
+	for checked := cluster().Revision; useful && retry.Sleep(ctx, statusInterval); {
+		var direct bool
+		f.stream.Update(func() { direct = f.session.kind == kindMember })
+		switch revision := cluster().Revision; {
 		case direct:
 			return
 		case revision == checked:
-		case marked:
-			if err := f.checkRestore(); err != nil {
-				return // etcd would log each further use of a token that has expired
-			}
-			checked = revision
+		case f.mark() == nil:
+			useful = f.learnMember()
 		default:
-			if marked := f.learnMember(); !marked {
-				return
-			}
+			// After a failure it stops: etcd would log each use of a token that has expired.
+			checked, useful = revision, f.checkRestore() == nil
 		}
 	}
 }
@@ -71,8 +63,7 @@ func (f *feed) pollForRestore() {
 func (f *feed) learnMember() bool {
 	g := f.group
 	var member uint64
-	var marked bool
-	f.stream.Update(func() { member, marked = f.memberID, g.mark != nil })
+	f.stream.Update(func() { member = f.memberID })
 
 	first, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return member == 0 || memberOf(s) == member })
 	// Only servers newer than the fix keep their status from a user.
@@ -85,7 +76,7 @@ func (f *feed) learnMember() bool {
 	if err != nil || memberOf(first) == 0 || first.RaftAppliedIndex == 0 {
 		return false
 	}
-	if marked {
+	if f.mark() != nil {
 		return true
 	}
 
@@ -105,7 +96,7 @@ func memberOf(s *pb.StatusResponse) uint64 { return s.GetHeader().GetMemberId() 
 // of the first eager answers it does not wait.
 func (f *feed) askStatus(eager int, wanted func(*pb.StatusResponse) bool) (*pb.StatusResponse, error) {
 	ctx := f.stream.Context()
-	backoff := retry.Backoff{Min: reminderInterval, Max: statusInterval}
+	backoff := retry.Backoff{Min: minStatusInterval, Max: statusInterval}
 	for {
 		resp := new(pb.StatusResponse)
 		err := f.call(compat.MethodStatus, new(pb.StatusRequest), resp)

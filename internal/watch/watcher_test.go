@@ -178,11 +178,11 @@ func TestRequestProgressWaitsForAStreamAndIsAnsweredOnce(t *testing.T) {
 		if err := s.RequestProgress(s.t.Context()); err != nil {
 			s.t.Error(err)
 		}
-		for _, d := range []time.Duration{time.Second, time.Minute} {
+		for _, d := range []time.Duration{2 * tickInterval, time.Minute} {
 			s.wait(d)
 			for _, ch := range all {
 				got, _ := read(ch)
-				if d == time.Second && (len(got) != 1 || !got[0].IsProgressNotify()) || d == time.Minute && len(got) > 0 {
+				if d < time.Minute && (len(got) != 1 || !got[0].IsProgressNotify()) || d == time.Minute && len(got) > 0 {
 					s.t.Errorf("after %v, got %+v", d, got)
 				}
 			}
@@ -191,6 +191,20 @@ func TestRequestProgressWaitsForAStreamAndIsAnsweredOnce(t *testing.T) {
 		_ = s.Close()
 		if err := s.RequestProgress(s.t.Context()); !errors.Is(err, errclass.ErrWatcherClosed) {
 			s.t.Errorf("after Close, got %v", err)
+		}
+	})
+}
+
+func TestAProgressRequestThatTheServerIgnoresIsRepeated(t *testing.T) {
+	play(t, func(s *script) {
+		ch := s.watch("key")
+		s.change(func() { s.streams[0].ignoresProgress = true })
+		_ = s.RequestProgress(s.t.Context())
+		s.wait(time.Second)
+		s.change(func() { s.streams[0].ignoresProgress = false })
+		s.wait(tickInterval)
+		if got, _ := read(ch); len(got) != 1 || !got[0].IsProgressNotify() {
+			s.t.Errorf("got %+v, want one progress response", got)
 		}
 	})
 }
