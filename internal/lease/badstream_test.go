@@ -68,7 +68,7 @@ func TestADeposedLeaderCannotDenyANewerLease(t *testing.T) {
 		return scriptedAnswer{ttl: 10, term: 2}
 	}, func(s *leaseScript) {
 		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{term: 2} }
-		s.Registry.ledger.granted(1, ack{sent: s.start, cluster: 1, term: 2, ttl: seconds(10)})
+		s.ledger.granted(1, ack{sent: s.start, cluster: 1, term: 2, ttl: seconds(10)})
 		h := s.hold(s.t.Context(), 1)
 		s.runFor(time.Minute)
 		s.expectHeld(h)

@@ -295,3 +295,19 @@ func TestAGrantServesAsItsFirstRenewalsRead(t *testing.T) {
 		}
 	})
 }
+
+func TestAFirstResponseIsNotHeldUpLongByAReadThatFailed(t *testing.T) {
+	scriptLeases(t, promptly(60), func(s *leaseScript) {
+		s.dialTimeout = time.Minute
+		s.read = func(at time.Duration) scriptedAnswer {
+			if at == 0 {
+				return scriptedAnswer{err: rpctypes.ErrGRPCLeaderChanged}
+			}
+			return scriptedAnswer{}
+		}
+		ch, _ := s.KeepAlive(s.t.Context(), 1)
+		if _, renewed := <-ch; !renewed || s.now() != minReadGap {
+			s.t.Errorf("at %v, renewed: %t", s.now(), renewed)
+		}
+	})
+}

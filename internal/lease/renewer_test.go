@@ -170,7 +170,7 @@ func TestEachListenerHasItsOwnChannelAndContext(t *testing.T) {
 		if endings := s.endings(); len(endings) != 1 || !errors.Is(endings[0], io.EOF) {
 			s.t.Errorf("the streams ended so: %v, want one that was read to its end", endings)
 		}
-		if len(s.Registry.active()) != 0 {
+		if len(s.active()) != 0 {
 			s.t.Error("the client still refers to a renewer that has nothing to do")
 		}
 	})

@@ -115,5 +115,9 @@ func (l *lease) awaitsRead(latest reading) bool {
 // nextRead returns when to repeat a read that l awaits. The gap is a share of the time that
 // l has left, so that an outage takes few reads whatever the TTL, and most when they matter.
 func (l *lease) nextRead(lastSent time.Time) time.Time {
-	return lastSent.Add(max(l.closesAt().Sub(lastSent)/4, minReadGap))
+	gap := l.closesAt().Sub(lastSent) / 4
+	if l.start != nil { // a first response is waiting, so the gaps begin short and double
+		gap = min(gap, lastSent.Sub(l.sent))
+	}
+	return lastSent.Add(max(gap, minReadGap))
 }

@@ -162,7 +162,7 @@ func (c scriptedClient) TimedGrant(_ context.Context, ttl int64) (*clientv3.Leas
 
 // granted records a Grant that was sent at the start.
 func (s *leaseScript) granted(id clientv3.LeaseID, ttl int64) {
-	s.Registry.ledger.granted(id, ack{sent: s.start, cluster: 1, term: 1, ttl: seconds(ttl)})
+	s.ledger.granted(id, ack{sent: s.start, cluster: 1, term: 1, ttl: seconds(ttl)})
 }
 
 func (s *leaseScript) open(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {

@@ -108,7 +108,7 @@ func TestAnAbandonedFirstWaitDoesNotShortenALease(t *testing.T) {
 func TestTheLedgerForgetsALeaseThatTheServerDoesNotKnow(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 3600}, scriptedAnswer{ttl: 0}), func(s *leaseScript) {
 		s.expectClosed(s.hold(s.t.Context(), 1), 19*time.Minute, 20*time.Minute, rpctypes.ErrLeaseNotFound)
-		if s.Registry.ledger.lookup(1).ttl != 0 {
+		if s.ledger.lookup(1).ttl != 0 {
 			s.t.Error("the lease is still in the ledger")
 		}
 	})
