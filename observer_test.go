@@ -102,7 +102,9 @@ func TestTheObserverAndTheLogHearOfTheSameRetriesInOrder(t *testing.T) {
 		t.Fatal(err)
 	}
 
-	retries, lines := events.await(t, etcdx.EventCallRetried, 2), logs.FilterMessage("etcdx: sending a call again").All()
+	const message = "etcdx: sending a call again"
+	etcdtest.Until(t, "the log has both retries", func() bool { return logs.FilterMessage(message).Len() >= 2 })
+	retries, lines := events.await(t, etcdx.EventCallRetried, 2), logs.FilterMessage(message).All()
 	if len(retries) != 2 || len(lines) != 2 {
 		t.Fatalf("got the events %v and the lines %v", retries, lines)
 	}
