@@ -39,7 +39,7 @@ func (e *endpointCheck) newClient(ctx context.Context) (*clientv3.Client, error)
 	if compat.Token(cfg) == "" { // with a token too, clientv3 must get to refuse the config
 		cfg.Username, cfg.Password = "", ""
 	}
-	return New(cfg, WithLazyDial(), WithHealthInterval(0), func(o *options) { o.Only = []string{e.endpoint} })
+	return New(cfg, WithLazyDial(), WithHealthInterval(0), func(o *options) { o.Only = e.endpoint })
 }
 
 // recordClientCert returns a config that acts as cfg does, and records which

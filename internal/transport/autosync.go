@@ -118,8 +118,8 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 	cfg.DialTimeout = max(cfg.DialTimeout, trialTimeout)
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 	cfg.Username, cfg.Password = "", "" // the addresses may lead anywhere
-	trial := New(cfg, Options{Only: slices.Clone(endpoints)}, quiet{a.c.front})
-	cli, err := trial.Start(balancer.NewInternalCall(ctx), func(*clientv3.Client) {})
+	trial := New(cfg, Options{}, quiet{a.c.front})
+	cli, err := trial.Start(balancer.NewInternalCall(ctx), func(cli *clientv3.Client) { cli.SetEndpoints(slices.Clone(endpoints)...) })
 	if err != nil {
 		return err
 	}

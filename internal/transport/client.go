@@ -18,6 +18,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -31,9 +32,10 @@ type Options struct {
 	DeadlineCauses bool
 	LazyDial       bool
 	HealthInterval time.Duration
-	// Only, if set, has the endpoints to connect to. The first of Config.Endpoints
-	// still decides on TLS. It takes LazyDial or DialTimeout, and no password.
-	Only []string
+	Observer       func(event.Event) // for the Front to call
+	// Only, if set, is the one endpoint to connect to. The first of Config.Endpoints
+	// still decides on TLS. It takes LazyDial, and no password.
+	Only string
 }
 
 // A Client is etcdx's state for one clientv3.Client.
@@ -113,8 +115,8 @@ func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clien
 	if !c.balanced {
 		cli.GetLogger().Info("etcdx: member health is off, because DialOptions choose their own balancer")
 	}
-	if c.opts.Only != nil {
-		cli.SetEndpoints(c.opts.Only...)
+	if c.opts.Only != "" {
+		cli.SetEndpoints(c.opts.Only)
 	}
 	c.attach(cli)
 	wrap(cli)
