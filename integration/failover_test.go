@@ -119,7 +119,7 @@ func TestAReadOnAHalfOpenConnectionIsAnswered(t *testing.T) {
 
 func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	const maxOps = 128
 	for i := range 2 {
 		var puts []clientv3.Op
@@ -210,7 +210,7 @@ func TestWritesSurviveALeadershipTransfer(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
 	// The leader drops proposals for as long as it waits for its heir, up to an election timeout.
-	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: 5 * time.Second})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	leader, heir := c.Leader(), c.Followers()[0]
 	cli, _ := startOn(t, c, leader, c.ClientConfig())
 	l := startLoad(t, cli, true)

@@ -100,7 +100,7 @@ func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T)
 func TestAWatchTakesItsTokenToTheNextMember(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady, Auth: true})
 	bad := c.Followers()[0]
 	cfg := c.ClientConfig()
 	calls := countCalls(&cfg)

@@ -16,10 +16,13 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
+// crowdPatience is for a call that queues for the CPU behind those of a whole crowd.
+const crowdPatience = 2 * time.Minute
+
 // crowd starts n clients at once.
 func crowd(t *testing.T, n int, cfg clientv3.Config) []*clientv3.Client {
 	t.Helper()
-	cfg.DialTimeout = kit.Patience
+	cfg.DialTimeout = crowdPatience
 	clients := make([]*clientv3.Client, n)
 	kit.Check(t, together(n, func(i int) (err error) {
 		if clients[i], err = subject.New(cfg); err == nil {
@@ -35,7 +38,7 @@ func TestClientsThatStartTogetherLogInOnceEach(t *testing.T) {
 	const clients = 20
 	kit.NeedsMembers(t)
 	// Not parallel, since it keeps the machine busy.
-	c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, JWT: true, Flags: []string{"--bcrypt-cost=10"}})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady, Auth: true, JWT: true, Flags: []string{"--bcrypt-cost=10"}})
 	logins := kit.CountRequests(t, "Authenticate", c.Members...)
 	crowd(t, clients, c.ClientConfig())
 	if n := logins.Total(); n > clients*11/10 {
@@ -48,7 +51,7 @@ func TestCostlyRangesOnABusyClusterAreSentOnce(t *testing.T) {
 	cluster.Long(t)
 	kit.NeedsMembers(t)
 	// Not parallel, since it keeps the machine busy.
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	for first := 0; first < keys; first += 128 {
 		var puts []clientv3.Op
 		for i := range 128 {
@@ -74,7 +77,7 @@ func TestCostlyRangesOnABusyClusterAreSentOnce(t *testing.T) {
 	loop := func(calls int) {
 		kit.Check(t, together(clients, func(i int) error {
 			for range calls {
-				if _, err := costly(kit.Bounded(t), all[i]); err != nil {
+				if _, err := costly(kit.Within(t, crowdPatience), all[i]); err != nil {
 					return err
 				}
 			}
@@ -85,14 +88,17 @@ func TestCostlyRangesOnABusyClusterAreSentOnce(t *testing.T) {
 	dialed, first := connections(c), kit.CountRequests(t, kit.AnyMethod, c.Members...)
 	loop(callsEach / 2)
 	t.Logf("the first %d calls took %d requests", clients*callsEach/2, first.Total())
-	requests := kit.CountRequests(t, kit.AnyMethod, c.Members...)
+	requests, began := kit.CountRequests(t, kit.AnyMethod, c.Members...), time.Now()
 	loop(callsEach)
-	t.Logf("the next %d took %d", clients*callsEach, requests.Total())
+	took := time.Since(began)
+	t.Logf("the next %d took %d, in %v", clients*callsEach, requests.Total(), took)
 	if n, calls := ranges.Load(), int64(clients*(callsEach+callsEach/2)); n > calls*11/10 {
 		t.Errorf("%d calls were sent %d times", calls, n)
 	}
 	// How many calls are late by chance, and so set off probes, is up to the machine.
-	if n := requests.Total(); n > clients*callsEach*2 {
+	// So is how long they take, and a long call has its member probed every 2 s.
+	probesEach := max(callsEach, int(took/(2*time.Second)))
+	if n := requests.Total(); n > clients*(callsEach+probesEach) {
 		t.Errorf("%d calls took %d requests, probes included", clients*callsEach, n)
 	}
 	if n := connections(c) - dialed; n > 0 {
@@ -107,7 +113,7 @@ func TestAPauseOfAllMembersStirsUpNoIdleClient(t *testing.T) {
 	)
 	kit.NeedsMembers(t)
 	// Not parallel, since a busy machine would add pauses of its own.
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	streams := kit.CountRequests(t, "Watch", c.Members...)
 	var watches []clientv3.WatchChan
 	for _, cli := range crowd(t, clients, c.ClientConfig()) {

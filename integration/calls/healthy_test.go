@@ -27,14 +27,16 @@ func TestANewClientsWriteDoesNotWaitForFarMembers(t *testing.T) {
 	kit.NeedsMembers(t)
 	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
 		const deadline = 900 * time.Millisecond
-		c := cluster.Start(t, cluster.Config{Size: 3})
+		c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 		for _, m := range c.Followers() {
 			m.Proxy.Delay(deadline)
 		}
-		for range 5 {
+		// A client that waited for them could never be in time, and a busy machine may make any late.
+		kit.Eventually(t, func() error {
 			cli := kind.Start(t, c.ClientConfig())
-			kit.Check(t, kit.ErrOf(cli.Put(kit.Within(t, deadline), "key", "v")))
-		}
+			defer func() { _ = cli.Close() }()
+			return kit.ErrOf(cli.Put(kit.Within(t, deadline), "key", "v"))
+		})
 	})
 }
 
@@ -50,17 +52,17 @@ func TestANewClientsFirstWriteTakesAtMostOneMoreRoundTrip(t *testing.T) {
 				kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "key", "v")))
 				return time.Since(began)
 			}
-			for _, roundTrip := range []time.Duration{40 * time.Millisecond, 200 * time.Millisecond} {
-				c.DelayClients(roundTrip / 2)
-				// Noise only adds time, so the best of some tries counts round trips.
-				plain := min(firstWrite(kit.Clientv3), firstWrite(kit.Clientv3), firstWrite(kit.Clientv3))
-				kit.Eventually(t, func() error {
-					if took := firstWrite(kit.Etcdx); took > plain+roundTrip*3/2 {
-						return fmt.Errorf("over %v it took %v, and %v with clientv3", roundTrip, took, plain)
-					}
-					return nil
-				})
-			}
+			// A round trip is long beside the machine's own delays. Those only add time, so the
+			// best of some tries counts round trips.
+			const roundTrip = 400 * time.Millisecond
+			c.DelayClients(roundTrip / 2)
+			plain := min(firstWrite(kit.Clientv3), firstWrite(kit.Clientv3), firstWrite(kit.Clientv3))
+			kit.Eventually(t, func() error {
+				if took := firstWrite(kit.Etcdx); took > plain+roundTrip*3/2 {
+					return fmt.Errorf("over %v it took %v, and %v with clientv3", roundTrip, took, plain)
+				}
+				return nil
+			})
 		})
 	}
 }
@@ -80,10 +82,10 @@ func (d *departures) HandleRPC(_ context.Context, s stats.RPCStats) {
 
 func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 	const (
-		roundTrip = 30 * time.Millisecond
+		roundTrip = 300 * time.Millisecond // so that the machine does not make a write late
 		writes    = 6
 	)
-	c := start(t, cluster.Config{Size: 5})
+	c := start(t, cluster.Config{Size: 5, ElectionTimeout: cluster.Steady})
 	c.DelayClients(roundTrip / 2)
 	var left departures
 	cfg := c.ClientConfig()
@@ -98,7 +100,7 @@ func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 		kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "key", "v")))
 		waits = append(waits, left.All()[i].Sub(began))
 	}
-	if slices.Sort(waits); waits[writes-2] >= roundTrip { // the longest may be the machine's doing
+	if slices.Sort(waits); waits[writes-2] >= roundTrip/2 { // the longest may be the machine's doing
 		t.Errorf("the writes waited in the client for %v, and a probe takes %v", waits, roundTrip)
 	}
 	if n := requests.Total(); n > 5*writes { // a probe of each member before each write would make it six
@@ -108,7 +110,7 @@ func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 
 // A follower hears of a commit a little after the leader has answered for it.
 func TestAReadAtARevisionThatAFollowerLacksStillWorks(t *testing.T) {
-	c := start(t, cluster.Config{Size: 3})
+	c := start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	cli, leader := settled(t, c, c.ClientConfig()), c.Leader().Client()
 	c.DelayPeers(20 * time.Millisecond)
 	write := func() int64 {

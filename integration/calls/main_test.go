@@ -25,9 +25,9 @@ func start(t *testing.T, cfg cluster.Config) *cluster.Fixture {
 }
 
 // settled returns a client that knows every member to be healthy.
-func settled(t *testing.T, c *cluster.Fixture, cfg clientv3.Config) *clientv3.Client {
+func settled(t *testing.T, c *cluster.Fixture, cfg clientv3.Config, opts ...etcdx.Option) *clientv3.Client {
 	t.Helper()
-	cli := subject.Start(t, cfg)
+	cli := subject.Start(t, cfg, opts...)
 	kit.AwaitStates(t, cli, slices.Repeat([]etcdx.MemberState{etcdx.MemberHealthy}, len(c.Members))...)
 	return cli
 }

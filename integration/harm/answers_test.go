@@ -67,7 +67,7 @@ func TestRejectOldClusterGoesByTheMembersThatAnswer(t *testing.T) {
 	for name, fault := range map[string]func(*cluster.Member){"killed": (*cluster.Member).Kill, "frozen": (*cluster.Member).Freeze} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := cluster.Start(t, cluster.Config{Size: 3})
+			c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 			if !c.AtLeast(3, 6, 0) {
 				t.Skipf("etcd %v is itself too old for RejectOldCluster", c.Version)
 			}

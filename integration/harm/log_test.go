@@ -65,7 +65,7 @@ func TestALogThatBlocksHoldsUpNoCallStreamOrClose(t *testing.T) {
 func TestALogThatBlocksHoldsUpNoFailover(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	followers := c.Followers()
 	frozen, cutOff := followers[0], followers[1]
 	cfg := kit.Through(c.ClientConfig(), frozen)

@@ -15,7 +15,7 @@ func TestMain(m *testing.M) { kit.Main(m, 8) }
 
 // Tests that break nothing share these clusters.
 var (
-	trio    = kit.Shared{Config: cluster.Config{Size: 3}}
+	trio    = kit.Shared{Config: cluster.Config{Size: 3, ElectionTimeout: cluster.Steady}}
 	secured = kit.Shared{Config: cluster.Config{Auth: true}}
 )
 

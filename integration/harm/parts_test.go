@@ -253,7 +253,7 @@ func TestPartsThatKnowOnlyTheProgramsCallsWork(t *testing.T) {
 func TestProbesOfAFrozenMemberLeaveRoomInALimitOnCallsInFlight(t *testing.T) {
 	kit.NeedsMembers(t)
 	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
-		c := cluster.Start(t, cluster.Config{Size: 3})
+		c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 		places := make(chan struct{}, 4) // a probe and a watch stream keep one each, and an echo may take one
 		cfg := c.ClientConfig()
 		intercept(&cfg, func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {

@@ -26,7 +26,8 @@ func TestTheCopiesOfAReadShareNothingAndThePeerIsTheWinner(t *testing.T) {
 	}
 	var attempts kit.Record[attempt]
 	c := cluster.Start(t, cluster.Config{Size: 3})
-	cfg := c.ClientConfig()
+	frozen := c.Followers()[0]
+	cfg := kit.Through(c.ClientConfig(), frozen)
 	intercept(&cfg, func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 		if read, ok := req.(*pb.RangeRequest); ok && !etcdx.IsProbe(ctx) {
 			attempts.Add(attempt{read, reply})
@@ -34,11 +35,11 @@ func TestTheCopiesOfAReadShareNothingAndThePeerIsTheWinner(t *testing.T) {
 		return invoke(ctx, method, req, reply, cc, opts...)
 	})
 	cli := subject.Start(t, cfg)
-	kit.AwaitStates(t, cli, etcdx.MemberHealthy, etcdx.MemberHealthy, etcdx.MemberHealthy)
+	kit.AwaitStates(t, cli, etcdx.MemberHealthy)
 
-	// Ranges are spread over the members, so some of these go to the frozen one.
+	// The client learns of the other members only once the reads are on their way.
 	const reads = 9
-	c.Followers()[0].Freeze()
+	frozen.Freeze()
 	var wg sync.WaitGroup
 	for range reads {
 		wg.Go(func() {
@@ -60,6 +61,13 @@ func TestTheCopiesOfAReadShareNothingAndThePeerIsTheWinner(t *testing.T) {
 			}
 		})
 	}
+	kit.Eventually(t, func() error {
+		if n := len(attempts.All()); n < reads {
+			return fmt.Errorf("%d of %d reads have begun", n, reads)
+		}
+		return nil
+	})
+	cli.SetEndpoints(c.Endpoints()...)
 	wg.Wait()
 
 	all := attempts.All()

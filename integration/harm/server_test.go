@@ -118,7 +118,7 @@ func TestShortLivedClientsLeaveNoTraceOnTheServer(t *testing.T) {
 	kit.NeedsMembers(t)
 	kit.WithBoth(t, func(t *testing.T, kind kit.Kind) {
 		// A follower that lags refuses a new simple token, and logs that.
-		c := cluster.Start(t, cluster.Config{Size: 3, Auth: true, JWT: true})
+		c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady, Auth: true, JWT: true})
 		cfg := c.AddUser("app", "password", "app", cluster.ReadWrite)
 		c.DelayPeers(10 * time.Millisecond)
 		before := make(map[*cluster.Member]toll)

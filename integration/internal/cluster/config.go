@@ -10,6 +10,10 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/certs"
 )
 
+// Steady is an ElectionTimeout for a test that counts on the leader staying who it is.
+// A busy machine can hold up heartbeats for longer than the default allows.
+const Steady = 5 * time.Second
+
 // Config describes a cluster. The zero value is one member, with neither TLS
 // nor auth.
 type Config struct {
