@@ -21,7 +21,7 @@ import (
 // refused. The package documentation lists the other differences.
 func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	cfg.Endpoints = cleanEndpoints(cfg.Endpoints)
-	o := options{&transport.Options{HealthInterval: defaultHealthInterval}}
+	o := options{Options: transport.Options{HealthInterval: defaultHealthInterval}}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&o)
@@ -31,8 +31,8 @@ func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	if ctx == nil {
 		ctx = context.Background()
 	}
-	c := &client{cfg: cfg, observer: o.Observer}
-	c.Client = transport.New(cfg, *o.Options, c)
+	c := &client{cfg: cfg, observer: o.observer}
+	c.Client = transport.New(cfg, o.Options, c)
 	cli, err := c.Start(context.WithValue(ctx, clientKey{}, c), c.wrap)
 	if err != nil {
 		return nil, c.ToUserError(err)
@@ -73,7 +73,7 @@ type client struct {
 	cfg    clientv3.Config // zero for a plain clientv3 client
 	leases lease.Registry
 
-	observer func(event.Event) // or nil
+	observer func(Event) // or nil
 	// The log and the observer each have a queue, so that neither holds anything up.
 	logged, observed event.Queue
 }

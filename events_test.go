@@ -17,7 +17,7 @@ func TestAnyNumberOfLeasesThatWereLostTogetherArriveOneByOne(t *testing.T) {
 			lost = append(lost, id+1)
 		}
 		c := clientOf(clientv3.NewCtxClient(t.Context()))
-		c.observer = func(e event.Event) { got = append(got, e.(Event).Lease) }
+		c.observer = func(e Event) { got = append(got, e.Lease) }
 		c.Publish(event.StreamInterrupted, "", "", ErrLeaseUncertain) // which only goes to the log
 		c.Publish(event.LeaseLost, "", "", ErrLeaseUncertain, lost...)
 		synctest.Wait()

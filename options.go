@@ -3,15 +3,16 @@ package etcdx
 import (
 	"time"
 
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/transport"
 )
 
 // An Option changes how [New] builds a client.
 type Option func(*options)
 
-// scripts/check-api sees options through Option, and so holds its fields to their released types.
-type options struct{ *transport.Options }
+type options struct {
+	transport.Options
+	observer func(Event)
+}
 
 const defaultHealthInterval = time.Second
 
@@ -57,10 +58,5 @@ func WithDeadlineCauses() Option {
 // their place. f may be called before New returns and after Close. By default
 // events only go to the log.
 func WithObserver(f func(Event)) Option {
-	return func(o *options) {
-		o.Observer = nil
-		if f != nil {
-			o.Observer = func(e event.Event) { f(e.(Event)) }
-		}
-	}
+	return func(o *options) { o.observer = f }
 }

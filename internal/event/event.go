@@ -2,9 +2,6 @@
 // news waits for the log or the observer.
 package event
 
-// An Event is a value of the root package's type of that name, which cannot be named here.
-type Event any
-
 // Kind says what happened.
 type Kind int
 

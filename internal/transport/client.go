@@ -18,7 +18,6 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -32,7 +31,6 @@ type Options struct {
 	DeadlineCauses bool
 	LazyDial       bool
 	HealthInterval time.Duration
-	Observer       func(event.Event) // for the Front to call
 	// Only, if set, is the one endpoint to connect to. The first of Config.Endpoints
 	// still decides on TLS. It takes LazyDial, and no password.
 	Only string
