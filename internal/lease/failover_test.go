@@ -3,7 +3,9 @@ package lease
 import (
 	"context"
 	"errors"
+	"io"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -142,6 +144,42 @@ func TestLeasesThatAreLostTogetherAreReportedTogether(t *testing.T) {
 			if lost != 50 || len(events) > 2 {
 				s.t.Errorf("for %v, got %v", cause, events)
 			}
+		})
+	}
+}
+
+// A countingError counts how often it is classified.
+type countingError struct {
+	error
+	inspected *atomic.Int64
+}
+
+func (e countingError) GRPCStatus() *status.Status {
+	e.inspected.Add(1)
+	return status.New(codes.Unavailable, e.Error())
+}
+
+// Classifying an error can take 10 µs, so 5,000 leases would use up the margin.
+func TestLeasesThatRunOutTogetherDoNotEachClassifyTheCause(t *testing.T) {
+	const leases = 200
+	for _, failing := range []string{"streams", "reads"} {
+		scriptLeases(t, promptly(6), func(s *leaseScript) {
+			cause := countingError{io.ErrUnexpectedEOF, new(atomic.Int64)}
+			if failing == "streams" {
+				s.beforeOpen = func(context.Context) error { return cause }
+			}
+			s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: cause} }
+			for id := range clientv3.LeaseID(leases) {
+				s.granted(id+1, 6)
+			}
+			held, closes := s.holdMany(leases), 6*time.Second-expiryMargin
+			s.runFor(closes - 1)
+			cause.inspected.Store(0)
+			s.runFor(1)
+			if n := cause.inspected.Load(); n >= leases {
+				s.t.Errorf("the failure of the %s was classified %d times", failing, n)
+			}
+			s.expectClosed(held[0], closes, closes, cause)
 		})
 	}
 }

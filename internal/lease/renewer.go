@@ -167,15 +167,16 @@ func (r *renewer) attend(l *lease, now time.Time) {
 	r.attendAt = retry.Earliest(r.attendAt, retry.Earliest(next, l.closesAt()))
 }
 
-// lastFailure returns why l's renewals are not getting through.
+// lastFailure returns why l's renewals are not getting through. It has to be quick, since
+// thousands of leases can run out at once, and all must close within expiryMargin.
 func (r *renewer) lastFailure(l *lease) error {
 	switch {
 	case r.Err() != nil:
-		return errclass.Sentinel(r.Err())
+		return r.Err()
 	case !l.awaitsRead(r.reading):
 		return errclass.ErrNotAcknowledged
 	case r.readErr != nil:
-		return errclass.Sentinel(r.readErr)
+		return r.readErr
 	default:
 		return errUnconfirmed
 	}
@@ -257,7 +258,7 @@ func (r *renewer) read(now time.Time) {
 			err = nil
 		}
 		if ctx.Err() == nil {
-			r.Update(func() { r.readErr = err })
+			r.Update(func() { r.readErr = errclass.Sentinel(err) })
 		}
 	}()
 }

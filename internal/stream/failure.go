@@ -99,7 +99,7 @@ func (s *Stream) retry(err error, action Action) bool {
 
 // note records a failure, and starts the wait for a leader if that is the cause.
 func (s *Stream) note(err error) {
-	s.v.lastErr = err
+	s.v.lastErr = errclass.Sentinel(err)
 	if errclass.Is(err, rpctypes.ErrNoLeader) {
 		s.awaitLeader(time.Now())
 	}

@@ -168,7 +168,8 @@ func (v *Supervisor) GiveUp() {
 	}
 }
 
-// Err returns the latest failure since a stream was promoted, or nil.
+// Err returns the latest failure since a stream was promoted, as its sentinel if it has
+// one, or nil.
 func (v *Supervisor) Err() error { return v.lastErr }
 
 // Stop drops all streams but those that are draining, and ends all calls to the engine.
