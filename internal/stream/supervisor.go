@@ -208,7 +208,7 @@ func (v *Supervisor) reconcile() {
 		next = retry.Earliest(next, v.leaderBy)
 	}
 	if !next.IsZero() {
-		v.timer.Reset(next.Sub(now))
+		v.timer.Reset(time.Until(next))
 	}
 }
 

@@ -46,6 +46,7 @@ type engine struct {
 	// These are guarded by the supervisor's lock.
 	failures     []error
 	leaderlessAt time.Time
+	step         func(now time.Time) (next time.Time) // or nil
 
 	mu      sync.Mutex
 	pipes   []*pipe
@@ -69,6 +70,9 @@ func (e *engine) Failed(err error)                                              
 func (e *engine) Step(now time.Time) time.Time {
 	if e.leaderlessAt.IsZero() && e.Leaderless(now) {
 		e.leaderlessAt = now
+	}
+	if e.step != nil {
+		return e.step(now)
 	}
 	return time.Time{}
 }
@@ -266,5 +270,25 @@ func TestAShortWantOfALeaderIsForgotten(t *testing.T) {
 				e.t.Error("the engine was told that there is no leader")
 			}
 		})
+	})
+}
+
+func TestASlowStepDoesNotPutOffTheNext(t *testing.T) {
+	supervise(t, func(e *engine) {
+		due, stepped := time.Now().Add(time.Second), make(chan time.Time, 1)
+		e.do(func() {
+			e.step = func(now time.Time) time.Time {
+				if now.Before(due) {
+					time.Sleep(100 * time.Millisecond) // as for a great many leases
+					return due
+				}
+				e.step = nil
+				stepped <- now
+				return time.Time{}
+			}
+		})
+		if late := (<-stepped).Sub(due); late > 0 {
+			e.t.Errorf("the step came %v late", late)
+		}
 	})
 }
