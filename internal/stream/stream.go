@@ -208,10 +208,9 @@ func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
 	if v.stopped || s.role == ended {
 		return
 	}
-	s.silent = false
+	s.silent, v.leaderBy = false, time.Time{} // if s has no leader, its server will end it
 	if s.answered.IsZero() {
 		s.answered = time.Now()
-		v.leaderBy = time.Time{}
 	}
 	changed := session.Receive(resp)
 	if changed {

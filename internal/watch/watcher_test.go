@@ -314,3 +314,15 @@ func TestAWatchThatRequiresALeaderIsLeftToItsServer(t *testing.T) {
 		}
 	})
 }
+
+func TestAWatchThatRequiresALeaderOutlivesAShortSilence(t *testing.T) {
+	play(t, func(s *script) {
+		ch := s.Watch(clientv3.WithRequireLeader(s.t.Context()), "key")
+		s.change(func() { s.usual.dialErr = rpctypes.ErrGRPCNoLeader })
+		s.notify(0, stream.ErrSilent)
+		s.wait(time.Second)
+		s.expect(ch, s.put("key"))
+		s.wait(time.Minute)
+		s.expect(ch, s.put("key"))
+	})
+}
