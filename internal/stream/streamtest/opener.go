@@ -31,16 +31,9 @@ type Opener struct {
 
 	mu      sync.Mutex
 	cluster stream.Cluster
-	events  []Event
+	events  []event.Kind
 	logins  int
 	pipes   []context.Context // each ends with its Pipe
-}
-
-// An Event is what one call of Report was given.
-type Event struct {
-	Kind   event.Kind
-	Err    error
-	Leases []clientv3.LeaseID
 }
 
 // An Attempt is a stream.Attempt.
@@ -72,14 +65,14 @@ func (o *Opener) SetCluster(c stream.Cluster) {
 }
 
 // Report implements stream.Opener.
-func (o *Opener) Report(_ stream.Attempt, kind event.Kind, err error, lost ...clientv3.LeaseID) {
+func (o *Opener) Report(_ stream.Attempt, kind event.Kind, _ error, _ ...clientv3.LeaseID) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.events = append(o.events, Event{kind, err, lost})
+	o.events = append(o.events, kind)
 }
 
-// Events returns what was reported.
-func (o *Opener) Events() []Event {
+// Events returns the kinds of event that were reported.
+func (o *Opener) Events() []event.Kind {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return slices.Clone(o.events)
@@ -88,11 +81,7 @@ func (o *Opener) Events() []Event {
 // ExpectReports requires just these kinds of event to have been reported, in order.
 func (o *Opener) ExpectReports(t testing.TB, want ...event.Kind) {
 	t.Helper()
-	var got []event.Kind
-	for _, e := range o.Events() {
-		got = append(got, e.Kind)
-	}
-	if !slices.Equal(got, want) {
+	if got := o.Events(); !slices.Equal(got, want) {
 		t.Errorf("reported %v, want %v", got, want)
 	}
 }
