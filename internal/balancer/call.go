@@ -135,8 +135,11 @@ func (c *Call) PickedAt() time.Time { return c.pickedAt.load() }
 func (c *Call) AddedLeader() bool { return c.addedLeader.Load() }
 
 // Blocked reports whether the latest attempt was left waiting in the picker.
-// Unlike a count of zero picks, it proves that the picker saw it.
 func (c *Call) Blocked() bool { return c.blocked.Load() != nil }
+
+// Seen reports whether the picker saw the latest attempt. Only then does Picks prove that
+// it was held, or refused unread.
+func (c *Call) Seen() bool { return c.Blocked() || c.Conn() != nil }
 
 // BlockedBy returns the endpoints that the latest attempt waited for, or nil.
 func (c *Call) BlockedBy() []Endpoint {

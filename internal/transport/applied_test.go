@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/forward"
@@ -24,4 +25,18 @@ func TestAPromotionThatIsHeldAfterARefusalIsMaybeApplied(t *testing.T) {
 			r.t.Errorf("it went to %q, and got %v", sent, err)
 		}
 	})
+}
+
+func TestAWriteWhoseDeadlinePassesBetweenARefusalAndItsRetryWasNotApplied(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.set("a", slow(40*time.Millisecond)) // so that a write does not wait for a probe
+		r.load(put, time.Second)
+		aMinute()
+		r.set("a", func(m *member) { m.leader, m.delay = false, 0 })
+		var res result
+		sent := tally(r.during(func() { res = r.do(put, 5*time.Millisecond) }), false) // less than any backoff
+		if sent != "a" || errclass.Inspect(res.err).MaybeApplied() {
+			r.t.Errorf("it went to %q, and got %v", sent, res.err)
+		}
+	}, func(_ *clientv3.Config, opts *Options) { opts.DeadlineCauses = true })
 }

@@ -35,10 +35,7 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 // whyLate explains a deadline that passed with no connection or, on request, with no
 // quorum. It returns nil for any other, and if nothing is known.
 func (c *Client) whyLate(call *balancer.Call) error {
-	// No picks prove something only if the picker saw the latest attempt: it
-	// held it, or the member refused it unread.
-	seen := call.Blocked() || call.Conn() != nil
-	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || call.MaybeApplied || !seen}
+	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || call.MaybeApplied || !call.Seen()}
 	switch {
 	case call.Endpoint != "":
 		return c.dialErrorIfKnown(h, withNames(call.BlockedBy(), []string{call.Endpoint}))

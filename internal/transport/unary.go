@@ -90,7 +90,7 @@ func (x *exchange) conclude(err error, token *token, picks int) error {
 	if token != nil && x.c.needsLogin(err) {
 		x.call.RefusedToken = token.serial
 	}
-	sent := !x.call.Blocked() || x.call.Picks() > picks
+	sent := !x.call.Seen() || x.call.Picks() > picks
 	maybeApplied := sent && x.mayHaveApplied(err)
 	x.call.MaybeApplied = x.call.MaybeApplied || maybeApplied
 	return forClientv3(x.ctx, x.method, x.req, err, maybeApplied)
