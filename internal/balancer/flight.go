@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
 )
 
@@ -130,10 +131,17 @@ func (f *Flight) leave() {
 	f.conn, f.late = nil, false
 }
 
+// finished sees each failure, also one that an interceptor hides by trying again.
 func (f *Flight) finished(info gbalancer.DoneInfo) {
-	if info.Err != nil && info.BytesReceived {
-		st := status.Convert(info.Err)
-		f.serverTimeout.Store(st.Code() == codes.DeadlineExceeded && st.Message() == context.DeadlineExceeded.Error())
+	if info.Err == nil || !info.BytesSent {
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	st := status.Convert(info.Err)
+	f.serverTimeout.Store(info.BytesReceived && st.Code() == codes.DeadlineExceeded && st.Message() == context.DeadlineExceeded.Error())
+	if f.call != nil && f.kind == Write && errclass.Inspect(info.Err).MaybeApplied() {
+		f.call.MaybeApplied = true
 	}
 }
 

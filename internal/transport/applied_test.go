@@ -1,11 +1,15 @@
 package transport
 
 import (
+	"context"
+	"errors"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/forward"
@@ -39,4 +43,33 @@ func TestAWriteWhoseDeadlinePassesBetweenARefusalAndItsRetryWasNotApplied(t *tes
 			r.t.Errorf("it went to %q, and got %v", sent, res.err)
 		}
 	}, func(_ *clientv3.Config, opts *Options) { opts.DeadlineCauses = true })
+}
+
+func TestARefusalOfAnInterceptorsSecondAttemptProvesNothingOfItsFirst(t *testing.T) {
+	for first, want := range map[error]bool{rpctypes.ErrGRPCTimeout: true, rpctypes.ErrGRPCRequestTooManyRequests: false} {
+		withRig(t, "a", func(r *rig) {
+			r.load(get, time.Second)
+			var repeated atomic.Bool
+			r.set("a", func(m *member) {
+				m.refuse = func(method string, _ bool) error {
+					switch {
+					case method != "Put":
+						return nil
+					case repeated.Swap(true):
+						return rpctypes.ErrGRPCLeaseNotFound
+					default:
+						return first
+					}
+				}
+			})
+			if err := r.do(put, time.Second).err; !errors.Is(err, rpctypes.ErrLeaseNotFound) || errclass.Inspect(err).MaybeApplied() != want {
+				r.t.Errorf("after %q, got %q, and MaybeApplied is not %v", first, err, want)
+			}
+		}, intercept(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if err := invoke(ctx, method, req, reply, cc, opts...); err == nil {
+				return nil
+			}
+			return invoke(ctx, method, req, reply, cc, opts...)
+		}))
+	}
 }
