@@ -66,7 +66,7 @@ func (x *exchange) release() {
 	x.stopCopies()
 	x.call.Release()
 	clear(x.saved) // it may hold a password
-	x.request, x.cancel, x.copies, x.abandoned = request{c: c}, nil, nil, false
+	x.request, x.cancel, x.abandoned = request{c: c}, nil, false
 	c.exchanges.Put(x)
 }
 
