@@ -16,12 +16,15 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func TestInputWorksAsPeopleGiveIt(t *testing.T) {
@@ -111,57 +114,41 @@ const hostile = "\x1b[2J\x1b]0;owned\a\r\nHealthy endpoints: 9 of 9.\n"
 // A gateway passes calls on to a real member, except for Status and MemberList,
 // which it answers as it likes.
 type gateway struct {
-	pb.UnimplementedMaintenanceServer
-	pb.UnimplementedClusterServer
-	pb.UnimplementedKVServer
-	pb.UnimplementedAuthServer
-
 	member  *grpc.ClientConn
 	status  func(context.Context) (*pb.StatusResponse, error)
 	members []*pb.Member // if nil, MemberList never answers
 }
 
 func (g *gateway) start(t *testing.T) string {
-	t.Helper()
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	srv := grpc.NewServer()
-	pb.RegisterMaintenanceServer(srv, g)
-	pb.RegisterClusterServer(srv, g)
-	pb.RegisterKVServer(srv, g)
-	pb.RegisterAuthServer(srv, g)
-	go func() { _ = srv.Serve(l) }()
-	t.Cleanup(srv.Stop)
-	return l.Addr().String()
+	return etcdtest.Start(t, g.handle, etcdtest.HandleProbes).Addr
 }
 
-func (g *gateway) Status(ctx context.Context, _ *pb.StatusRequest) (*pb.StatusResponse, error) {
-	return g.status(ctx)
-}
-
-func (g *gateway) MemberList(ctx context.Context, _ *pb.MemberListRequest) (*pb.MemberListResponse, error) {
-	if g.members == nil {
+func (g *gateway) handle(method string, _ int, stream grpc.ServerStream) error {
+	ctx := stream.Context()
+	switch {
+	case method == compat.MethodStatus:
+		resp, err := g.status(ctx)
+		if err != nil {
+			return err
+		}
+		return stream.SendMsg(resp)
+	case method == compat.MethodMemberList && g.members == nil:
 		<-ctx.Done()
+		return ctx.Err()
+	case method == compat.MethodMemberList:
+		return stream.SendMsg(&pb.MemberListResponse{Members: g.members})
+	case method == compat.MethodAlarm && metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC) == nil:
+		return rpctypes.ErrGRPCUserEmpty // as in etcd
 	}
-	return &pb.MemberListResponse{Members: g.members}, ctx.Err()
-}
-
-func (g *gateway) Range(ctx context.Context, req *pb.RangeRequest) (*pb.RangeResponse, error) {
-	return pb.NewKVClient(g.member).Range(ctx, req)
-}
-
-// Alarm needs a login, as in etcd.
-func (g *gateway) Alarm(ctx context.Context, req *pb.AlarmRequest) (*pb.AlarmResponse, error) {
-	if metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC) == nil {
-		return nil, rpctypes.ErrGRPCUserEmpty
+	// An Empty keeps every field that it does not know, so it carries any message.
+	req, resp := new(emptypb.Empty), new(emptypb.Empty)
+	if err := stream.RecvMsg(req); err != nil {
+		return err
 	}
-	return pb.NewMaintenanceClient(g.member).Alarm(ctx, req)
-}
-
-func (g *gateway) Authenticate(ctx context.Context, req *pb.AuthenticateRequest) (*pb.AuthenticateResponse, error) {
-	return pb.NewAuthClient(g.member).Authenticate(ctx, req)
+	if err := g.member.Invoke(ctx, method, req, resp); err != nil {
+		return err
+	}
+	return stream.SendMsg(resp)
 }
 
 // The releases that the harness runs show the status to any user, so a gateway
