@@ -97,34 +97,31 @@ func (c gatedConn) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Beyond two thirds of the TTL, closing is the price of never closing late.
+// Beyond two thirds of the TTL, closing is the price of never closing late. A stall of the
+// machine may add to the time for which the replies are held.
 func TestRepliesThatAreHeldOnceCostNoMoreLeasesThanWithClientv3(t *testing.T) {
 	long(t)
 	c := startServer(t, cluster.Config{})
-	var ours, theirs atomic.Int64
 	var runs sync.WaitGroup
+	defer runs.Wait()
 	for _, ttl := range []int64{2, 3, 8} {
 		for _, percent := range []time.Duration{45, 55, 65} {
 			runs.Go(func() {
 				t.Run(fmt.Sprintf("ttl=%d/held=%d%%", ttl, percent), func(t *testing.T) {
 					var gate sync.RWMutex
-					cfg := holdReplies(c.ClientConfig(), &gate)
+					cfg, held := holdReplies(c.ClientConfig(), &gate), seconds(ttl)*percent/100
 					plain, leases := holdSpread(t, kit.Clientv3.Start(t, cfg), 10, ttl), holdSpread(t, subject.Start(t, cfg), 10, ttl)
 					time.Sleep(rand.N(seconds(ttl) / 2))
 					gate.Lock()
-					time.Sleep(seconds(ttl) * percent / 100)
+					time.Sleep(held)
 					gate.Unlock()
 					time.Sleep(seconds(ttl))
-					t.Logf("closed %d, and clientv3 %d", countClosed(leases), countClosed(plain))
-					ours.Add(int64(countClosed(leases)))
-					theirs.Add(int64(countClosed(plain)))
+					if ours, theirs := countClosed(leases), countClosed(plain); ours > theirs {
+						c.fatalUnlessStalled(t, seconds(ttl)*2/3-held, "%d channels were closed, and %d of clientv3's", ours, theirs)
+					}
 				})
 			})
 		}
-	}
-	runs.Wait()
-	if ours.Load() > theirs.Load() {
-		c.fatalUnlessStalled(t, 100*time.Millisecond, "%d channels were closed, and %d of clientv3's", ours.Load(), theirs.Load())
 	}
 }
 
