@@ -37,9 +37,8 @@ func (t *token) needsRenewal() bool {
 	return t == nil || t.stale || !t.expires.IsZero() && time.Now().After(t.expires)
 }
 
-// expiryOf returns the second before a JWT that has just been issued expires.
-// It returns zero for a
-// simple token, and if this machine's clock is too far ahead to tell.
+// expiryOf returns the second before a JWT that has just been issued expires. It returns
+// zero for a simple token, and if this machine's clock is too far ahead to tell.
 func expiryOf(value string) time.Time {
 	var claims struct{ Exp int64 }
 	if parts := strings.Split(value, "."); len(parts) == 3 {
