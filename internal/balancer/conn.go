@@ -119,7 +119,10 @@ func (c *Conn) hear(h health.Header) {
 func (c *Conn) observe(paused bool, now time.Time) {
 	m := &c.health
 	m.Prove(c.proved.load(), now)
-	m.LastByte, m.BulkUntil = c.meter.lastByte.load(), time.Time{}
+	m.Present, m.BulkUntil = retry.Latest(m.Present, c.meter.lastByte.load()), time.Time{}
+	if !c.probing && m.Present.After(m.Probed) {
+		m.Present = now // it owes no answer, and an idle client may not ask again for hours
+	}
 	asked := !m.Asked.IsZero()
 	// The answer may be queued behind data, unless a later health check has got through.
 	congested := asked && !m.Echoed.After(m.Asked) && c.meter.received.Load()-c.receivedAtProbe > bulkBytes

@@ -30,9 +30,10 @@ type Ballot struct {
 }
 
 // AwayFor returns for how long m has been silent, or has had a proxy fail in its place.
+// A failure says nothing of the time after it, in which an idle client does not ask.
 func (m *Member) AwayFor(now time.Time) time.Duration {
 	if m.Outcome == Failed {
-		return now.Sub(m.Refusing)
+		return max(m.Checked.Sub(m.Refusing), m.SilentFor(now))
 	}
 	return m.SilentFor(now)
 }

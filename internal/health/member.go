@@ -103,9 +103,9 @@ type Member struct {
 	Withheld bool
 	// Echoed is when it last answered a health check that was sent after a probe.
 	Echoed time.Time
-	// LastByte is when anything last arrived. BulkUntil is how long a large transfer
-	// counts as running, or zero.
-	LastByte, BulkUntil time.Time
+	// Present is when it last sent a byte, or owed no answer. BulkUntil is how long a
+	// large transfer counts as running, or zero.
+	Present, BulkUntil time.Time
 
 	// Probation is how many good probes it still needs.
 	Probation int

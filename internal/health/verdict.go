@@ -223,7 +223,7 @@ func (m *Member) SilentFor(now time.Time) time.Duration {
 	if m.Asked.IsZero() {
 		return 0
 	}
-	return now.Sub(retry.Latest(m.Asked, m.LastByte))
+	return now.Sub(retry.Latest(m.Asked, m.Present))
 }
 
 func (m *Member) rank(slow bool, now time.Time) Rank {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -163,4 +164,30 @@ func TestAWriteThatAStrayBehindAGatewayAcknowledgesFails(t *testing.T) {
 		r.set("a", joinCluster(1))
 		r.expectLoad(put, time.Second, "a")
 	})
+}
+
+func TestAMemberThatAnIdleClientStopsAskingKeepsItsVote(t *testing.T) {
+	for _, answer := range []error{rpctypes.ErrGRPCTimeout, rpctypes.ErrGRPCStopped} {
+		withRig(t, "abc", func(r *rig) {
+			r.set("c", joinCluster(2))
+			r.load(put, time.Second)
+			r.set("ab", func(m *member) {
+				m.refuse = func(method string, _ bool) error {
+					if method == "Check" {
+						return nil
+					}
+					time.Sleep(7 * time.Second)
+					return answer
+				}
+			})
+			r.do(put, time.Second)
+			time.Sleep(10 * time.Second)
+			r.set("ab", heal)
+			aMinute()
+			r.expectLoad(put, 5*time.Second, "ab")
+			if got := r.states("c"); !slices.Equal(got, []string{"other_cluster"}) {
+				r.t.Errorf("a minute after %q, the stray was reported as %v", answer, got)
+			}
+		})
+	}
 }
