@@ -75,7 +75,7 @@ type Member struct {
 	Outcome Outcome
 	Err     error
 	Checked time.Time
-	// Refusing is when the current run of refusals began, or zero.
+	// Refusing is when the current run of refusals of one kind began, or zero.
 	Refusing time.Time
 
 	// Identified is set once the member has named its cluster, or has shown that it
@@ -207,13 +207,13 @@ func (m *Member) Record(r Result, now time.Time) {
 	if m.Checked.IsZero() {
 		m.link = r.Took // the handshake may have been with a proxy next door
 	}
-	m.Outcome, m.Err, m.Checked, m.Asked = r.Outcome, r.Err, now, time.Time{}
 	switch {
 	case !r.Outcome.refuses():
 		m.Refusing = time.Time{}
-	case m.Refusing.IsZero():
+	case r.Outcome != m.Outcome:
 		m.Refusing, m.Probation = now, probationProbes
 	}
+	m.Outcome, m.Err, m.Checked, m.Asked = r.Outcome, r.Err, now, time.Time{}
 	switch r.Outcome {
 	case Answered:
 		m.link = min(m.link, r.Took)

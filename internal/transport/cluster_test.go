@@ -191,3 +191,20 @@ func TestAMemberThatAnIdleClientStopsAskingKeepsItsVote(t *testing.T) {
 		})
 	}
 }
+
+func TestAMemberThatRestartsAfterLongHavingNoLeaderKeepsItsVote(t *testing.T) {
+	withRig(t, "ab", func(r *rig) {
+		r.set("b", joinCluster(2))
+		r.set("b", slow(time.Millisecond))
+		r.load(put, time.Second)
+		r.set("a", loseLeader)
+		held := r.start(r.t.Context(), put, 2*time.Minute)
+		aMinute()
+		r.set("a", refuseProbes(rpctypes.ErrGRPCStopped))
+		time.Sleep(5 * time.Second)
+		r.set("a", heal)
+		if res, got := <-held, r.states("b"); res.member != "a" || !slices.Equal(got, []string{"other_cluster"}) {
+			r.t.Errorf("got %v, and the stray was reported as %v", res, got)
+		}
+	})
+}
