@@ -69,14 +69,18 @@ func TestAClientFollowsTheOneMemberThatWasRestoredAsANewCluster(t *testing.T) {
 	kit.CheckWorks(t, cli)
 }
 
-func TestWithNoQuorumACallWithNoDeadlineFails(t *testing.T) {
+// clientv3 repeats a Grant, which is how concurrency.NewSession outlasts an outage.
+func TestWithNoQuorumACallWithNoDeadlineFailsUnlessClientv3RepeatsIt(t *testing.T) {
 	cluster.Long(t)
 	c := start(t, cluster.Config{Size: 3})
-	cli := settled(t, c, c.ClientConfig())
+	cli, plain := settled(t, c, c.ClientConfig()), kit.Clientv3.Start(t, c.ClientConfig())
 	c.Members[1].Kill()
 	c.Members[2].Kill()
 	kit.AwaitStates(t, cli, etcdx.MemberNoLeader, etcdx.MemberUnreachable, etcdx.MemberUnreachable)
 
+	granted, plainGranted := make(chan error, 1), make(chan error, 1)
+	go func() { granted <- kit.ErrOf(cli.Grant(t.Context(), 60)) }()
+	go func() { plainGranted <- kit.ErrOf(plain.Grant(t.Context(), 60)) }()
 	wrote, read := make(chan error, 1), make(chan error, 1)
 	go func() { wrote <- kit.ErrOf(put(t.Context(), cli)) }()
 	go func() { read <- kit.ErrOf(cli.Txn(t.Context()).Then(clientv3.OpGet("key")).Commit()) }()
@@ -94,6 +98,9 @@ func TestWithNoQuorumACallWithNoDeadlineFails(t *testing.T) {
 
 	c.Restart(c.Members[1:]...)
 	c.Leader()
+	if ours, theirs := kit.Receive(t, granted), kit.Receive(t, plainGranted); ours != nil || theirs != nil {
+		t.Errorf("the Grant returned %v, and clientv3's %v", ours, theirs)
+	}
 	resp, err := cli.Get(kit.Bounded(t), "key")
 	if err != nil || resp.Count > 0 {
 		t.Errorf("once the quorum was back, a Get of the key gave %v, %v", resp, err)

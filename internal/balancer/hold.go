@@ -33,7 +33,8 @@ const (
 	callingFor = time.Second
 )
 
-// ErrNoQuorum ends a write that has no deadline, and was never sent.
+// ErrNoQuorum ends an attempt at a write that has no deadline, and was never sent.
+// clientv3 repeats a Grant or a Revoke after it, as it does after etcd's own timeout.
 var ErrNoQuorum = status.Error(codes.Unavailable, errclass.NoQuorum)
 
 // A pick is the choice of a connection for one attempt.

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -102,7 +101,7 @@ func forClientv3(ctx context.Context, method string, req any, err error, maybeAp
 		// clientv3 tries another member only on this code, and older servers send another.
 		return compat.ErrGRPCNotSupportedForLearner
 	}
-	pointless := errclass.Of(err) == errclass.Closed || errors.Is(err, balancer.ErrNoQuorum)
+	pointless := errclass.Of(err) == errclass.Closed
 	harmful := maybeApplied && !mayRepeat(method, req) && compat.Resends(method, status.Code(err))
 	if !pointless && !harmful {
 		return err
