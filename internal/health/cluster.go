@@ -10,7 +10,7 @@ const (
 	changeTimeout      = 3 * time.Second
 	// voteLife is how long an endpoint that cannot be reached counts for the cluster
 	// that it last showed. A stray must not win because the real members restart.
-	voteLife = 30 * time.Second
+	voteLife = 30*time.Second - changeTimeout
 	// blindAfter is how long a client that has never had a probe answered waits,
 	// before it takes it that something on the way swallows them.
 	blindAfter = 2 * time.Second
@@ -59,9 +59,9 @@ func Choose(current uint64, ballots []Ballot, waited time.Duration) (cluster uin
 	}
 	timeout := firstChoiceTimeout
 	if current != 0 {
-		lead, timeout = lead-1, changeTimeout // the open ones may all be in the current cluster, which wins a tie
+		lead, timeout = 0, changeTimeout // one vote would keep the current cluster
 	}
-	if open > max(lead, 0) && waited < timeout {
+	if open > lead && waited < timeout {
 		return current, false
 	}
 	return best, true
@@ -71,9 +71,9 @@ func count(ballots []Ballot) (votes map[uint64]int, best uint64, open int) {
 	votes = make(map[uint64]int)
 	for _, b := range ballots {
 		switch {
-		case b.Open:
-			open++
-		case b.Cluster != 0 && b.Away < voteLife:
+		case b.Open, b.Cluster != 0 && b.Away >= voteLife:
+			open++ // after an outage of all endpoints, a stray may just be the first back
+		case b.Cluster != 0:
 			votes[b.Cluster]++
 			if votes[b.Cluster] > votes[best] {
 				best = b.Cluster

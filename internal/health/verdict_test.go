@@ -110,7 +110,8 @@ func TestChoose(t *testing.T) {
 		"nor for endpoints that are down":     {0, []Ballot{{Cluster: other}, {}, {}}, 0, other},
 		"a tie changes nothing":               {ours, []Ballot{{Cluster: other}, {Cluster: ours}}, time.Hour, ours},
 		"a member that restarts still counts": {ours, []Ballot{{Cluster: other}, gone, {Cluster: ours, Away: voteLife - 1}}, time.Hour, ours},
-		"members that stay away do not":       {ours, []Ballot{{Cluster: other}, gone, gone}, 0, other},
+		"members that stay away do not":       {ours, []Ballot{{Cluster: other}, gone, gone}, changeTimeout, other},
+		"but they get time to come back":      {ours, []Ballot{{Cluster: other}, gone, gone}, 0, ours},
 		"a majority elsewhere wins":           {ours, []Ballot{{Cluster: other}, {Cluster: other}, {Cluster: ours}}, 0, other},
 	} {
 		if got, _ := Choose(tc.current, tc.ballots, tc.waited); got != tc.want {

@@ -208,3 +208,20 @@ func TestAMemberThatRestartsAfterLongHavingNoLeaderKeepsItsVote(t *testing.T) {
 		}
 	})
 }
+
+func TestAStrayThatIsFirstToAnswerAfterALongOutageDoesNotWin(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("c", joinCluster(2))
+		r.load(put, time.Second)
+		r.set("abc", freeze)
+		r.disconnect()
+		aMinute()
+		held := r.start(r.t.Context(), put, time.Minute)
+		r.set("c", heal)
+		time.Sleep(500 * time.Millisecond)
+		r.set("ab", heal)
+		if res := <-held; res.err != nil || res.member == "c" {
+			r.t.Errorf("the write went to %q, and got %v", res.member, res.err)
+		}
+	})
+}
