@@ -87,6 +87,7 @@ type modelRun struct {
 	t        *testing.T
 	rng      *rand.Rand
 	store    *modelStore
+	kine     bool // all servers are
 	set      set
 	streams  []*modelStream
 	speaking *modelStream // whose response is being handled
@@ -99,7 +100,7 @@ func newModelRun(t *testing.T, seed uint64) *modelRun {
 
 // open opens a stream beside the others, to a member that is so far behind.
 func (r *modelRun) open(old bool, behind int64) *modelStream {
-	s := &modelStream{session: r.set.open(false), modelServer: newModelServer(r.store, member{old: old}, r.rng)}
+	s := &modelStream{session: r.set.open(false), modelServer: newModelServer(r.store, member{old: old, kine: r.kine}, r.rng)}
 	s.revision = max(r.store.committed-behind, 1)
 	if !old {
 		s.session.trustProgress()
@@ -167,13 +168,20 @@ func (r *modelRun) receive(s *modelStream) {
 	}
 }
 
+// read answers the read that s's session is waiting for.
+func (r *modelRun) read(s *modelStream) {
+	if w := s.session.toRead(); w != nil {
+		s.session.read(w.next, max(w.next, r.store.compacted))
+	}
+}
+
 // move advances each queue with the given odds.
 func (r *modelRun) move(odds float64) {
 	for _, s := range r.streams {
 		s.inbox, s.session.outbox = append(s.inbox, s.session.outbox...), nil
 		steps := []func(){
 			func() { s.revision = s.committed }, func() { s.handleRequest(odds < 1) },
-			s.sendEvent, s.sendControl, func() { r.receive(s) },
+			s.sendEvent, s.sendControl, func() { r.receive(s) }, func() { r.read(s) },
 		}
 		for _, w := range s.watchers {
 			steps = append(steps, func() {
@@ -197,7 +205,8 @@ func (r *modelRun) move(odds float64) {
 func (r *modelRun) settle() {
 	busy := func(s *modelStream) bool {
 		behind := func(w *modelWatcher) bool { return !w.compacted && w.next <= s.committed }
-		return len(s.session.outbox)+len(s.inbox)+len(s.events)+len(s.control)+len(s.wire) > 0 || slices.ContainsFunc(s.watchers, behind)
+		queued := len(s.session.outbox) + len(s.inbox) + len(s.events) + len(s.control) + len(s.wire)
+		return queued > 0 || s.session.toRead() != nil || slices.ContainsFunc(s.watchers, behind)
 	}
 	for i := 0; i == 0 || slices.ContainsFunc(r.streams, busy); i++ {
 		if i == 10000 {
@@ -243,6 +252,7 @@ func TestWatchesGetEveryEventOnceAndInOrder(t *testing.T) {
 	for seed := range uint64(1000) {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			r := newModelRun(t, seed)
+			r.kine = seed%4 == 0
 			r.openAtRandom()
 			writes := 1 + r.rng.IntN(25) // in a quiet store, more replies are ambiguous
 			for range 300 {

@@ -120,7 +120,8 @@ func (s *session) progressed(header *pb.ResponseHeader) {
 	for _, sub := range s.live {
 		// A reply to an earlier request would have come before these events, and
 		// with no newer revision than this.
-		if sub.hasEvents || header.Revision > sub.createdAt {
+		newer := sub.createdAt > 0 && header.Revision > sub.createdAt
+		if sub.hasEvents || newer {
 			p.answered = max(p.answered, sub.earlierAsks+1)
 		}
 	}

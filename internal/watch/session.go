@@ -23,7 +23,7 @@ type subscription struct {
 
 	id        int64
 	start     int64 // the revision that was asked for
-	createdAt int64 // the store's revision when it confirmed the watch
+	createdAt int64 // the store's revision when it confirmed the watch, or zero if unknown
 	fragments []*mvccpb.Event
 
 	earlierAsks int   // how many progress requests went out before the create
