@@ -66,8 +66,9 @@ func (f *feed) learnMember() bool {
 	f.stream.Update(func() { member = f.memberID })
 
 	first, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return member == 0 || memberOf(s) == member })
-	// Only servers newer than the fix keep their status from a user.
-	if errclass.RefusedForAuth(err) || err == nil && memberOf(first) == member && ordersProgress(first.Version) {
+	// Only servers newer than the fix keep their status from a user. kine, which is no
+	// member, names a version whose order it does not keep.
+	if errclass.RefusedForAuth(err) || err == nil && member != 0 && ordersProgress(first.Version) {
 		f.stream.Update(func() {
 			f.session.trustProgress()
 			g.handOver()

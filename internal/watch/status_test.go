@@ -8,6 +8,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -23,6 +24,27 @@ func TestOnlyServersWithTheFixAreTrustedToOrderProgress(t *testing.T) {
 			t.Errorf("ordersProgress(%q) = %t", version, got)
 		}
 	}
+}
+
+// kine names a version of etcd, but its replies wait only for watches with WithProgressNotify.
+func TestAServerThatNamesNoMemberIsNotTrustedToOrderProgress(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.kine = true
+		ch := s.watch("key")
+		_ = s.RequestProgress(s.t.Context())
+		s.wait(time.Second)
+		read(ch)
+
+		s.change(func() { s.streams[0].frozen = true })
+		overtaken := s.put("key")
+		s.wait(progressTicks * tickInterval) // for a request that the reader did not make
+		s.change(func() {
+			s.streams[0].Respond(&pb.WatchResponse{Header: s.streams[0].header(), WatchId: clientv3.InvalidWatchID})
+		})
+		s.reset()
+		s.wait(time.Second)
+		s.expect(ch, overtaken)
+	})
 }
 
 func TestTheVersionIsAskedForUntilTheStreamsOwnMemberAnswers(t *testing.T) {
