@@ -25,6 +25,7 @@ type member struct {
 	old             bool
 	proxy           bool // it assigns IDs, and ignores progress requests
 	kine            bool // it assigns IDs, ignores a create that has one, and names no member
+	hidesStart      bool // it confirms a watch with an empty header, as kine 0.14 does
 	ignoresProgress bool
 	maxEvents       int              // in a fragment, if that is set
 	refuse          map[string]error // by key, or "*" for all
@@ -145,7 +146,11 @@ func (m *modelServer) create(req *pb.WatchCreateRequest, mayRefuse bool) {
 		m.nextID++
 	}
 	m.watchers = append(m.watchers, w)
-	m.control = append(m.control, &pb.WatchResponse{Header: m.header(), WatchId: w.id, Created: true})
+	resp := &pb.WatchResponse{Header: m.header(), WatchId: w.id, Created: true}
+	if m.hidesStart {
+		resp.Header = &pb.ResponseHeader{}
+	}
+	m.control = append(m.control, resp)
 }
 
 func (m *modelServer) synced(w *modelWatcher) bool {

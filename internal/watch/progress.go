@@ -106,8 +106,11 @@ func (s *session) trustProgress() {
 	}
 }
 
+// applyProgress moves the resume point to the latest reply, if that is trusted. Any reply
+// is better than no resume point, with which a watch would start again from now.
 func (sub *subscription) applyProgress() {
-	if sub.session.progress.trusted && sub.progressRev > 0 && sub.watch.next > 0 {
+	usable := sub.session.progress.trusted || sub.watch.next == 0
+	if usable && sub.progressRev > 0 {
 		sub.watch.advance(sub.progressRev)
 		sub.caughtUp = true
 	}

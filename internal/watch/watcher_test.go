@@ -163,6 +163,20 @@ func TestAServerThatNamesNoMemberIsSentNoWatchID(t *testing.T) {
 	})
 }
 
+func TestAWatchFromNowTakesItsStartFromProgressIfTheServerGaveNone(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual = member{kine: true, hidesStart: true}
+		ch := s.watch("key")
+		_ = s.RequestProgress(s.t.Context())
+		s.wait(time.Second)
+		read(ch)
+		s.reset()
+		missed := s.put("key")
+		s.wait(time.Second)
+		s.expect(ch, missed)
+	})
+}
+
 func TestRequestProgressWaitsForAStreamAndIsAnsweredOnce(t *testing.T) {
 	play(t, func(s *script) {
 		all := s.watchMany(2, "key")
