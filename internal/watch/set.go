@@ -48,7 +48,6 @@ type watch struct {
 	createdNotify bool
 	confirmed     bool // at least once
 	begun         bool // the store was seen at next-1, so that is no future revision
-	ended         bool
 }
 
 func newWatch(opts compat.WatchOptions, r reader) *watch {
@@ -138,9 +137,6 @@ func (t *set) add(w *watch) {
 
 // place subscribes w on each session that takes watches and lacks it.
 func (t *set) place(w *watch) {
-	if w.ended {
-		return
-	}
 	for _, s := range t.sessions {
 		if !s.retired && w.on(s) == nil {
 			s.subscribe(w)
@@ -157,10 +153,9 @@ func failure(err error) *clientv3.WatchResponse {
 
 // end ends w. Its reader gets last, if that is not nil.
 func (t *set) end(w *watch, last *clientv3.WatchResponse) {
-	if w.ended {
+	if _, running := t.watches[w]; !running {
 		return
 	}
-	w.ended = true
 	delete(t.watches, w)
 	for len(w.subs) > 0 {
 		w.subs[0].cancel()
