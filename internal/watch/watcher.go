@@ -128,11 +128,12 @@ func (w *watcher) RequestProgress(ctx context.Context) error {
 func (w *watcher) Close() error {
 	w.mu.Lock()
 	groups := w.groups
-	if groups != nil {
-		w.groups = nil
-		close(w.closed)
-	}
+	w.groups = nil
 	w.mu.Unlock()
+	if groups == nil {
+		return nil // only the first call may wait: until it has ended the groups, they start goroutines
+	}
+	close(w.closed)
 	for _, g := range groups {
 		g.Update(func() { g.endAll(nil) })
 	}
