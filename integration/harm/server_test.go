@@ -20,9 +20,15 @@ const (
 	shortToken = 3 * time.Second
 )
 
-// byChance matches what etcd logs when the machine is busy, or when any client closes
-// its connection just as a reply is written.
-var byChance = regexp.MustCompile(`transport is closing|took too long|"msg":"trace|"msg":"request stats"|slow fdatasync|out-of-date read index`)
+// byChance matches what etcd logs on a busy machine, whatever the client.
+var byChance = regexp.MustCompile(strings.Join([]string{
+	`took too long|"msg":"trace|"msg":"request stats"|slow fdatasync|out-of-date read index`,
+	`leader failed to send out heartbeat on time`,
+	// A client closes its connection just as a reply is written.
+	`transport is closing`,
+	// A new member settles its versions, and tries again every 4 s if it was too early.
+	`(cluster|storage|schema|for)[ -]version`,
+}, "|"))
 
 // alertingCodes are the failures that etcd's standard alert counts.
 var alertingCodes = []codes.Code{
