@@ -174,7 +174,9 @@ func (c *Call) Answered(h health.Header, tookQuorum bool) {
 	if tookQuorum {
 		conn.proved.advance(sent)
 	}
-	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 {
+	// The wait for an election is no guide to the next call, which may go to the leader
+	// that has failed.
+	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 && !conn.newTerm.load().After(sent) {
 		conn.group.pool.usual[c.route.Kind].add(min(time.Since(sent), limit))
 	}
 }

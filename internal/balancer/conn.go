@@ -22,6 +22,7 @@ type Conn struct {
 
 	// Calls take no lock, so they find and leave these here.
 	proved  stamp                         // when its latest success that took a quorum was sent
+	newTerm stamp                         // health.NewTerm, as of the latest call
 	heard   atomic.Pointer[health.Header] // a header that the record has taken in
 	version atomic.Pointer[string]
 	// probePicked is the meter's count of writes when the probe was picked, plus one.
@@ -105,6 +106,7 @@ func (c *Conn) hear(h health.Header) {
 	defer g.mu.Unlock()
 	was := m.Header
 	m.Hear(h, time.Now())
+	c.newTerm.advance(m.NewTerm)
 	if m.Header != was || m.Disputed() {
 		g.notify()
 	}

@@ -300,3 +300,40 @@ func TestALogThatBlocksHoldsUpNoFailover(t *testing.T) {
 		}))
 	})
 }
+
+// Until a probe shows who has a quorum again, reads still go to all members.
+func TestAReadThatIsSentAsAnElectionEndsSoonLeavesTheFailedLeader(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.elect("a")
+		r.load(get, time.Second)
+		elected := time.Now().Add(1500 * time.Millisecond)
+		r.set("a", stick)
+		r.set("bc", func(m *member) {
+			m.refuse = func(method string, probe bool) error {
+				switch {
+				case method == "Check":
+				case probe:
+					time.Sleep(time.Until(elected.Add(20 * time.Millisecond)))
+				default:
+					time.Sleep(time.Until(elected))
+				}
+				return nil
+			}
+		})
+		readFromEach := func(timeout time.Duration) (reads []<-chan result) {
+			for range 3 {
+				reads = append(reads, r.start(r.t.Context(), get, timeout))
+			}
+			return reads
+		}
+		reads := readFromEach(2 * time.Second)
+		time.Sleep(time.Second)
+		r.elect("b")
+		time.Sleep(time.Until(elected.Add(10 * time.Millisecond)))
+		for i, read := range append(reads, readFromEach(500*time.Millisecond)...) {
+			if res := <-read; res.err != nil {
+				r.t.Errorf("read %d: %v", i, res.err)
+			}
+		}
+	})
+}
