@@ -25,6 +25,7 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // These tests run in synctest bubbles, where time is exact and free, and a
@@ -106,7 +107,7 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 			if tt.name == "token and password" && !configHasToken {
 				t.Skip("Config.Token is new in clientv3 3.7")
 			}
-			synctest.Test(t, func(t *testing.T) {
+			etcdtest.OnFakeClock(t, func(t *testing.T) {
 				cfg := fakeClusterConfig(t, map[string]*fakeMember{"pod": tt.member}, "pod")
 				if tt.config != nil {
 					tt.config(&cfg)
@@ -129,7 +130,7 @@ func TestDiagnosePutsEachFaultDownToItsStage(t *testing.T) {
 }
 
 func TestDiagnoseSaysSoIfItCannotReadTheAlarms(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		members := map[string]*fakeMember{"pod": refusingMember(rpctypes.ErrGRPCPermissionDenied, "Status", "Alarm")}
 		report := etcdx.Diagnose(t.Context(), fakeClusterConfig(t, members, "pod"))
 		if !report.Healthy || len(report.Warnings) != 1 || !strings.Contains(report.Warnings[0].Cause, "alarms could not be read: etcdserver: permission denied") {
@@ -139,7 +140,7 @@ func TestDiagnoseSaysSoIfItCannotReadTheAlarms(t *testing.T) {
 }
 
 func TestDiagnoseUsesDialErrorsWordsAndChecksAllAtOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		cfg := fakeClusterConfig(t, map[string]*fakeMember{
 			"silent:1": {serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }},
 			"rude:1":   {serve: func(c net.Conn) { _, _ = io.CopyN(io.Discard, c, 33); _ = c.Close() }},
@@ -175,7 +176,7 @@ func TestDiagnoseLetsTheFirstEndpointDecideOnTLS(t *testing.T) {
 		{"https://a:1", "http://b:1", nil, true},
 		{"a:1", "http://b:1", &tls.Config{}, true},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		etcdtest.OnFakeClock(t, func(t *testing.T) {
 			cfg := fakeClusterConfig(t, map[string]*fakeMember{"b:1": {}}, tt.first, tt.second)
 			cfg.TLS = tt.config
 			report := etcdx.Diagnose(t.Context(), cfg)
@@ -191,7 +192,7 @@ func TestDiagnoseLetsTheFirstEndpointDecideOnTLS(t *testing.T) {
 }
 
 func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		members := map[string]*fakeMember{"a": refusingMember(rpctypes.ErrGRPCUserEmpty, "Status", "Range"), "b": {}}
 		given := []string{" a ", "", "b"}
 		cfg := fakeClusterConfig(t, members, slices.Clone(given)...)
@@ -220,7 +221,7 @@ func TestDiagnoseOnlyReadsAndLeavesNoTrace(t *testing.T) {
 
 func TestDiagnoseDoesNotBlameAnEndpointForACanceledContext(t *testing.T) {
 	for _, after := range []time.Duration{0, time.Second} {
-		synctest.Test(t, func(t *testing.T) {
+		etcdtest.OnFakeClock(t, func(t *testing.T) {
 			cfg := fakeClusterConfig(t, map[string]*fakeMember{
 				"silent": {serve: func(c net.Conn) { _, _ = io.Copy(io.Discard, c) }},
 				"slow":   {refuse: func(ctx context.Context, _ string) error { <-ctx.Done(); return ctx.Err() }},
@@ -238,7 +239,7 @@ func TestDiagnoseDoesNotBlameAnEndpointForACanceledContext(t *testing.T) {
 }
 
 func TestDiagnoseDoesNotWaitForAServerThatHasStoppedReading(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		deaf := &fakeMember{serve: func(c net.Conn) {
 			const prefaceAndSettings = 33
 			_, _ = io.CopyN(io.Discard, c, prefaceAndSettings)
@@ -256,7 +257,7 @@ func TestDiagnoseDoesNotWaitForAServerThatHasStoppedReading(t *testing.T) {
 }
 
 func TestReportHoldsNoSecretAndNoControlCharacter(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		const hostile = "\x1b[2J\r\n\u009b\u202e"
 		parrot := &fakeMember{refuse: func(ctx context.Context, method string) error {
 			if token := metadata.ValueFromIncomingContext(ctx, rpctypes.TokenFieldNameGRPC); token != nil {

@@ -8,15 +8,16 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/peer"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func TestDiagnoseWarnsOnceOfACAThatExpires(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) { // where it is midnight on 2000-01-01
+	etcdtest.OnFakeClock(t, func(t *testing.T) { // where it is midnight on 2000-01-01
 		lasting := func(d time.Duration) *x509.Certificate {
 			return &x509.Certificate{Subject: pkix.Name{CommonName: "ca\x1b"}, NotAfter: time.Now().Add(d)}
 		}

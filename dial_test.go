@@ -16,7 +16,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -234,7 +233,7 @@ func TestACallThatWasSentBeforeTheConnectionBrokeMayHaveBeenApplied(t *testing.T
 }
 
 func TestReconnectsAreSpreadOutAndUnderTwoSecondsApart(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		dials := make(chan time.Time, 100)
 		cli := mustNew(t, dialOnly(func(ctx context.Context, addr string) (net.Conn, error) {
 			dials <- time.Now()

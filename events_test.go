@@ -7,11 +7,12 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/event"
 )
 
 func TestAnyNumberOfLeasesThatWereLostTogetherArriveOneByOne(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		var lost, got []clientv3.LeaseID
 		for id := range clientv3.LeaseID(5000) {
 			lost = append(lost, id+1)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -14,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -31,7 +31,7 @@ func withNoRenewals(t *testing.T, dialTimeout time.Duration, test func(*testing.
 		<-ctx.Done()
 		return nil, ctx.Err()
 	}
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		cli, err := New(clientv3.Config{
 			Endpoints:   []string{"127.0.0.1:2379"},
 			DialTimeout: dialTimeout,

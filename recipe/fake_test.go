@@ -5,13 +5,13 @@ import (
 	"errors"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/recipe"
 )
 
@@ -85,7 +85,7 @@ func TestAClientThatLacksAPartIsRefused(t *testing.T) {
 }
 
 func TestListWatchRunsOnFakes(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		events := 0
@@ -123,7 +123,7 @@ func (a away) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseR
 }
 
 func TestLockReturnsOnTimeWhileEtcdIsAway(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		start := time.Now()

@@ -4,12 +4,13 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // busyKey is one key that is put at every revision. Reads hang while it is down.
@@ -50,7 +51,7 @@ func (b *busyKey) Watch(context.Context, string, ...clientv3.OpOption) clientv3.
 
 // The reader is 10 s behind a store that makes 10 changes a second, and keeps that pace.
 func TestALaggingReaderDoesNotScanForEachEvent(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		b := &busyKey{events: make(chan clientv3.WatchResponse, 1<<12)}
 		b.revision.Store(1)
 		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -16,6 +15,7 @@ import (
 	"google.golang.org/grpc/resolver"
 
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -73,7 +73,7 @@ func (leftCluster) KeepAlive(context.Context, clientv3.LeaseID) (<-chan *clientv
 
 // Each lapse costs the next commit a round trip.
 func TestOnceStopsRenewingALeaseOfAnotherCluster(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		c := clientv3.NewCtxClient(t.Context())
 		c.Lease = leftCluster{}
 		once := NewOnce(c, "receipts/")
@@ -118,7 +118,7 @@ func answerAfter(ctx context.Context, d time.Duration) error {
 
 func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 	for election := time.Second; election <= 7*time.Second; election += 130 * time.Millisecond {
-		synctest.Test(t, func(t *testing.T) {
+		etcdtest.OnFakeClock(t, func(t *testing.T) {
 			start := time.Now()
 			_, attempts, took, err := script(t.Context(), election, func(ctx context.Context, _ int) error {
 				if time.Since(start) < election {
@@ -134,7 +134,7 @@ func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 }
 
 func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
 		if err != nil || winner != 1 || attempts > 40 {
 			t.Errorf("attempt %d of %d gave %v", winner, attempts, err)
@@ -143,7 +143,7 @@ func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
 }
 
 func TestAWriteOutlastsALongRoundTripAfterALostAttempt(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		_, _, took, err := script(t.Context(), 0, func(ctx context.Context, nth int) error {
 			if nth == 1 {
 				return answerAfter(ctx, time.Hour)
@@ -158,7 +158,7 @@ func TestAWriteOutlastsALongRoundTripAfterALostAttempt(t *testing.T) {
 
 func TestAWriteStopsAtAPermanentError(t *testing.T) {
 	for failure, want := range map[error]int{rpctypes.ErrPermissionDenied: 1, rpctypes.ErrNoSpace: 2} {
-		synctest.Test(t, func(t *testing.T) {
+		etcdtest.OnFakeClock(t, func(t *testing.T) {
 			_, attempts, _, err := script(t.Context(), 0, func(context.Context, int) error { return failure })
 			if !errors.Is(err, failure) || attempts != want {
 				t.Errorf("got %v after %d attempts, want %v after %d", err, attempts, failure, want)
@@ -168,7 +168,7 @@ func TestAWriteStopsAtAPermanentError(t *testing.T) {
 }
 
 func TestAWriteBacksOffAndNamesTheLastFailure(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		_, attempts, _, err := script(ctx, 0, func(context.Context, int) error { return rpctypes.ErrTooManyRequests })

@@ -5,9 +5,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 
 	"go.etcd.io/etcd/client/pkg/v3/srv"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 func TestSRVRecordsReplaceTheEndpoints(t *testing.T) {
@@ -36,7 +37,7 @@ func TestSRVRecordsReplaceTheEndpoints(t *testing.T) {
 		{"-d stuck.test", "given:1", "no answer in 7s", nil},
 		{"-d root:hunter", "given:1", "takes a domain", nil},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		etcdtest.OnFakeClock(t, func(t *testing.T) {
 			stuck = make(chan struct{})
 			defer close(stuck)
 			s, err := parseSettings(strings.Fields(tt.args), environment("ETCDCTL_ENDPOINTS=given:1"))

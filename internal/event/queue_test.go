@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 // synctest also fails each of these if the queue's goroutine is left behind.
@@ -55,7 +57,7 @@ func (r *gatedReader) expect(t *testing.T, want ...[]string) {
 }
 
 func TestEventsArriveInOrder(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		r := blockedReader()
 		r.push(1, queueSize+1)
 		r.expect(t, numbers(0, queueSize+1))
@@ -63,7 +65,7 @@ func TestEventsArriveInOrder(t *testing.T) {
 }
 
 func TestAReaderThatBlockedIsToldOfDropsWithoutAFurtherEvent(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		r := blockedReader()
 		r.push(1, queueSize+8)
 		r.Push(3, func() { r.take("three") }, r.tellGap)
@@ -72,7 +74,7 @@ func TestAReaderThatBlockedIsToldOfDropsWithoutAFurtherEvent(t *testing.T) {
 }
 
 func TestTheNoticeOfDropsStandsWhereTheGapIs(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		r := blockedReader()
 		r.push(1, queueSize+4)
 		for range 10 {
@@ -85,7 +87,7 @@ func TestTheNoticeOfDropsStandsWhereTheGapIs(t *testing.T) {
 }
 
 func TestTheQueueStartsAgainAfterItRanEmptyAndTheReaderMayPush(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		r := blockedReader()
 		r.expect(t, numbers(0, 1))
 		r.Push(1, func() { r.push(1, 2) }, r.tellGap)

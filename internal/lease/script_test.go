@@ -83,7 +83,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 const never = time.Hour
 
 func scriptLeases(t *testing.T, answer func(scriptedRenewal) scriptedAnswer, test func(*leaseScript)) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		s := &leaseScript{t: t, start: time.Now(), answer: answer}
 		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{} }
 		s.server = etcdtest.StartInMemory(t, s.serve)

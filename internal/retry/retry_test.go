@@ -5,8 +5,9 @@ import (
 	"errors"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
 var errPassing, errFinal = errors.New("passing"), errors.New("final")
@@ -44,7 +45,7 @@ func TestRace(t *testing.T) {
 		"the cause outlasts the interruption": {unwanted, []step{{err: errPassing}}, 1, errPassing, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			etcdtest.OnFakeClock(t, func(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), limit)
 				defer cancel()
 				var started, running atomic.Int32
@@ -94,7 +95,7 @@ func TestEarliestTakesZeroForNever(t *testing.T) {
 }
 
 func TestCancelAfterEndsAContextThatHasNoDeadline(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		began := time.Now()
 		ctx, cancel := CancelAfter(t.Context(), time.Second)
 		defer cancel()

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 	"github.com/etcdx/etcdx/internal/stream/streamtest"
@@ -80,7 +81,7 @@ func (e *engine) Step(now time.Time) time.Time {
 // supervise runs test with stream 0 as the primary.
 func supervise(t *testing.T, test func(*engine)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		e := &engine{t: t}
 		e.opener = &streamtest.Opener{Dial: e.dial}
 		e.Supervisor = stream.NewSupervisor(t.Context(), stream.Config{

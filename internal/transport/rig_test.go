@@ -79,7 +79,7 @@ type seenCall struct {
 }
 
 func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*clientv3.Config, *Options)) {
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		r := &rig{t: t, term: 1, changed: make(chan struct{}), members: make(map[string]*member)}
 		r.used = make(chan struct{})
 		r.use = sync.OnceFunc(func() { close(r.used) })

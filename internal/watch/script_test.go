@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
@@ -29,7 +30,7 @@ type script struct {
 
 func play(t *testing.T, f func(*script)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		s := &script{t: t, fakeCluster: &fakeCluster{modelStore: modelStore{committed: 1}, lead: 10, roundTrip: 20 * time.Millisecond}}
 		s.opener = &streamtest.Opener{Dial: s.dial, Call: s.call}
 		var closed context.Context
