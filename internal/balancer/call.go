@@ -171,13 +171,15 @@ func (c *Call) Answered(h health.Header, tookQuorum bool) {
 		conn.hear(h)
 	}
 	sent := c.PickedAt()
+	took := time.Since(sent)
 	if tookQuorum {
 		conn.proved.advance(sent)
+		conn.proofTook.Store(int64(took))
 	}
 	// The wait for an election is no guide to the next call, which may go to the leader
 	// that has failed.
 	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 && !conn.newTerm.load().After(sent) {
-		conn.group.pool.usual[c.route.Kind].add(min(time.Since(sent), limit))
+		conn.group.pool.usual[c.route.Kind].add(min(took, limit))
 	}
 }
 

@@ -25,6 +25,9 @@ type Conn struct {
 	newTerm stamp                         // health.NewTerm, as of the latest call
 	heard   atomic.Pointer[health.Header] // a header that the record has taken in
 	version atomic.Pointer[string]
+	// proofTook is the time of the latest call that took a quorum, or zero if there
+	// has been none since the probe began.
+	proofTook atomic.Int64
 	// probePicked is the meter's count of writes when the probe was picked, plus one.
 	probePicked atomic.Int64
 

@@ -82,9 +82,15 @@ func (c *Conn) probe(q Question) {
 		}
 		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()
 	}
+	c.proofTook.Store(0)
 	result := c.askWithCopies(ctx, q, timeout)
 	if ctx.Err() != nil {
 		return
+	}
+	// A member confirms its reads in rounds, so a probe that arrives just behind a call
+	// waits for two. The call then has the true time.
+	if took := time.Duration(c.proofTook.Load()); took > 0 {
+		result.Took = min(result.Took, took)
 	}
 
 	g.mu.Lock()

@@ -337,3 +337,25 @@ func TestAReadThatIsSentAsAnElectionEndsSoonLeavesTheFailedLeader(t *testing.T) 
 		}
 	})
 }
+
+func TestAMemberIsNearAlthoughItsProbesQueueBehindTheClientsReads(t *testing.T) {
+	const round = 20 * time.Millisecond
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", slow(2*round))
+		r.set("bc", slow(3*round))
+		r.set("a", func(m *member) {
+			m.refuse = func(method string, probe bool) error {
+				if probe && method == "Range" {
+					time.Sleep(round + time.Millisecond) // so that the first reads end before it
+				}
+				return nil
+			}
+		})
+		for range 100 {
+			r.start(r.t.Context(), get, time.Second)
+			time.Sleep(time.Millisecond)
+		}
+		time.Sleep(time.Second)
+		r.expectLoad(get, time.Second, "a")
+	})
+}
