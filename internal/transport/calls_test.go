@@ -9,6 +9,7 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -356,6 +357,23 @@ func TestAMemberIsNearAlthoughItsProbesQueueBehindTheClientsReads(t *testing.T) 
 			time.Sleep(time.Millisecond)
 		}
 		time.Sleep(time.Second)
+		r.expectLoad(get, time.Second, "a")
+	})
+}
+
+// grpc-proxy passes on etcd's errors as text, with the code Unknown.
+func TestAReadThatMeetsAnElectionBehindAProxyIsRepeated(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(get, time.Second)
+		var interrupted atomic.Bool
+		r.set("a", func(m *member) {
+			m.refuse = func(_ string, probe bool) error {
+				if probe || interrupted.Swap(true) {
+					return nil
+				}
+				return rpctypes.ErrLeaderChanged
+			}
+		})
 		r.expectLoad(get, time.Second, "a")
 	})
 }

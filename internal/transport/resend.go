@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/balancer"
@@ -71,8 +72,8 @@ func (r *resender) prepare(x *exchange, err error) bool {
 	case x.route.Kind == balancer.MoveLeader && errclass.Is(err, rpctypes.ErrNotLeader):
 		x.c.pool.AskStatus() // the leader is not known yet, or has changed
 		return r.attempts < moveLeaderAttempts && len(x.c.endpoints()) > 1
-	case x.method == compat.MethodTxn && memberFailed(err):
-		// clientv3 repeats a Get, but takes every Txn for a write.
+	case x.method == compat.MethodTxn && memberFailed(err), x.method == compat.MethodRange && proxiedElection(err):
+		// clientv3 repeats a Get, but only by its code, and takes every Txn for a write.
 		return r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
 	default:
 		return false
@@ -119,6 +120,12 @@ func (x *exchange) awaitRevision(refusal error) error {
 func memberFailed(err error) bool {
 	v := errclass.Inspect(err)
 	return (v.Class == errclass.Unavailable || v.Class == errclass.LeaderChange) && !v.Expired
+}
+
+// proxiedElection reports whether err is about an election, but has lost its code, as all
+// errors do in grpc-proxy.
+func proxiedElection(err error) bool {
+	return errclass.Of(err) == errclass.LeaderChange && status.Code(err) == codes.Unknown
 }
 
 func (r *request) reportRetry(from *balancer.Conn, err error) {
