@@ -14,9 +14,15 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
-// bearableOutage is how long a lease must outlast the lack of any proof of a quorum.
-// That is two thirds of the TTL, less a margin for a crowded machine.
-const bearableOutage = leaseTTL*2/3 - 500*time.Millisecond
+// bearableOutage returns how long a lease must outlast the lack of any proof of a quorum.
+// That is what docs/leases.md promises, less a margin for a crowded machine.
+func bearableOutage() time.Duration {
+	const margin = 500 * time.Millisecond
+	if *grpcProxy { // it answers a renewal up to a third of the TTL late
+		return leaseTTL/3 - margin
+	}
+	return leaseTTL*2/3 - margin
+}
 
 // serverTimeout returns how long etcd works on a request before it gives up.
 func serverTimeout() time.Duration { return 5*time.Second + 2**election }
@@ -98,6 +104,9 @@ func (r *round) compareRequests(elapsed time.Duration, elected bool) {
 	if elected || r.plan.singlesOut() {
 		limit += len(r.ours.calls) / 2 // copies of the reads that waited on a bad member, or for a leader
 	}
+	if elected && *grpcProxy {
+		limit += 12 * len(r.ours.clients) // keep-alive streams beside one on which the proxy is silent
+	}
 	if r.plan.has(staleTokens) {
 		limit += len(r.ours.calls) // each call that happens to be in flight logs in, and is sent again
 	}
@@ -135,7 +144,7 @@ func (r *round) compareLeases() {
 		}
 		lost++
 		from := closed.Add(-leaseTTL)
-		if outage := r.witness.longestOutage(from, closed); plainKept && outage < bearableOutage && !r.clogged(from, closed) {
+		if outage := r.witness.longestOutage(from, closed); plainKept && outage < bearableOutage() && !r.clogged(from, closed) {
 			unexplained = append(unexplained, fmt.Sprintf("lease %d closed after %v, although a quorum was proved at least every %v",
 				i, closed.Sub(r.witness.began), outage))
 		}
@@ -149,7 +158,7 @@ func (r *round) compareLeases() {
 // longer than a lease can bear. Which leases wait behind a large message is chance.
 func (r *round) clogged(from, to time.Time) bool {
 	for _, c := range r.plain.calls {
-		if c.ended.Sub(c.began) >= bearableOutage && c.ended.After(from) && c.began.Before(to) {
+		if c.ended.Sub(c.began) >= bearableOutage() && c.ended.After(from) && c.began.Before(to) {
 			return true
 		}
 	}

@@ -15,7 +15,7 @@
 // etcdx closes a lease's channel on purpose when no member has proved a quorum for
 // about two thirds of the TTL. So reads through clientv3 bear witness, and each lease
 // that only etcdx loses must have met such an outage, or a link so clogged that it held
-// up a call of clientv3's for as long.
+// up a call of clientv3's for as long. Through grpc-proxy it is a third of the TTL.
 //
 // The short run needs ETCDX_TEST_LONG=1. For long ones:
 //

@@ -57,6 +57,9 @@ func TestEtcdxKeepsWhatClientv3Keeps(t *testing.T) {
 	kit.SkipBehindProxy(t, "has a flag of its own here")
 	for i, setup := range setups {
 		t.Run(fmt.Sprintf("members=%d,clients=%d,auth=%t", setup.members, setup.clients, setup.auth), func(t *testing.T) {
+			if *grpcProxy && setup.auth {
+				t.Skip("with auth on, grpc-proxy renews no lease, and one stale token silences any client's watches")
+			}
 			if *spinners == 0 {
 				t.Parallel()
 			}
