@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net"
 	"reflect"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,6 +17,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
@@ -260,5 +263,26 @@ func TestEveryMethodFailsAfterClose(t *testing.T) {
 		if err := call(etcdtest.Context(t, etcdtest.Ample), cli); etcdx.Classify(err) != etcdx.ClassClosed || !clientv3.IsConnCanceled(err) {
 			t.Errorf("%s returned %T %v, of class %v", name, err, err, etcdx.Classify(err))
 		}
+	}
+}
+
+// The second Close can stop gRPC before the first has had it close the balancer.
+func TestTwoClosesAtOnceLeaveNoGoroutine(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	cfg := dialOnly(func(context.Context, string) (net.Conn, error) { return nil, errStubRefused }, "etcd-0:2379")
+	for range 500 {
+		cli, err := etcdx.New(cfg)
+		if err != nil {
+			t.Fatal(err)
+		}
+		conn := cli.ActiveConnection()
+		conn.Connect()
+		var closing sync.WaitGroup
+		closing.Go(func() { _ = cli.Close() })
+		for conn.GetState() != connectivity.Shutdown {
+			runtime.Gosched()
+		}
+		_ = conn.Close() // as a second cli.Close does last
+		closing.Wait()
 	}
 }

@@ -81,6 +81,14 @@ func (p *Pool) Proceed() {
 	}
 }
 
+// Close closes the balancer of a connection that has been closed. gRPC may fail to, if
+// two goroutines close the connection at once.
+func (p *Pool) Close() {
+	if g := p.current.Load(); g != nil {
+		g.Close()
+	}
+}
+
 // Release forgets p, in case no connection was made with its options.
 func (p *Pool) Release() { pools.Delete(p.id) }
 

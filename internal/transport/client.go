@@ -182,6 +182,7 @@ func (c *Client) attach(cli *clientv3.Client) {
 		for s := conn.GetState(); s != connectivity.Shutdown; s = conn.GetState() {
 			conn.WaitForStateChange(context.Background(), s)
 		}
+		c.pool.Close()
 		c.end()
 	})
 }
