@@ -3,7 +3,6 @@ package transport
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -49,19 +48,7 @@ func TestARefusalOfAnInterceptorsSecondAttemptProvesNothingOfItsFirst(t *testing
 	for first, want := range map[error]bool{rpctypes.ErrGRPCTimeout: true, rpctypes.ErrGRPCRequestTooManyRequests: false} {
 		withRig(t, "a", func(r *rig) {
 			r.load(get, time.Second)
-			var repeated atomic.Bool
-			r.set("a", func(m *member) {
-				m.refuse = func(method string, _ bool) error {
-					switch {
-					case method != "Put":
-						return nil
-					case repeated.Swap(true):
-						return rpctypes.ErrGRPCLeaseNotFound
-					default:
-						return first
-					}
-				}
-			})
+			r.set("a", refuseInTurn("Put", first, rpctypes.ErrGRPCLeaseNotFound))
 			if err := r.do(put, time.Second).err; !errors.Is(err, rpctypes.ErrLeaseNotFound) || errclass.Inspect(err).MaybeApplied() != want {
 				r.t.Errorf("after %q, got %q, and MaybeApplied is not %v", first, err, want)
 			}

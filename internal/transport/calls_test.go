@@ -365,15 +365,7 @@ func TestAMemberIsNearAlthoughItsProbesQueueBehindTheClientsReads(t *testing.T) 
 func TestAReadThatMeetsAnElectionBehindAProxyIsRepeated(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.load(get, time.Second)
-		var interrupted atomic.Bool
-		r.set("a", func(m *member) {
-			m.refuse = func(_ string, probe bool) error {
-				if probe || interrupted.Swap(true) {
-					return nil
-				}
-				return rpctypes.ErrLeaderChanged
-			}
-		})
+		r.set("a", refuseInTurn("Range", rpctypes.ErrLeaderChanged, nil))
 		r.expectLoad(get, time.Second, "a")
 	})
 }

@@ -56,19 +56,7 @@ func TestOnlyAGrantWithNoIDIsCopied(t *testing.T) {
 func TestARevokeThatWasResentMayHaveBeenApplied(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
 		r.load(put, time.Second)
-		var revoked atomic.Bool
-		r.set("a", func(m *member) {
-			m.refuse = func(method string, _ bool) error {
-				switch {
-				case method != "LeaseRevoke":
-					return nil
-				case revoked.Swap(true):
-					return rpctypes.ErrGRPCLeaseNotFound
-				default:
-					return rpctypes.ErrGRPCTimeout
-				}
-			}
-		})
+		r.set("a", refuseInTurn("LeaseRevoke", rpctypes.ErrGRPCTimeout, rpctypes.ErrGRPCLeaseNotFound))
 		_, err := forward.Lease(r.cli.Lease, r.c.Finish).Revoke(r.t.Context(), 1)
 		if !errors.Is(err, rpctypes.ErrLeaseNotFound) || !errclass.Inspect(err).MaybeApplied() {
 			r.t.Errorf("got %v", err)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -210,6 +211,24 @@ func refuseProbes(err error) func(*member) {
 				return err
 			}
 			return nil
+		}
+	}
+}
+
+// refuseInTurn fails the first call of a method with one error, and all later ones with
+// another, unless that is nil. Probes pass.
+func refuseInTurn(method string, first, later error) func(*member) {
+	var called atomic.Bool
+	return func(m *member) {
+		m.refuse = func(got string, probe bool) error {
+			switch {
+			case probe || got != method:
+				return nil
+			case called.Swap(true):
+				return later
+			default:
+				return first
+			}
 		}
 	}
 }
