@@ -27,6 +27,8 @@ var layers = [][]string{
 	{"internal/event", "internal/errclass"},
 	{"internal/health", "internal/cause", "internal/compat"},
 	{"internal/retry", "internal/etcdtest"},
+	{"internal/testbed/program"},
+	{"internal/testbed/child"},
 }
 
 func layerOf(pkg string) int {

@@ -44,8 +44,6 @@ type demo struct {
 }
 
 func main() {
-	cluster.Main()
-
 	signal.Ignore(syscall.SIGPIPE) // or "demo | head" would leave files behind
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, newScreen(os.Stdout))

@@ -4,11 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
+	"os/exec"
 	"path/filepath"
 
-	"go.etcd.io/etcd/etcdutl/v3/snapshot"
-	"go.uber.org/zap"
+	"github.com/etcdx/etcdx/internal/testbed/program"
 )
 
 // A restore keeps the cluster's addresses and IDs, and returns once it has a leader.
@@ -72,22 +73,29 @@ func (c *Cluster) SaveSnapshot() (path string, err error) {
 // restore" makes of a snapshot. A bump above zero stands for the flags
 // --bump-revision and --mark-compacted.
 //
-// The etcdutl is that of 3.7, so for older members the error is [errors.ErrUnsupported].
+// It builds the members' release of etcdutl. Before 3.7 the error is [errors.ErrUnsupported].
 func (c *Cluster) RestoreSnapshot(path string, bump uint64) error {
 	if !c.AtLeast(3, 7, 0) {
-		return fmt.Errorf("%w: etcdutl 3.7 does not restore for etcd %v", errors.ErrUnsupported, c.Version)
+		return fmt.Errorf("%w: snapshots are restored only from 3.7 on, not for etcd %v", errors.ErrUnsupported, c.Version)
+	}
+	etcdutl, err := program.Release{Name: "etcdutl", Module: "go.etcd.io/etcd/etcdutl/v3", Version: c.Version.String()}.Path(log.Printf)
+	if err != nil {
+		return err
 	}
 	return c.restore(func(m *Member) error {
-		return snapshot.NewV3(zap.NewNop()).Restore(snapshot.RestoreConfig{
-			SnapshotPath:        path,
-			Name:                m.Name,
-			OutputDataDir:       m.dataDir(),
-			PeerURLs:            []string{m.peerURL()},
-			InitialCluster:      initialCluster(c.Members),
-			InitialClusterToken: c.token(),
-			RevisionBump:        bump,
-			MarkCompacted:       bump > 0,
-		})
+		said, err := exec.Command(etcdutl, "snapshot", "restore", path,
+			"--name="+m.Name,
+			"--data-dir="+m.dataDir(),
+			"--initial-advertise-peer-urls="+m.peerURL(),
+			"--initial-cluster="+initialCluster(c.Members),
+			"--initial-cluster-token="+c.token(),
+			fmt.Sprint("--bump-revision=", bump),
+			fmt.Sprint("--mark-compacted=", bump > 0),
+		).CombinedOutput()
+		if err != nil {
+			return fmt.Errorf("etcdutl: %w\n%s", err, said)
+		}
+		return nil
 	})
 }
 

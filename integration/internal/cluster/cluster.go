@@ -1,8 +1,8 @@
 // Package cluster runs real etcd clusters on loopback, and breaks them on request.
 //
 // Each member is a child process, so that it can be killed and frozen. The child
-// is this very binary, turned into etcd by [Main], or the binary that ETCD_BIN
-// names. Members advertise proxies that stand before their client and peer ports.
+// is the binary that ETCD_BIN names, or one that is built once into the user's cache
+// folder. Members advertise proxies that stand before their client and peer ports.
 //
 // Programs call [New] and get errors. Tests call [Start], which cleans up and
 // fails the test instead.

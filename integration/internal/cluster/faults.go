@@ -12,9 +12,9 @@ func (m *Member) Kill() {
 	m.fault(&m.killed)
 	m.Proxy.Refuse()
 	m.peerProxy.Refuse()
-	m.process().signal(syscall.SIGKILL)
+	m.process().Signal(syscall.SIGKILL)
 	m.releaseStorage()
-	m.process().kill()
+	m.process().Kill()
 }
 
 // Terminate sends SIGTERM, and returns while the member shuts down. It refuses new
@@ -23,7 +23,7 @@ func (m *Member) Kill() {
 func (m *Member) Terminate() {
 	m.fault(&m.killed)
 	m.Proxy.Refuse()
-	m.process().signal(syscall.SIGTERM)
+	m.process().Signal(syscall.SIGTERM)
 }
 
 // Restart starts a killed member again, with its data and addresses. It returns
@@ -40,12 +40,12 @@ func (m *Member) Restart() error {
 // and so are new ones.
 func (m *Member) Freeze() {
 	m.fault(&m.frozen)
-	m.process().freeze()
+	_ = m.process().Freeze()
 }
 
 // Thaw undoes Freeze.
 func (m *Member) Thaw() {
-	m.process().thaw()
+	m.process().Thaw()
 	m.mend(&m.frozen)
 }
 

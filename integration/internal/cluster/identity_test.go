@@ -60,7 +60,7 @@ func TestRestoresKeepTheClusterIDAndARebuildDoesNot(t *testing.T) {
 	})
 
 	m.Terminate()
-	<-m.process().exited
+	_ = m.process().Wait()
 	c.Rebuild()
 	wantKey(t, m, "before", false)
 	cfg := c.ClientConfig()

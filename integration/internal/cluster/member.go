@@ -86,7 +86,7 @@ func (m *Member) peerURL() string { return "https://" + m.peerProxy.Addr() }
 func (m *Member) Client() *clientv3.Client { return m.client }
 
 // PID returns the ID of the member's latest process.
-func (m *Member) PID() int { return m.process().pid() }
+func (m *Member) PID() int { return m.process().PID() }
 
 // CPUTime returns the user and system time that the running process has used.
 // It works on Linux only.
@@ -106,7 +106,7 @@ func (m *Member) launch() error {
 		return nil
 	}
 	if m.proc != nil {
-		m.proc.kill() // after Terminate it may still be shutting down
+		m.proc.Kill() // after Terminate it may still be shutting down
 	}
 	p, err := m.cluster.spawn(m.Name, m.args)
 	if err != nil {

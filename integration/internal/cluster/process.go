@@ -1,65 +1,35 @@
 package cluster
 
 import (
-	"errors"
 	"fmt"
+	"log"
 	"net"
 	"os"
 	"os/exec"
-	"runtime"
 	"slices"
 	"strings"
-	"syscall"
 
-	"go.etcd.io/etcd/server/v3/etcdmain"
+	"github.com/etcdx/etcdx/internal/testbed/child"
+	"github.com/etcdx/etcdx/internal/testbed/program"
 )
 
-// childEnv marks a process that Main should turn into etcd.
-const childEnv = "ETCDX_RUN_AS_ETCD"
-
-var mainCalled bool
-
-// Main must be the first call in main or TestMain. In a child that this package
-// started, it runs etcd and never returns. Otherwise it returns at once.
-func Main() {
-	if os.Getenv(childEnv) != "" {
-		etcdmain.Main(os.Args)
-		os.Exit(0)
-	}
-	mainCalled = true
-}
-
-// BuiltIn reports whether the members are this very binary, and not ETCD_BIN.
+// BuiltIn reports whether the members run the release that matches clientv3, and not ETCD_BIN.
 func BuiltIn() bool { return os.Getenv("ETCD_BIN") == "" }
-
-func etcdBinary() (string, error) {
-	if bin := os.Getenv("ETCD_BIN"); bin != "" {
-		return bin, nil
-	}
-	if !mainCalled {
-		// The child would run the tests again, and start children of its own.
-		return "", errors.New("cluster.Main was not called from main or TestMain")
-	}
-	return os.Executable()
-}
 
 func childEnviron() []string {
 	// etcd reads every ETCD_ variable as a flag.
-	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "ETCD_") })
-	// Under -race the child is instrumented too, but etcd's races are not under test.
-	return append(env, childEnv+"=1", "GORACE=report_bugs=0 halt_on_error=0 exitcode=0")
+	return slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "ETCD_") })
 }
 
 // A process is one run of etcd, or of strace.
 type process struct {
-	name   string
-	cmd    *exec.Cmd
-	exited chan struct{}
+	*child.Process
+	name string
 }
 
 // spawn starts etcd, which Close will kill. Runs with one name share a log.
 func (c *Cluster) spawn(name string, args []string) (*process, error) {
-	bin, err := etcdBinary()
+	bin, err := program.Etcd(log.Printf)
 	if err != nil {
 		return nil, err
 	}
@@ -73,61 +43,26 @@ func (c *Cluster) run(name, bin string, args []string) (*process, error) {
 	}
 	defer func() { _ = log.Close() }()
 
-	p := &process{name: name, cmd: exec.Command(bin, args...), exited: make(chan struct{})}
-	p.cmd.Env = childEnviron()
-	p.cmd.Stdout, p.cmd.Stderr = log, log
-	p.cmd.SysProcAttr = dieWithParent()
-
-	started := make(chan error)
-	go func() {
-		// The death signal comes when the thread that forked exits, not the
-		// process. Holding the thread keeps it alive for as long as the child.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		defer close(p.exited)
-		err := p.cmd.Start()
-		started <- err
-		if err == nil {
-			_ = p.cmd.Wait()
-		}
-	}()
-	if err := <-started; err != nil {
+	cmd := exec.Command(bin, args...)
+	cmd.Env = childEnviron()
+	cmd.Stdout, cmd.Stderr = log, log
+	p, err := child.Start(cmd)
+	if err != nil {
 		return nil, fmt.Errorf("starting %s: %w", name, err)
 	}
-	c.onClose(p.kill)
-	return p, nil
+	c.onClose(p.Kill)
+	return &process{p, name}, nil
 }
-
-func (p *process) pid() int { return p.cmd.Process.Pid }
-
-// A signal fails only if the process has exited, and then there is nothing to do.
-
-func (p *process) kill() {
-	_ = p.cmd.Process.Kill()
-	<-p.exited
-}
-
-func (p *process) freeze() {
-	if p.cmd.Process.Signal(syscall.SIGSTOP) == nil {
-		awaitStopped(p.pid())
-	}
-}
-
-func (p *process) thaw() { p.signal(syscall.SIGCONT) }
-
-func (p *process) signal(s syscall.Signal) { _ = p.cmd.Process.Signal(s) }
 
 // await is Wait, but gives up as soon as the process exits.
 func (p *process) await(condition func() error) error {
 	var exit error
 	err := Wait(patience, func() error {
-		select {
-		case <-p.exited:
-			exit = fmt.Errorf("%s ended: %v", p.name, p.cmd.ProcessState)
+		if p.Exited() {
+			exit = fmt.Errorf("%s ended: %w", p.name, p.Wait())
 			return nil
-		default:
-			return condition()
 		}
+		return condition()
 	})
 	if err != nil {
 		return fmt.Errorf("waiting for %s: %w", p.name, err)
@@ -144,3 +79,6 @@ func (p *process) awaitListening(addr string) error {
 		return conn.Close()
 	})
 }
+
+// Main does nothing, and need not be called.
+func Main() {}

@@ -44,7 +44,7 @@ func (m *Member) HangDisk() error {
 		return err
 	}
 	if err := c.awaitLogged(tracer, attached, before); err != nil {
-		tracer.kill()
+		tracer.Kill()
 		said, _ := os.ReadFile(c.path(name + ".log"))
 		return fmt.Errorf("%w: a hung disk needs strace, which cannot attach: %w: %q", errors.ErrUnsupported, err, said)
 	}
@@ -53,7 +53,7 @@ func (m *Member) HangDisk() error {
 	var request sync.WaitGroup
 	request.Go(func() { _, _ = m.client.Delete(ctx, "\xffabsent") })
 	m.holdStorage(&m.diskHung, func() {
-		tracer.kill() // the kernel detaches it, and the blocked calls go on
+		tracer.Kill() // the kernel detaches it, and the blocked calls go on
 		cancel()
 		request.Wait()
 	})

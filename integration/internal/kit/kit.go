@@ -31,7 +31,6 @@ const (
 // line says otherwise: they mostly wait, so that can be more than there are cores.
 // No name is looked up outside the process, and no goroutine may be left at the end.
 func Main(m goleak.TestingM, parallel int) {
-	cluster.Main()
 	stubNameLookUps()
 	if err := flag.Set("test.parallel", strconv.Itoa(parallel)); err != nil {
 		log.Fatal(err)
