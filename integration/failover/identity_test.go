@@ -1,4 +1,4 @@
-package integration
+package failover
 
 import (
 	"fmt"
@@ -43,7 +43,7 @@ func (l clientLog) naming(ids ...uint64) (lines []string) {
 func advanceIndex(t *testing.T, c *cluster.Fixture) {
 	t.Helper()
 	for range 100 {
-		put(t, c, "filler", "")
+		kit.Put(t, c, "filler", "")
 	}
 }
 
@@ -59,13 +59,13 @@ func awaitConnection(t *testing.T, m *cluster.Member, accepted int) {
 
 func TestAWipedMemberGetsNoWriteAndIsLoggedOnce(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		stray := c.Followers()[0]
 		id := c.ClusterID(stray)
 		cfg := c.ClientConfig()
 		log := recordLog(&cfg)
 		cli := subject.Start(t, cfg)
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 		l := startLoad(t, cli, true)
 
 		accepted := stray.Proxy.Stats().Accepted
@@ -90,18 +90,18 @@ func TestAWipedMemberGetsNoWriteAndIsLoggedOnce(t *testing.T) {
 
 func TestAWatchAndALeaseStayWithTheirClusterWhileItPauses(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		other := cluster.Start(t, cluster.Config{Auth: c.ClientConfig().Username != ""})
 		cli := subject.Start(t, c.ClientConfig())
-		watch, _ := confirmedWatch(t.Context(), t, cli)
-		_, lease := hold(t.Context(), t, cli, 10)
+		watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
+		_, lease := kit.Hold(t.Context(), t, cli, 10)
 		cli.SetEndpoints(c.Endpoints()[0], other.Endpoints()[0])
 
 		c.Members[0].Freeze()
 		time.Sleep(4 * time.Second) // the length of the pause, in which a renewal is due
 		c.Members[0].Thaw()
-		put(t, c, "key", "value")
-		t.Run("lease", func(t *testing.T) { expectRenewal(t, lease) })
+		kit.Put(t, c, "key", "value")
+		t.Run("lease", func(t *testing.T) { kit.ExpectRenewal(t, lease) })
 		t.Run("watch", func(t *testing.T) { kit.ExpectEvent(t, watch, "value") })
 	})
 }
@@ -134,7 +134,7 @@ func TestATokenFromBeforeARestoreIsReplaced(t *testing.T) {
 
 			restore()
 			id := c.ClusterID(c.Members[0])
-			t.Run("lease", func(t *testing.T) { expectRenewal(t, lease) })
+			t.Run("lease", func(t *testing.T) { kit.ExpectRenewal(t, lease) })
 			t.Run("calls", func(t *testing.T) { awaitSteadyCalls(t, caller, id) })
 		})
 	}
@@ -142,7 +142,7 @@ func TestATokenFromBeforeARestoreIsReplaced(t *testing.T) {
 
 func TestAClientEndsUpWithTheMajorityOfItsEndpoints(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 2}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 2}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		stray := cluster.Start(t, cluster.Config{Auth: cfg.Username != ""})
 		advanceIndex(t, stray)
@@ -150,15 +150,15 @@ func TestAClientEndsUpWithTheMajorityOfItsEndpoints(t *testing.T) {
 		id, strayID := c.ClusterID(c.Members[0]), stray.ClusterID(stray.Members[0])
 
 		t.Run("the stray answers first", func(t *testing.T) {
-			eachFront(c, func(p *proxy.Proxy) { p.Delay(100 * time.Millisecond) })
-			defer eachFront(c, func(p *proxy.Proxy) { p.Delay(0) })
+			kit.EachFront(c, func(p *proxy.Proxy) { p.Delay(100 * time.Millisecond) })
+			defer kit.EachFront(c, func(p *proxy.Proxy) { p.Delay(0) })
 			awaitSteadyCalls(t, subject.Start(t, cfg), id)
 		})
 		t.Run("the majority comes up later", func(t *testing.T) {
-			eachFront(c, (*proxy.Proxy).Refuse)
+			kit.EachFront(c, (*proxy.Proxy).Refuse)
 			cli := subject.Start(t, cfg)
 			awaitSteadyCalls(t, cli, strayID)
-			eachFront(c, func(p *proxy.Proxy) { kit.Check(t, p.Accept()) })
+			kit.EachFront(c, func(p *proxy.Proxy) { kit.Check(t, p.Accept()) })
 			awaitSteadyCalls(t, cli, id)
 		})
 	})
@@ -166,18 +166,18 @@ func TestAClientEndsUpWithTheMajorityOfItsEndpoints(t *testing.T) {
 
 func TestAClientFollowsSetEndpointsToAnotherCluster(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, old *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, old *cluster.Fixture) {
 		cfg := old.ClientConfig()
 		next := cluster.Start(t, cluster.Config{Auth: cfg.Username != ""})
 		advanceIndex(t, old)
 		cli := subject.Start(t, cfg)
-		watch, _ := confirmedWatch(t.Context(), t, cli)
+		watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
 
 		cli.SetEndpoints(next.Endpoints()...)
 		t.Run("calls", func(t *testing.T) { awaitSteadyCalls(t, cli, next.For(t).ClusterID(next.Members[0])) })
 		old.Members[0].Kill()
 		t.Run("watch", func(t *testing.T) {
-			if err := expectEnd(t, watch); etcdx.Classify(err).String() != "cluster_changed" {
+			if err := kit.ExpectEnd(t, watch); etcdx.Classify(err).String() != "cluster_changed" {
 				t.Errorf("the watch ended with %v, of the class %v", err, etcdx.Classify(err))
 			}
 		})
@@ -186,17 +186,17 @@ func TestAClientFollowsSetEndpointsToAnotherCluster(t *testing.T) {
 
 func TestReplacingAMemberIsNoChangeOfCluster(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		m := c.Followers()[0]
 		cfg := c.ClientConfig()
 		log := recordLog(&cfg)
-		cli, spread := startOn(t, c, m, cfg)
-		watch, _ := confirmedWatch(t.Context(), t, cli)
-		first, lease := hold(t.Context(), t, cli, 10)
+		cli, spread := kit.StartOn(t, c, m, cfg)
+		watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
+		first, lease := kit.Hold(t.Context(), t, cli, 10)
 		spread()
 
 		c.Replace(m)
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 		// The watch and the lease must accept the new member too.
 		for _, other := range c.Members {
 			if other != m {
@@ -204,9 +204,9 @@ func TestReplacingAMemberIsNoChangeOfCluster(t *testing.T) {
 				other.Proxy.Reset()
 			}
 		}
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		kit.ExpectEvent(t, watch, "value")
-		for expectRenewal(t, lease).MemberId != m.ID {
+		for kit.ExpectRenewal(t, lease).MemberId != m.ID {
 		}
 		if lines := log.naming(first.ClusterId); len(lines) > 0 {
 			t.Errorf("the client logged %q", lines)

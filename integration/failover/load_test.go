@@ -1,4 +1,4 @@
-package integration
+package failover
 
 import (
 	"context"
@@ -13,40 +13,11 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/load"
 )
 
-// A memberFault is a fault that takes the fixture, because it may skip the test.
-type memberFault struct {
-	name          string
-	inflict, undo func(*cluster.Fixture, *cluster.Member)
-}
-
-func faultOf(f func(*cluster.Member)) func(*cluster.Fixture, *cluster.Member) {
-	return func(_ *cluster.Fixture, m *cluster.Member) { f(m) }
-}
-
-var (
-	memberKilled   = memberFault{"killed", faultOf((*cluster.Member).Kill), func(c *cluster.Fixture, m *cluster.Member) { c.Restart(m) }}
-	memberFrozen   = memberFault{"frozen", faultOf((*cluster.Member).Freeze), faultOf((*cluster.Member).Thaw)}
-	memberIsolated = memberFault{"isolated", faultOf((*cluster.Member).Isolate), faultOf((*cluster.Member).Rejoin)}
-	diskHangs      = memberFault{"disk hangs", (*cluster.Fixture).HangDisk, faultOf((*cluster.Member).ReleaseDisk)}
-	backendLocked  = memberFault{"backend locked", (*cluster.Fixture).LockBackend, faultOf((*cluster.Member).UnlockBackend)}
-)
-
-// strike inflicts f on m until the test ends, and then waits for the cluster to be
-// whole, so that the next subtest can use it.
-func (f memberFault) strike(t *testing.T, c *cluster.Fixture, m *cluster.Member) {
-	t.Helper()
-	f.inflict(c, m)
-	t.Cleanup(func() {
-		f.undo(c, m)
-		c.Leader()
-	})
-}
-
 // eachFault runs test for each of faults in turn, all on one cluster of three.
-func eachFault(t *testing.T, faults []memberFault, test func(*testing.T, *cluster.Fixture, memberFault)) {
+func eachFault(t *testing.T, faults []kit.Fault, test func(*testing.T, *cluster.Fixture, kit.Fault)) {
 	c := cluster.Start(t, cluster.Config{Size: 3, Fsync: true})
 	for _, f := range faults {
-		t.Run(f.name, func(t *testing.T) { test(t, c.For(t), f) })
+		t.Run(f.Name, func(t *testing.T) { test(t, c.For(t), f) })
 	}
 }
 
@@ -129,35 +100,4 @@ func awaitSteadyCalls(t *testing.T, kv clientv3.KV, clusterID uint64) {
 		}
 		return nil
 	})
-}
-
-// confirmedWatch opens a watch on "key", and returns the member that confirmed it.
-func confirmedWatch(ctx context.Context, t *testing.T, w clientv3.Watcher) (clientv3.WatchChan, uint64) {
-	t.Helper()
-	watch := w.Watch(ctx, "key", clientv3.WithCreatedNotify())
-	resp, _ := kit.Next(t, watch)
-	if !resp.Created || resp.Err() != nil {
-		t.Fatalf("the watch was not confirmed: %v", resp.Err())
-	}
-	return watch, resp.Header.MemberId
-}
-
-// expectRenewal requires a renewal other than those that have arrived already.
-func expectRenewal(t *testing.T, lease renewals) *clientv3.LeaseKeepAliveResponse {
-	t.Helper()
-	for range len(lease) {
-		<-lease
-	}
-	resp, ok := kit.Next(t, lease)
-	if !ok {
-		t.Fatal("the lease was lost")
-	}
-	return resp
-}
-
-// inBackground runs call, and delivers its error.
-func inBackground(call func() error) <-chan error {
-	done := make(chan error, 1)
-	go func() { done <- call() }()
-	return done
 }

@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"context"
@@ -26,41 +26,29 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
-// staleTokens are the ways in which a token goes stale. Each returns once the
-// tokens issued so far have.
-var staleTokens = map[string]struct {
-	cfg   cluster.Config
-	spoil func(*testing.T, *cluster.Fixture)
-}{
-	// Using a simple token renews it, so its expiry cannot be polled for.
-	"simple, expired": {cluster.Config{Auth: true, TokenTTL: 3 * time.Second}, func(*testing.T, *cluster.Fixture) { time.Sleep(5 * time.Second) }},
-	"JWT, expired":    {cluster.Config{Auth: true, JWT: true, TokenTTL: 4 * time.Second}, func(*testing.T, *cluster.Fixture) { time.Sleep(5 * time.Second) }},
-	"JWT, user added": {cluster.Config{Auth: true, JWT: true}, func(_ *testing.T, c *cluster.Fixture) { c.AddUser("new", "password", "x", cluster.Read) }},
-}
-
 func TestAStaleTokenIsRenewedUnseen(t *testing.T) {
 	kit.SkipBehindProxy(t, "watches with the token that its own stream opened with")
 	t.Parallel()
-	for name, stale := range staleTokens {
+	for name, stale := range kit.StaleTokens {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := cluster.Start(t, stale.cfg)
+			c := cluster.Start(t, stale.Config)
 			cfg := c.ClientConfig()
-			calls := countCalls(&cfg)
+			calls := kit.CountCalls(&cfg)
 			cli := subject.Start(t, cfg)
 			var watches []clientv3.WatchChan
 			for i := range 200 {
 				if i == 100 {
-					stale.spoil(t, c)
+					stale.Spoil(t, c)
 				}
 				watches = append(watches, cli.Watch(t.Context(), "key"))
 			}
 
-			put(t, c, "key", "value")
+			kit.Put(t, c, "key", "value")
 			for _, watch := range watches {
 				kit.ExpectEvent(t, watch, "value")
 			}
-			if n := calls.of(pb.Auth_Authenticate_FullMethodName); n > 10 {
+			if n := calls.Of(pb.Auth_Authenticate_FullMethodName); n > 10 {
 				t.Errorf("200 watches took %d logins", n)
 			}
 			kit.Eventually(t, oneWatchStream(c))
@@ -83,7 +71,7 @@ func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
 	ownStream := grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 		return streamer(ctx, desc, cc, method, opts...)
 	})
-	ownUnary := grpc.WithUnaryInterceptor(passThrough)
+	ownUnary := grpc.WithUnaryInterceptor(kit.PassThrough)
 	for name, tc := range map[string]struct {
 		fixedToken, renewable bool
 		opts                  []grpc.DialOption
@@ -108,11 +96,11 @@ func TestAStaleTokenNeverCostsARunningWatch(t *testing.T) {
 			c.AddUser("new", "password", "x", cluster.Read)
 
 			second := cli.Watch(t.Context(), "key")
-			put(t, c, "key", "value")
+			kit.Put(t, c, "key", "value")
 			kit.ExpectEvent(t, running, "value")
 			if tc.renewable {
 				kit.ExpectEvent(t, second, "value")
-			} else if err := expectEnd(t, second); etcdx.Classify(err) != etcdx.ClassStaleToken && c.AtLeast(3, 5, 0) {
+			} else if err := kit.ExpectEnd(t, second); etcdx.Classify(err) != etcdx.ClassStaleToken && c.AtLeast(3, 5, 0) {
 				t.Errorf("the second watch ended with %v", err)
 			}
 		})
@@ -128,14 +116,14 @@ func TestAFailedLoginEndsOnlyTheWatchThatNeededIt(t *testing.T) {
 	_, err := c.Admin().UserChangePassword(kit.Bounded(t), "user", "new")
 	kit.Check(t, err)
 
-	if err := expectEnd(t, cli.Watch(t.Context(), "key")); !errors.Is(err, rpctypes.ErrAuthFailed) {
+	if err := kit.ExpectEnd(t, cli.Watch(t.Context(), "key")); !errors.Is(err, rpctypes.ErrAuthFailed) {
 		t.Errorf("the new watch ended with %v, want ErrAuthFailed", err)
 	}
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	kit.ExpectEvent(t, running, "value")
 
-	eachFront(c, (*proxy.Proxy).Reset)
-	if err := expectEnd(t, running); !errors.Is(err, rpctypes.ErrAuthFailed) {
+	kit.EachFront(c, (*proxy.Proxy).Reset)
+	if err := kit.ExpectEnd(t, running); !errors.Is(err, rpctypes.ErrAuthFailed) {
 		t.Errorf("on reconnecting, the old watch ended with %v, want ErrAuthFailed", err)
 	}
 }
@@ -146,23 +134,23 @@ func TestRealFailuresEndAWatchAndNoOther(t *testing.T) {
 	cfg := c.AddUser("user", "password", "key", cluster.Read)
 	cfg.MaxCallRecvMsgSize = 1 << 10
 	cli := subject.Start(t, cfg)
-	old := put(t, c, "key", "old")
-	_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "key", "new"))
+	old := kit.Put(t, c, "key", "old")
+	_, err := c.Admin().Compact(kit.Bounded(t), kit.Put(t, c, "key", "new"))
 	kit.Check(t, err)
 	bystander := cli.Watch(t.Context(), "key")
 
-	if err := expectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+	if err := kit.ExpectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 		t.Errorf("a forbidden watch ended with %v", err)
 	}
 	compacted, _ := kit.Next(t, cli.Watch(t.Context(), "key", clientv3.WithRev(old)))
 	if !errors.Is(compacted.Err(), rpctypes.ErrCompacted) || compacted.CompactRevision != old+1 {
 		t.Errorf("a compacted watch got %+v", compacted)
 	}
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	kit.ExpectEvent(t, bystander, "value")
 
-	put(t, c, "key", strings.Repeat("x", 2<<10))
-	if err := expectEnd(t, bystander); status.Code(err) != codes.ResourceExhausted {
+	kit.Put(t, c, "key", strings.Repeat("x", 2<<10))
+	if err := kit.ExpectEnd(t, bystander); status.Code(err) != codes.ResourceExhausted {
 		t.Errorf("an event above MaxCallRecvMsgSize gave %v, want gRPC's own error", err)
 	}
 }
@@ -170,24 +158,24 @@ func TestRealFailuresEndAWatchAndNoOther(t *testing.T) {
 func TestAQuietWatchSurvivesCompaction(t *testing.T) {
 	cluster.Long(t)
 	kit.SkipBehindProxy(t, "ignores progress requests")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		if cfg.Username != "" {
 			cfg = c.AddUser("user", "password", "quiet", cluster.Read) // it needs no more than that
 		}
 		watch := subject.Start(t, cfg).Watch(t.Context(), "quiet")
-		put(t, c, "busy", "1")
-		put(t, c, "busy", "2")
-		rev := put(t, c, "busy", "3")
+		kit.Put(t, c, "busy", "1")
+		kit.Put(t, c, "busy", "2")
+		rev := kit.Put(t, c, "busy", "3")
 		time.Sleep(10 * time.Second) // the lag that is promised
-		_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "busy", "4"))
+		_, err := c.Admin().Compact(kit.Bounded(t), kit.Put(t, c, "busy", "4"))
 		kit.Check(t, err)
 
-		eachFront(c, (*proxy.Proxy).Reset)
-		put(t, c, "quiet", "value")
+		kit.EachFront(c, (*proxy.Proxy).Reset)
+		kit.Put(t, c, "quiet", "value")
 		if !c.AtLeast(3, 4, 25) {
 			// This server's progress replies can overtake events.
-			if err := expectEnd(t, watch); !errors.Is(err, rpctypes.ErrCompacted) {
+			if err := kit.ExpectEnd(t, watch); !errors.Is(err, rpctypes.ErrCompacted) {
 				t.Errorf("got %v, want ErrCompacted", err)
 			}
 			return
@@ -200,7 +188,7 @@ func TestAQuietWatchSurvivesCompaction(t *testing.T) {
 
 func TestReadersSeeTheResponsesThatTheyAskedFor(t *testing.T) {
 	kit.SkipBehindProxy(t, "ignores progress requests")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		watch := cli.Watch(t.Context(), "key", clientv3.WithCreatedNotify())
 		if resp, _ := kit.Next(t, watch); !resp.Created {
@@ -213,33 +201,33 @@ func TestReadersSeeTheResponsesThatTheyAskedFor(t *testing.T) {
 				t.Fatalf("got %+v, want progress at revision %d", resp, rev)
 			}
 		}
-		expectProgress(put(t, c, "other", ""))
-		rev := put(t, c, "key", "first")
+		expectProgress(kit.Put(t, c, "other", ""))
+		rev := kit.Put(t, c, "key", "first")
 		kit.ExpectEvent(t, watch, "first")
 
 		// The watch resumes in a store that stands still.
-		eachFront(c, (*proxy.Proxy).Reset)
+		kit.EachFront(c, (*proxy.Proxy).Reset)
 		expectProgress(rev)
 		expectProgress(rev)
-		put(t, c, "key", "second")
+		kit.Put(t, c, "key", "second")
 		kit.ExpectEvent(t, watch, "second")
 	})
 }
 
 func TestAReconnectReplaysNothing(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
-		put(t, c, "key", "before the watch")
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+		kit.Put(t, c, "key", "before the watch")
 		watch := subject.Start(t, c.ClientConfig()).Watch(t.Context(), "key")
-		eachFront(c, (*proxy.Proxy).Reset)
-		put(t, c, "key", "after")
+		kit.EachFront(c, (*proxy.Proxy).Reset)
+		kit.Put(t, c, "key", "after")
 		kit.ExpectEvent(t, watch, "after")
 	})
 }
 
 func TestABusyReaderGetsEveryEventAndTheFinalError(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
-		tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+		kit.TapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
 			err := s.RecvMsg(m)
 			if events := m.(*pb.WatchResponse).Events; len(events) > 0 && string(events[0].Kv.Value) == "fatal" {
 				return rpctypes.ErrGRPCCorrupt
@@ -249,17 +237,17 @@ func TestABusyReaderGetsEveryEventAndTheFinalError(t *testing.T) {
 		cli := subject.Start(t, cfg)
 		busy, prompt := cli.Watch(t.Context(), "key"), cli.Watch(t.Context(), "key")
 		for i := range 20 {
-			put(t, c, "key", strconv.Itoa(i))
+			kit.Put(t, c, "key", strconv.Itoa(i))
 			kit.ExpectEvent(t, prompt, strconv.Itoa(i))
 		}
-		put(t, c, "key", "fatal")
+		kit.Put(t, c, "key", "fatal")
 		kit.Next(t, prompt)
 		time.Sleep(time.Second) // the reader is busy for longer than clientv3 waits
 
 		for i := range 20 {
 			kit.ExpectEvent(t, busy, strconv.Itoa(i))
 		}
-		if err := expectEnd(t, busy); !errors.Is(err, rpctypes.ErrCorrupt) {
+		if err := kit.ExpectEnd(t, busy); !errors.Is(err, rpctypes.ErrCorrupt) {
 			t.Errorf("got %v, want ErrCorrupt", err)
 		}
 	})
@@ -269,7 +257,7 @@ func TestABusyReaderGetsEveryEventAndTheFinalError(t *testing.T) {
 // that was queued before it. The tap makes that order certain.
 func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
 	kit.SkipBehindProxy(t, "ignores progress requests")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		const (
 			holdReply = iota
 			awaitCreated
@@ -281,7 +269,7 @@ func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
 		var reply *pb.WatchResponse
 		held := make(chan struct{})
 		cfg := c.ClientConfig()
-		tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+		kit.TapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
 			resp := m.(*pb.WatchResponse)
 			switch {
 			case step.CompareAndSwap(releaseReply, breakStream):
@@ -303,8 +291,8 @@ func TestAnEarlyProgressReplySkipsNoEvent(t *testing.T) {
 			return err
 		})
 		cli := subject.Start(t, cfg)
-		old := put(t, c, "key", "history")
-		put(t, c, "other", "")
+		old := kit.Put(t, c, "key", "history")
+		kit.Put(t, c, "other", "")
 		cli.Watch(t.Context(), "other")
 		kit.Check(t, cli.RequestProgress(t.Context()))
 		kit.Next(t, held)
@@ -336,7 +324,7 @@ func TestAWatchWhoseContextHasEndedIsClosed(t *testing.T) {
 	if resp, ok := kit.Next(t, running); ok {
 		t.Errorf("the running watch got %+v", resp)
 	}
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	kit.ExpectEvent(t, bystander, "value")
 	if c.GRPCProxy == nil {
 		kit.Eventually(t, func() error {
@@ -354,7 +342,7 @@ func TestANewTokenThatIsRefusedOnceEndsNoWatch(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	var refusals atomic.Int32
 	cfg := c.ClientConfig()
-	tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+	kit.TapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
 		err := s.RecvMsg(m)
 		if resp := m.(*pb.WatchResponse); resp.Created && refusals.Add(-1) >= 0 {
 			resp.WatchId, resp.Canceled, resp.CancelReason = clientv3.InvalidWatchID, true, rpctypes.ErrGRPCInvalidAuthToken.Error()
@@ -366,7 +354,7 @@ func TestANewTokenThatIsRefusedOnceEndsNoWatch(t *testing.T) {
 	defer func() { _ = theirs.Close() }()
 
 	refusals.Store(1000)
-	if err := expectEnd(t, theirs.Watch(t.Context(), "key")); etcdx.Classify(err) != etcdx.ClassStaleToken {
+	if err := kit.ExpectEnd(t, theirs.Watch(t.Context(), "key")); etcdx.Classify(err) != etcdx.ClassStaleToken {
 		t.Errorf("a refusal that lasts gave %v", err)
 	}
 	for i, watcher := range []clientv3.Watcher{cli, theirs} {
@@ -374,7 +362,7 @@ func TestANewTokenThatIsRefusedOnceEndsNoWatch(t *testing.T) {
 		key := strconv.Itoa(i)
 		// Its own metadata gives the watch a new stream.
 		watch := watcher.Watch(metadata.AppendToOutgoingContext(t.Context(), "watch", key), key)
-		put(t, c, key, "value")
+		kit.Put(t, c, key, "value")
 		kit.ExpectEvent(t, watch, "value")
 	}
 }
@@ -389,8 +377,8 @@ func TestARefusalThatKeepsComingBackIsNoTightLoop(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{Auth: true})
 			cfg := c.ClientConfig()
-			calls := countCalls(&cfg)
-			tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+			calls := kit.CountCalls(&cfg)
+			kit.TapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
 				err := s.RecvMsg(m)
 				if resp := m.(*pb.WatchResponse); resp.Created {
 					resp.WatchId, resp.Canceled, resp.CancelReason = clientv3.InvalidWatchID, true, refusal.Error()
@@ -400,7 +388,7 @@ func TestARefusalThatKeepsComingBackIsNoTightLoop(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
 			defer cancel()
 			subject.Start(t, cfg).Watch(ctx, "key")
-			if n := calls.of(pb.Watch_Watch_FullMethodName); n < 2 || n > 15 {
+			if n := calls.Of(pb.Watch_Watch_FullMethodName); n < 2 || n > 15 {
 				t.Errorf("%d streams were opened in 3 s, want a few", n)
 			}
 		})

@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"errors"
@@ -23,7 +23,7 @@ const rollbackNoticed = 10 * time.Second
 func expectClusterChanged(t *testing.T, watch clientv3.WatchChan, cause string) {
 	t.Helper()
 	began := time.Now()
-	err := expectEnd(t, watch)
+	err := kit.ExpectEnd(t, watch)
 	if etcdx.Classify(err) != etcdx.ClassClusterChanged || !errors.Is(err, etcdx.ErrClusterChanged) ||
 		!strings.Contains(err.Error(), cause) || !strings.Contains(err.Error(), "list again") {
 		t.Errorf("got %v, want ErrClusterChanged with %q", err, cause)
@@ -36,7 +36,7 @@ func watchPast(t *testing.T, c *cluster.Fixture, cli *clientv3.Client) clientv3.
 	t.Helper()
 	watch := cli.Watch(t.Context(), "key")
 	for range 5 {
-		put(t, c, "key", "before")
+		kit.Put(t, c, "key", "before")
 		kit.ExpectEvent(t, watch, "before")
 	}
 	return watch
@@ -58,7 +58,7 @@ func TestARestoreEndsTheWatchesThatWerePastIt(t *testing.T) {
 			if name == "snapshot" {
 				cluster.Long(t)
 			}
-			withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+			kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 				restore := backUp(t, c)
 				cli := subject.Start(t, c.ClientConfig())
 				watch, future := watchPast(t, c, cli), cli.Watch(t.Context(), "key", clientv3.WithRev(1000))
@@ -69,7 +69,7 @@ func TestARestoreEndsTheWatchesThatWerePastIt(t *testing.T) {
 				}
 
 				again := cli.Watch(kit.Bounded(t), "key")
-				put(t, c, "key", "after")
+				kit.Put(t, c, "key", "after")
 				kit.ExpectEvent(t, again, "after")
 				select {
 				case resp := <-future:
@@ -83,7 +83,7 @@ func TestARestoreEndsTheWatchesThatWerePastIt(t *testing.T) {
 
 func TestARebuiltClusterEndsTheWatchesOfTheOld(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		watch := watchPast(t, c, cli)
 		c.Rebuild()
@@ -99,11 +99,11 @@ func TestARebuiltClusterEndsTheWatchesOfTheOld(t *testing.T) {
 func TestARestoreWithABumpedRevisionEndsAWatchAsCompacted(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		path := c.SaveSnapshot()
 		watch := watchPast(t, c, subject.Start(t, c.ClientConfig()))
 		c.RestoreSnapshot(path, 1000)
-		if err := expectEnd(t, watch); !errors.Is(err, rpctypes.ErrCompacted) {
+		if err := kit.ExpectEnd(t, watch); !errors.Is(err, rpctypes.ErrCompacted) {
 			t.Errorf("got %v, want ErrCompacted", err)
 		}
 	})
@@ -112,10 +112,10 @@ func TestARestoreWithABumpedRevisionEndsAWatchAsCompacted(t *testing.T) {
 func TestWhatOnlyLooksLikeARollbackEndsNoWatch(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		followers := c.Followers()
 		lagging, replaced := followers[0], followers[1]
-		onReplaced, _ := startOn(t, c, replaced, c.ClientConfig())
+		onReplaced, _ := kit.StartOn(t, c, replaced, c.ClientConfig())
 		watches := []clientv3.WatchChan{onReplaced.Watch(t.Context(), "last")}
 		cfg := c.ClientConfig()
 		cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
@@ -126,20 +126,20 @@ func TestWhatOnlyLooksLikeARollbackEndsNoWatch(t *testing.T) {
 		c.Replace(replaced)
 
 		// This client's only member is then behind what its watch has delivered.
-		moved, _ := startOn(t, c, replaced, c.ClientConfig())
+		moved, _ := kit.StartOn(t, c, replaced, c.ClientConfig())
 		watches = append(watches, moved.Watch(t.Context(), "last"))
 		c.MoveLeader(replaced)
 		lagging.Isolate()
 		busy := watchPast(t, c, moved)
 		moved.SetEndpoints(lagging.Endpoint())
-		eachFront(c, (*proxy.Proxy).Reset)
+		kit.EachFront(c, (*proxy.Proxy).Reset)
 		time.Sleep(rollbackNoticed)
 
 		lagging.Rejoin()
 		c.Leader()
-		put(t, c, "last", "value")
+		kit.Put(t, c, "last", "value")
 		expectAllWithin(t, kit.Patience, watches, "value")
-		put(t, c, "key", "after")
+		kit.Put(t, c, "key", "after")
 		kit.ExpectEvent(t, busy, "after")
 	})
 }

@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"testing"
@@ -6,4 +6,4 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/kit"
 )
 
-func TestMain(m *testing.M) { kit.Main(m, 6) }
+func TestMain(m *testing.M) { kit.Main(m, 8) }

@@ -1,4 +1,4 @@
-package integration
+package failover
 
 import (
 	"context"
@@ -24,7 +24,7 @@ import (
 
 func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		leader, followers := c.Leader(), c.Followers()
 		bad, id := followers[0], c.ClusterID(leader)
 
@@ -45,7 +45,7 @@ func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
 
 		watches, callers := make(map[string]clientv3.WatchChan), make(map[string]clientv3.KV)
 		for name, cfg := range map[string]clientv3.Config{"TCP balancer": balanced, "name": named} {
-			watches[name], _ = confirmedWatch(t.Context(), t, subject.Start(t, cfg))
+			watches[name], _ = kit.ConfirmedWatch(t.Context(), t, subject.Start(t, cfg))
 			callers[name] = subject.Start(t, cfg)
 			awaitSteadyCalls(t, callers[name], id)
 		}
@@ -55,7 +55,7 @@ func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
 		front.Add(followers[1])
 		front.Drop(bad)
 		record.Store(leader)
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		for name := range watches {
 			t.Run(name, func(t *testing.T) {
 				kit.ExpectEvent(t, watches[name], "value")
@@ -68,25 +68,25 @@ func TestAClientWithOneAddressLeavesAnIsolatedMember(t *testing.T) {
 func TestAWatchBehindAGatewayLeavesABadMember(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		for _, f := range []struct {
-			memberFault
+			kit.Fault
 			dropped bool // so that every probe is answered
-		}{{memberFrozen, true}, {memberIsolated, false}} {
-			t.Run(fmt.Sprintf("%s/dropped=%t", f.name, f.dropped), func(t *testing.T) {
+		}{{kit.Frozen, true}, {kit.Isolated, false}} {
+			t.Run(fmt.Sprintf("%s/dropped=%t", f.Name, f.dropped), func(t *testing.T) {
 				c := c.For(t)
 				g, cfg := c.StartGateway(gateway.Rules{}), c.ClientConfig()
 				cfg.Endpoints = []string{g.Endpoint()}
-				watch, server := confirmedWatch(t.Context(), t, subject.Start(t, cfg))
+				watch, server := kit.ConfirmedWatch(t.Context(), t, subject.Start(t, cfg))
 
 				bad := c.Member(server)
 				if f.dropped {
 					g.Drop(bad.Proxy.Addr())
 				}
-				f.strike(t, c, bad)
+				f.Strike(t, c, bad)
 				c.Leader()
-				put(t, c, "key", f.name)
-				kit.ExpectEvent(t, watch, f.name)
+				kit.Put(t, c, "key", f.Name)
+				kit.ExpectEvent(t, watch, f.Name)
 			})
 		}
 	})
@@ -121,7 +121,7 @@ func TestAGatewayThatRefusesProbesHoldsNoWrite(t *testing.T) {
 				}
 
 				write()
-				confirmedWatch(ctx, t, cli) // keeps the probes coming
+				kit.ConfirmedWatch(ctx, t, cli) // keeps the probes coming
 				kit.Eventually(t, func() error {
 					if !slices.ContainsFunc(gateways, func(g *gateway.Gateway) bool { return g.Refused() > 0 }) {
 						return errors.New("no probe has been refused")

@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"context"
@@ -19,26 +19,15 @@ import (
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
-// eachKindOfClient runs test with clients from etcdx.New and clientv3.New.
-func eachKindOfClient(t *testing.T, cfg clientv3.Config, test func(*testing.T, *clientv3.Client)) {
-	t.Run("etcdx", func(t *testing.T) { test(t, subject.Start(t, cfg)) })
-	t.Run("clientv3", func(t *testing.T) {
-		cli, err := clientv3.New(cfg)
-		kit.Check(t, err)
-		defer func() { _ = cli.Close() }()
-		test(t, cli)
-	})
-}
-
 func TestOpenWatchSaysWhyAWatchCannotStart(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.AddUser("user", "password", "key", cluster.Read)
-	old := put(t, c, "key", "old")
-	_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "key", "new"))
+	old := kit.Put(t, c, "key", "old")
+	_, err := c.Admin().Compact(kit.Bounded(t), kit.Put(t, c, "key", "new"))
 	kit.Check(t, err)
 
-	eachKindOfClient(t, cfg, func(t *testing.T, cli *clientv3.Client) {
+	kit.EachKindOfClient(t, cfg, func(t *testing.T, cli *clientv3.Client) {
 		ch, err := etcdx.OpenWatch(t.Context(), cli, "secret")
 		if ch != nil || !errors.Is(err, rpctypes.ErrPermissionDenied) || status.Code(err) != codes.PermissionDenied {
 			t.Errorf("without permission, got %v", err)
@@ -48,7 +37,7 @@ func TestOpenWatchSaysWhyAWatchCannotStart(t *testing.T) {
 			t.Errorf("at a compacted revision, got %v", err)
 		}
 	})
-	eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
+	kit.EachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
 		ch, err := etcdx.OpenWatch(t.Context(), cli, "b", clientv3.WithRange("a"))
 		if ch != nil || err == nil || c.GRPCProxy == nil && etcdx.Classify(err) != etcdx.ClassInvalid {
 			t.Errorf("for an empty range, got %v", err)
@@ -67,7 +56,7 @@ func TestOpenWatchGivesTheCausesOfHavingNoConnection(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{})
 	cfg := c.ClientConfig()
 	cfg.DialTimeout = time.Second
-	fronts(c)[0].Refuse()
+	kit.Fronts(c)[0].Refuse()
 
 	_, err := etcdx.OpenWatch(t.Context(), subject.Start(t, cfg, etcdx.WithLazyDial()), "key")
 	if _, ok := errors.AsType[*etcdx.DialError](err); !ok || !errors.Is(err, syscall.ECONNREFUSED) || !errors.Is(err, context.DeadlineExceeded) {
@@ -78,11 +67,11 @@ func TestOpenWatchGivesTheCausesOfHavingNoConnection(t *testing.T) {
 func TestOpenWatchStartsWhereItIsAsked(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
-	eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
+	kit.EachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
 		c := c.For(t)
 		prefix := t.Name() + "/"
 		cli.KV, cli.Watcher = namespace.NewKV(cli.KV, prefix), namespace.NewWatcher(cli.Watcher, prefix)
-		oldest := put(t, c, prefix+"key", "oldest")
+		oldest := kit.Put(t, c, prefix+"key", "oldest")
 		_, err := c.Admin().Compact(kit.Bounded(t), oldest)
 		kit.Check(t, err)
 		open := func(opts ...clientv3.OpOption) clientv3.WatchChan {
@@ -96,11 +85,11 @@ func TestOpenWatchStartsWhereItIsAsked(t *testing.T) {
 		if resp, _ := kit.Next(t, now); !resp.Created {
 			t.Fatalf("got %+v, want the created response", resp)
 		}
-		put(t, c, prefix+"key", "next")
+		kit.Put(t, c, prefix+"key", "next")
 		if key := kit.ExpectEvent(t, now, "next").Events[0].Kv.Key; string(key) != "key" {
 			t.Errorf("got the key %q, want it without the namespace", key)
 		}
-		put(t, c, prefix+"key", "future")
+		kit.Put(t, c, prefix+"key", "future")
 		kit.ExpectEvent(t, future, "future")
 	})
 }

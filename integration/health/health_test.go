@@ -1,4 +1,4 @@
-package integration
+package health
 
 import (
 	"context"
@@ -37,39 +37,19 @@ func readMany(ctx context.Context, cli *clientv3.Client, n int, timeout time.Dur
 	return nil
 }
 
-// awaitInUse waits until each of members has answered a range. Ranges go to all healthy
-// members. Reads of one key go only to the near ones, and which those are is up to the machine.
-func awaitInUse(t *testing.T, cli *clientv3.Client, members []*cluster.Member, opts ...clientv3.OpOption) {
-	t.Helper()
-	unused := slices.Clone(members)
-	kit.Eventually(t, func() error {
-		for range members {
-			resp, err := cli.Get(kit.Bounded(t), "key", append(opts, clientv3.WithPrefix())...)
-			if err != nil {
-				return err
-			}
-			unused = slices.DeleteFunc(unused, func(m *cluster.Member) bool { return m.ID == resp.Header.MemberId })
-		}
-		if len(unused) > 0 {
-			return fmt.Errorf("no range went to %v, and the client knows of %v", unused, etcdx.Members(cli))
-		}
-		return nil
-	})
-}
-
 func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	for _, f := range []fault{freeze, isolate} {
-		t.Run(f.name, func(t *testing.T) {
+	for _, f := range []kit.Fault{kit.Frozen, kit.Isolated} {
+		t.Run(f.Name, func(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{Size: 3})
 			busy, idle := subject.Start(t, c.ClientConfig()), subject.Start(t, c.ClientConfig())
-			awaitInUse(t, idle, c.Members)
-			awaitInUse(t, busy, c.Members)
+			kit.AwaitInUse(t, idle, c.Members)
+			kit.AwaitInUse(t, busy, c.Members)
 
 			bad := c.Followers()[0]
-			f.inflict(bad)
+			f.Inflict(c, bad)
 			// The bad member answers no read, so each that succeeds has got round it. The idle
 			// client has to find out first, since it has sent nothing for seconds.
 			for struck := time.Now(); time.Since(struck) < 3*time.Second; time.Sleep(50 * time.Millisecond) {
@@ -80,8 +60,8 @@ func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 				kit.Check(t, readMany(t.Context(), cli, 15, 5*time.Second, clientv3.WithPrefix()))
 			}
 
-			kit.Check(t, f.undo(bad))
-			awaitInUse(t, busy, c.Members)
+			f.Undo(c, bad)
+			kit.AwaitInUse(t, busy, c.Members)
 		})
 	}
 }
@@ -89,11 +69,11 @@ func TestCallsAvoidABadFollowerUntilItRecovers(t *testing.T) {
 func TestStreamsLeaveABadMember(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	for _, f := range []fault{freeze, isolate} {
-		t.Run(f.name, func(t *testing.T) {
-			withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	for _, f := range []kit.Fault{kit.Frozen, kit.Isolated} {
+		t.Run(f.Name, func(t *testing.T) {
+			kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 				bad := c.Followers()[0]
-				cli, spread := startOn(t, c, bad, c.ClientConfig())
+				cli, spread := kit.StartOn(t, c, bad, c.ClientConfig())
 				theirWatcher, theirLease := clientv3.NewWatcher(cli), clientv3.NewLease(cli)
 				t.Cleanup(func() { _, _ = theirWatcher.Close(), theirLease.Close() })
 				watches := map[string]clientv3.WatchChan{
@@ -101,11 +81,11 @@ func TestStreamsLeaveABadMember(t *testing.T) {
 					"leader required":     cli.Watch(clientv3.WithRequireLeader(t.Context()), "key"),
 					"clientv3.NewWatcher": theirWatcher.Watch(t.Context(), "key"),
 				}
-				_, lease := hold(t.Context(), t, theirLease, 12)
+				_, lease := kit.Hold(t.Context(), t, theirLease, 12)
 				spread()
 
-				f.inflict(bad)
-				put(t, c, "key", "value")
+				f.Inflict(c, bad)
+				kit.Put(t, c, "key", "value")
 				for name, watch := range watches {
 					t.Run(name, func(t *testing.T) { kit.ExpectEvent(t, watch, "value") })
 				}
@@ -124,11 +104,11 @@ func TestASnapshotStaysOnItsMember(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	const size = 1 << 20 // too much to be in flight all at once
-	put(t, c, "large", strings.Repeat("x", size))
+	kit.Put(t, c, "large", strings.Repeat("x", size))
 	bad := c.Followers()[0]
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
-	cli, spread := startOn(t, c, bad, cfg)
+	calls := kit.CountCalls(&cfg)
+	cli, spread := kit.StartOn(t, c, bad, cfg)
 	watch := cli.Watch(t.Context(), "key")
 	snapshot, err := cli.SnapshotWithVersion(t.Context())
 	kit.Check(t, err)
@@ -136,10 +116,10 @@ func TestASnapshotStaysOnItsMember(t *testing.T) {
 	spread()
 
 	bad.Isolate()
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	kit.ExpectEvent(t, watch, "value") // so the watch has moved
 	n, err := io.Copy(io.Discard, snapshot.Snapshot)
-	if streams := calls.of(pb.Maintenance_Snapshot_FullMethodName); err != nil || n < size || streams != 1 {
+	if streams := calls.Of(pb.Maintenance_Snapshot_FullMethodName); err != nil || n < size || streams != 1 {
 		t.Errorf("got %d bytes and %v, on %d streams", n, err, streams)
 	}
 }
@@ -149,23 +129,23 @@ func TestAStreamIsWatchedOverAfterItsEndpointWasRemoved(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	followers := c.Followers()
-	cli, _ := startOn(t, c, followers[0], c.ClientConfig())
+	cli, _ := kit.StartOn(t, c, followers[0], c.ClientConfig())
 	watch := cli.Watch(t.Context(), "key")
 	cli.SetEndpoints(followers[1].Endpoint())
-	awaitInUse(t, cli, followers[1:])
-	put(t, c, "key", "first")
+	kit.AwaitInUse(t, cli, followers[1:])
+	kit.Put(t, c, "key", "first")
 	if kit.ExpectEvent(t, watch, "first").Header.MemberId != followers[0].ID {
 		t.Error("the watch left a healthy member")
 	}
 
 	followers[0].Freeze()
-	put(t, c, "key", "second")
+	kit.Put(t, c, "key", "second")
 	kit.ExpectEvent(t, watch, "second")
 }
 
 func TestALearnerAmongTheEndpointsBreaksNothing(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		learner := c.AddLearner()
 		cfg := c.ClientConfig()
 		cfg.Endpoints = append(cfg.Endpoints, learner.Endpoint())
@@ -173,9 +153,9 @@ func TestALearnerAmongTheEndpointsBreaksNothing(t *testing.T) {
 		for i := range 12 {
 			cli := subject.Start(t, cfg, etcdx.WithHealthInterval(time.Duration(i%2)*time.Second))
 			watches = append(watches, cli.Watch(t.Context(), "key"))
-			hold(t.Context(), t, cli, 60)
+			kit.Hold(t.Context(), t, cli, 60)
 		}
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		for _, watch := range watches {
 			kit.ExpectEvent(t, watch, "value")
 		}
@@ -184,10 +164,10 @@ func TestALearnerAmongTheEndpointsBreaksNothing(t *testing.T) {
 
 func TestClientsStartAndWriteWhileAMemberIsIsolated(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		bad := c.Followers()[0]
 		bad.Isolate()
-		awaitNoLeader(t, c, bad)
+		kit.AwaitNoLeader(t, c, bad)
 		cfg := c.ClientConfig()
 		cfg.DialTimeout = 6 * time.Second // less than the isolated member takes to refuse
 
@@ -213,16 +193,16 @@ func TestClientsStartAndWriteWhileAMemberIsIsolated(t *testing.T) {
 
 func TestAHalfOpenConnectionToTheOnlyEndpointIsReplaced(t *testing.T) {
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		watch := cli.Watch(t.Context(), "key")
-		eachFront(c, (*proxy.Proxy).Darken)
+		kit.EachFront(c, (*proxy.Proxy).Darken)
 		stranded := make(chan error, 1)
 		go func() {
 			_, err := cli.Put(context.Background(), "stranded", "")
 			stranded <- err
 		}()
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		kit.ExpectEvent(t, watch, "value")
 		_, err := cli.Get(kit.Bounded(t), "key")
 		kit.Check(t, err)
@@ -246,7 +226,7 @@ func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	cli := subject.Start(t, cfg)
 	watch := cli.Watch(t.Context(), "key")
 
@@ -269,7 +249,7 @@ func TestAFrozenOnlyMemberKeepsItsCalls(t *testing.T) {
 	err, _ := kit.Next(t, done)
 	kit.Check(t, err)
 	kit.ExpectEvent(t, watch, "value")
-	if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+	if n := calls.Of(pb.Watch_Watch_FullMethodName); n != 1 {
 		t.Errorf("the watch took %d streams, want 1", n)
 	}
 }
@@ -280,7 +260,7 @@ func TestClientIsBackSoonAfterALongOutage(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{})
 	cli := subject.Start(t, c.ClientConfig())
 	watch := cli.Watch(t.Context(), "key")
-	front := fronts(c)[0]
+	front := kit.Fronts(c)[0]
 	front.Refuse()
 	front.Reset()
 
@@ -319,12 +299,12 @@ func TestHealthAndCausesOutliveAnIdleConnection(t *testing.T) {
 
 	bad := c.Followers()[0]
 	bad.Isolate()
-	awaitNoLeader(t, c, bad)
+	kit.AwaitNoLeader(t, c, bad)
 	awaitIdle()
 	kit.Check(t, readMany(t.Context(), cli, 12, 5*time.Second))
 
 	awaitIdle()
-	eachFront(c, (*proxy.Proxy).Refuse)
+	kit.EachFront(c, (*proxy.Proxy).Refuse)
 	if _, err := cli.Get(kit.Within(t, kit.Brief), "key"); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("got %v, want the dial causes", err)
 	}
@@ -385,22 +365,22 @@ func TestAutoSyncFallsBackOnTheEndpointsGiven(t *testing.T) {
 
 func TestASlowLinkIsNoFault(t *testing.T) {
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		if c.ClientConfig().Username != "" {
 			kit.SkipBehindProxy(t, "renews without the user's token")
 		}
-		eachFront(c, func(p *proxy.Proxy) { p.Delay(400 * time.Millisecond) })
+		kit.EachFront(c, func(p *proxy.Proxy) { p.Delay(400 * time.Millisecond) })
 		cfg := c.ClientConfig()
-		calls := countCalls(&cfg)
+		calls := kit.CountCalls(&cfg)
 		cli := subject.Start(t, cfg)
 		watch := cli.Watch(t.Context(), "key")
-		first, lease := hold(t.Context(), t, cli, 5)
+		first, lease := kit.Hold(t.Context(), t, cli, 5)
 
-		last := expectKept(t, time.Now(), lease)
+		last := kit.ExpectKept(t, time.Now(), lease)
 		_, err := cli.Put(kit.Bounded(t), "key", "value")
 		kit.Check(t, err)
 		kit.ExpectEvent(t, watch, "value")
-		if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+		if n := calls.Of(pb.Watch_Watch_FullMethodName); n != 1 {
 			t.Errorf("the watch took %d streams, want 1", n)
 		}
 		if c.GRPCProxy == nil && last.MemberId != first.MemberId {
@@ -414,35 +394,35 @@ func TestALargeEventGetsThroughAThinLink(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
-	eachFront(c, func(p *proxy.Proxy) { p.Throttle(50_000) })
+	kit.EachFront(c, func(p *proxy.Proxy) { p.Throttle(50_000) })
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	watch := subject.Start(t, cfg).Watch(t.Context(), "key")
 
 	value, began := strings.Repeat("x", 200_000), time.Now()
-	put(t, c, "key", value)
+	kit.Put(t, c, "key", value)
 	kit.ExpectEvent(t, watch, value)
-	t.Logf("it took %v and %d streams", time.Since(began), calls.of(pb.Watch_Watch_FullMethodName))
+	t.Logf("it took %v and %d streams", time.Since(began), calls.Of(pb.Watch_Watch_FullMethodName))
 }
 
 func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
-	put(t, c, "key", "old")
+	kit.Put(t, c, "key", "old")
 	c.Leader()
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	cli := subject.Start(t, cfg)
 	cli.Watch(t.Context(), "key")
 
 	// No other member may be seen with a leader after the first has lost it.
-	eachFront(c, (*proxy.Proxy).Pause)
+	kit.EachFront(c, (*proxy.Proxy).Pause)
 	for _, m := range c.Members {
 		m.Isolate()
 	}
-	awaitNoLeader(t, c, c.Members...)
-	eachFront(c, (*proxy.Proxy).Resume)
+	kit.AwaitNoLeader(t, c, c.Members...)
+	kit.EachFront(c, (*proxy.Proxy).Resume)
 	kit.Eventually(t, func() error {
 		members := etcdx.Members(cli)
 		if slices.ContainsFunc(members, func(m etcdx.Member) bool { return m.State != etcdx.MemberNoLeader }) {
@@ -451,8 +431,8 @@ func TestNothingMovesWhenAllMembersLookBad(t *testing.T) {
 		return nil
 	})
 
-	awaitInUse(t, cli, c.Members, clientv3.WithSerializable())
-	if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+	kit.AwaitInUse(t, cli, c.Members, clientv3.WithSerializable())
+	if n := calls.Of(pb.Watch_Watch_FullMethodName); n != 1 {
 		t.Errorf("the watch took %d streams, want 1", n)
 	}
 }
@@ -462,12 +442,12 @@ func TestProbesNeedNoPermission(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.AddUser("reader", "password", "key", cluster.Read)
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	cli := subject.Start(t, cfg, etcdx.WithHealthInterval(50*time.Millisecond))
 	cli.Watch(t.Context(), "key")
 
 	kit.Eventually(t, func() error {
-		if n, state := calls.of(probeCalls), etcdx.Members(cli)[0].State; n < 10 || state != etcdx.MemberHealthy {
+		if n, state := calls.Of(kit.ProbeCalls), etcdx.Members(cli)[0].State; n < 10 || state != etcdx.MemberHealthy {
 			return fmt.Errorf("the caller's interceptor has seen %d probes, and the member is %v", n, state)
 		}
 		return nil
@@ -476,24 +456,24 @@ func TestProbesNeedNoPermission(t *testing.T) {
 }
 
 func TestClientWorksThroughGRPCProxy(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
-		calls := countCalls(&cfg)
+		calls := kit.CountCalls(&cfg)
 		cli := subject.Start(t, cfg)
 		watch, err := etcdx.OpenWatch(t.Context(), cli, "key")
 		kit.Check(t, err)
 		if cfg.Username == "" { // the proxy renews with no token, which etcd refuses
-			first, lease := hold(t.Context(), t, cli, 4)
+			first, lease := kit.Hold(t.Context(), t, cli, 4)
 			_, err = cli.KeepAliveOnce(kit.Bounded(t), first.ID)
 			kit.Check(t, err)
-			expectKept(t, time.Now(), lease)
+			kit.ExpectKept(t, time.Now(), lease)
 		}
 
 		_, err = cli.Put(kit.Bounded(t), "key", "value")
 		kit.Check(t, err)
 		kit.ExpectEvent(t, watch, "value")
-		if n := calls.of(pb.Watch_Watch_FullMethodName); n != 1 {
+		if n := calls.Of(pb.Watch_Watch_FullMethodName); n != 1 {
 			t.Errorf("the watch took %d streams, want 1", n)
 		}
 	})

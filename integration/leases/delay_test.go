@@ -1,4 +1,4 @@
-package integration
+package leases
 
 import (
 	"context"
@@ -18,20 +18,20 @@ import (
 
 func TestALeaseSurvivesAPauseOfItsOnlyMember(t *testing.T) {
 	kit.SkipBehindProxy(t, "renews on its own schedule")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
-		_, lease := hold(t.Context(), t, cli, 10)
+		_, lease := kit.Hold(t.Context(), t, cli, 10)
 		paused := time.Now()
 		c.Members[0].Freeze()
 		time.Sleep(6 * time.Second)
 		c.Members[0].Thaw()
-		expectKept(t, paused, lease)
+		kit.ExpectKept(t, paused, lease)
 	})
 }
 
 func TestManyKeepAliveOnceCallsOnAPausedMemberTakeNoMoreStreams(t *testing.T) {
 	kit.SkipBehindProxy(t, "has streams of its own")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		var started, open atomic.Int32
 		cfg := c.ClientConfig()
 		cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(

@@ -1,4 +1,4 @@
-package integration
+package failover
 
 import (
 	"context"
@@ -26,12 +26,12 @@ const failoverGrace = 4 * time.Second
 func TestABadFollowerCostsNoRead(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	eachFault(t, []memberFault{memberFrozen, memberIsolated, diskHangs, backendLocked}, func(t *testing.T, c *cluster.Fixture, f memberFault) {
+	eachFault(t, []kit.Fault{kit.Frozen, kit.Isolated, kit.DiskHangs, kit.BackendLocked}, func(t *testing.T, c *cluster.Fixture, f kit.Fault) {
 		bad := c.Followers()[0]
 		cli := subject.Start(t, c.ClientConfig())
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 		l := startLoad(t, cli, false)
-		f.strike(t, c, bad)
+		f.Strike(t, c, bad)
 		awaitAnswers(t, l, 30)
 		expectFewFailed(t, "reads", l.Stop(failoverGrace), 0)
 	})
@@ -41,12 +41,12 @@ func TestABadLeaderCostsNoReadAndFewWrites(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
 	t.Parallel()
-	eachFault(t, []memberFault{memberKilled, memberFrozen, memberIsolated, diskHangs, backendLocked}, func(t *testing.T, c *cluster.Fixture, f memberFault) {
+	eachFault(t, []kit.Fault{kit.Killed, kit.Frozen, kit.Isolated, kit.DiskHangs, kit.BackendLocked}, func(t *testing.T, c *cluster.Fixture, f kit.Fault) {
 		bad := c.Leader()
 		cli := subject.Start(t, c.ClientConfig())
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 		l := startLoad(t, cli, true)
-		f.strike(t, c, bad)
+		f.Strike(t, c, bad)
 		// Writes go out until one is late, and that takes longer where all of them are slow.
 		slowness := 2 * l.Calls().Succeeded().Slowest()
 		c.Leader()
@@ -61,12 +61,12 @@ func TestABadLeaderCostsNoReadAndFewWrites(t *testing.T) {
 
 func TestEveryKindOfReadMoves(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		lease, err := c.Admin().Grant(kit.Bounded(t), 600)
 		kit.Check(t, err)
 		bad := c.Followers()[0]
 		cli := subject.Start(t, c.ClientConfig())
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 
 		bad.Freeze()
 		ctx, cancel := context.WithTimeout(t.Context(), 12*time.Second)
@@ -81,7 +81,7 @@ func TestEveryKindOfReadMoves(t *testing.T) {
 		} {
 			// They go out before the client can know, so some go to the frozen member.
 			for range 12 {
-				results[name] = append(results[name], inBackground(read))
+				results[name] = append(results[name], kit.InBackground(read))
 			}
 		}
 		for name, all := range results {
@@ -99,17 +99,17 @@ func TestAReadOnAHalfOpenConnectionIsAnswered(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
-	one, _ := startOn(t, c, c.Members[0], c.ClientConfig())
+	one, _ := kit.StartOn(t, c, c.Members[0], c.ClientConfig())
 	three := subject.Start(t, c.ClientConfig())
-	awaitInUse(t, one, c.Members[:1])
-	awaitInUse(t, three, c.Members)
+	kit.AwaitInUse(t, one, c.Members[:1])
+	kit.AwaitInUse(t, three, c.Members)
 
-	eachFront(c, (*proxy.Proxy).Darken)
+	kit.EachFront(c, (*proxy.Proxy).Darken)
 	ctx, cancel := context.WithTimeout(t.Context(), 15*time.Second)
 	defer cancel()
 	for name, done := range map[string]<-chan error{
-		"one endpoint":    inBackground(func() error { _, err := one.Get(ctx, "key"); return err }),
-		"three endpoints": inBackground(func() error { _, err := three.Get(ctx, "key"); return err }),
+		"one endpoint":    kit.InBackground(func() error { _, err := one.Get(ctx, "key"); return err }),
+		"three endpoints": kit.InBackground(func() error { _, err := three.Get(ctx, "key"); return err }),
 	} {
 		if err, _ := kit.Next(t, done); err != nil {
 			t.Errorf("%s: %v", name, err)
@@ -129,21 +129,21 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 		_, err := c.Admin().Txn(kit.Bounded(t)).Then(puts...).Commit()
 		kit.Check(t, err)
 	}
-	put(t, c, "large", strings.Repeat("x", 300_000))
+	kit.Put(t, c, "large", strings.Repeat("x", 300_000))
 	c.Leader()
 
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	cli := subject.Start(t, cfg)
 	if c.GRPCProxy == nil {
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 	}
 	sendOnce := func(t *testing.T, ops ...clientv3.Op) {
-		before, began := calls.of(pb.KV_Txn_FullMethodName), time.Now()
+		before, began := calls.Of(pb.KV_Txn_FullMethodName), time.Now()
 		_, err := cli.Txn(kit.Bounded(t)).Then(ops...).Commit()
 		kit.Check(t, err)
 		t.Logf("it took %v", time.Since(began))
-		if n := calls.of(pb.KV_Txn_FullMethodName) - before; n != 1 {
+		if n := calls.Of(pb.KV_Txn_FullMethodName) - before; n != 1 {
 			t.Errorf("it was sent %d times", n)
 		}
 	}
@@ -152,7 +152,7 @@ func TestAHeavyReadOnAHealthyMemberIsSentOnce(t *testing.T) {
 		sendOnce(t, slices.Repeat([]clientv3.Op{sortAll}, maxOps)...)
 	})
 	t.Run("slow to carry", func(t *testing.T) {
-		eachFront(c, func(p *proxy.Proxy) { p.Share(proxy.NewBottleneck(150_000)) })
+		kit.EachFront(c, func(p *proxy.Proxy) { p.Share(proxy.NewBottleneck(150_000)) })
 		sendOnce(t, clientv3.OpGet("large"))
 	})
 }
@@ -163,16 +163,16 @@ func TestAWriteWaitsOutALossOfQuorum(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	cli := subject.Start(t, c.ClientConfig())
-	awaitInUse(t, cli, c.Members)
+	kit.AwaitInUse(t, cli, c.Members)
 	followers := c.Followers()
 	for _, m := range followers {
 		m.Isolate()
 	}
-	awaitNoLeader(t, c, c.Members...)
+	kit.AwaitNoLeader(t, c, c.Members...)
 
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	done := inBackground(func() error { _, err := cli.Put(ctx, "key", "value"); return err })
+	done := kit.InBackground(func() error { _, err := cli.Put(ctx, "key", "value"); return err })
 	time.Sleep(9 * time.Second) // longer than a member waits for a proposal
 	for _, m := range followers {
 		m.Rejoin()
@@ -191,9 +191,9 @@ func TestAWriteThatRequiresALeaderIsNotHeld(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 2})
 	cli := subject.Start(t, c.ClientConfig())
-	awaitInUse(t, cli, c.Members)
+	kit.AwaitInUse(t, cli, c.Members)
 	c.Followers()[0].Isolate()
-	awaitNoLeader(t, c, c.Members...)
+	kit.AwaitNoLeader(t, c, c.Members...)
 
 	// The later ones find a client that knows of the outage.
 	ctx := clientv3.WithRequireLeader(kit.Bounded(t))
@@ -212,12 +212,12 @@ func TestWritesSurviveALeadershipTransfer(t *testing.T) {
 	// The leader drops proposals for as long as it waits for its heir, up to an election timeout.
 	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	leader, heir := c.Leader(), c.Followers()[0]
-	cli, _ := startOn(t, c, leader, c.ClientConfig())
+	cli, _ := kit.StartOn(t, c, leader, c.ClientConfig())
 	l := startLoad(t, cli, true)
 
 	heir.Freeze()
 	ctx := kit.Bounded(t)
-	transfer := inBackground(func() error { _, err := leader.Client().MoveLeader(ctx, heir.ID); return err })
+	transfer := kit.InBackground(func() error { _, err := leader.Client().MoveLeader(ctx, heir.ID); return err })
 	kit.Eventually(t, func() error {
 		if c.Metric(leader, "etcd_server_proposals_failed_total") == 0 {
 			return errors.New("the leader has dropped no proposal")

@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"errors"
@@ -40,11 +40,11 @@ func TestARestoredStoreThatHasOvertakenAWatchEndsIt(t *testing.T) {
 			cli := subject.Start(t, through(c, endpoint))
 			watch := kit.Watch(t, cli, "key")
 			for range 100 {
-				put(t, c, "other", "")
+				kit.Put(t, c, "other", "")
 			}
 			path := c.SaveSnapshot()
 			for range 20 {
-				put(t, c, "key", "lost")
+				kit.Put(t, c, "key", "lost")
 				kit.ExpectEvent(t, watch, "lost")
 			}
 			time.Sleep(time.Second) // the client gives no sign that it has asked for the status
@@ -52,7 +52,7 @@ func TestARestoredStoreThatHasOvertakenAWatchEndsIt(t *testing.T) {
 			link.Pause()
 			c.RestoreSnapshot(path, tc.bump)
 			for range 30 {
-				put(t, c, "key", "new")
+				kit.Put(t, c, "key", "new")
 			}
 			link.Reset()
 			link.Resume()
@@ -67,7 +67,7 @@ func TestARestoredStoreThatHasOvertakenAWatchEndsIt(t *testing.T) {
 				t.Errorf("got %v, want %v", resp.Err(), tc.want)
 			}
 			again := kit.Watch(t, cli, "key")
-			put(t, c, "key", "after")
+			kit.Put(t, c, "key", "after")
 			kit.ExpectEvent(t, again, "after")
 		})
 	}
@@ -80,7 +80,7 @@ func TestARestoreBehindGRPCProxyEndsAWatch(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{})
 	front := c.StartGRPCProxy()
 	for range 100 {
-		put(t, c, "other", "")
+		kit.Put(t, c, "other", "")
 	}
 	path := c.SaveSnapshot()
 	watch := watchPast(t, c, subject.Start(t, through(c, front.Endpoint())))
@@ -89,7 +89,7 @@ func TestARestoreBehindGRPCProxyEndsAWatch(t *testing.T) {
 	front.Proxy.Pause()
 	c.RestoreSnapshot(path, 0)
 	for range 30 {
-		put(t, c, "other", "")
+		kit.Put(t, c, "other", "")
 	}
 	front.Proxy.Resume()
 	expectClusterChanged(t, watch, "restored")

@@ -1,4 +1,4 @@
-package integration
+package failover
 
 import (
 	"context"
@@ -17,14 +17,14 @@ import (
 func TestClientsLeaveAMemberThatAnswersButDoesNoWork(t *testing.T) {
 	kit.NeedsMembers(t)
 	t.Parallel()
-	for _, f := range []memberFault{diskHangs, backendLocked} {
+	for _, f := range []kit.Fault{kit.DiskHangs, kit.BackendLocked} {
 		for _, auth := range []bool{false, true} {
-			t.Run(fmt.Sprintf("%s/auth=%t", f.name, auth), func(t *testing.T) {
+			t.Run(fmt.Sprintf("%s/auth=%t", f.Name, auth), func(t *testing.T) {
 				if auth {
 					cluster.Long(t)
 				}
 				t.Parallel()
-				c := cluster.Start(t, cluster.Config{Size: 3, Auth: auth, Fsync: f.name == diskHangs.name})
+				c := cluster.Start(t, cluster.Config{Size: 3, Auth: auth, Fsync: f.Name == kit.DiskHangs.Name})
 				t.Run("follower", func(t *testing.T) {
 					c := c.For(t)
 					leaveStuckMember(t, c, f, c.Followers()[0])
@@ -40,24 +40,24 @@ func TestClientsLeaveAMemberThatAnswersButDoesNoWork(t *testing.T) {
 }
 
 // Each client has one job, so that none learns of the fault from another's traffic.
-func leaveStuckMember(t *testing.T, c *cluster.Fixture, f memberFault, bad *cluster.Member) {
-	id, lockedLeader := c.ClusterID(bad), f.name == backendLocked.name && bad == c.Leader()
+func leaveStuckMember(t *testing.T, c *cluster.Fixture, f kit.Fault, bad *cluster.Member) {
+	id, lockedLeader := c.ClusterID(bad), f.Name == kit.BackendLocked.Name && bad == c.Leader()
 	caller := subject.Start(t, c.ClientConfig())
-	awaitInUse(t, caller, c.Members)
-	watcher, spread := startOn(t, c, bad, c.ClientConfig())
-	watch, _ := confirmedWatch(t.Context(), t, watcher)
+	kit.AwaitInUse(t, caller, c.Members)
+	watcher, spread := kit.StartOn(t, c, bad, c.ClientConfig())
+	watch, _ := kit.ConfirmedWatch(t.Context(), t, watcher)
 	spread()
-	holder, spread := startOn(t, c, bad, c.ClientConfig())
-	_, lease := hold(t.Context(), t, holder, 8) // enough for an election that takes a second round
+	holder, spread := kit.StartOn(t, c, bad, c.ClientConfig())
+	_, lease := kit.Hold(t.Context(), t, holder, 8) // enough for an election that takes a second round
 	spread()
 
-	f.strike(t, c, bad)
+	f.Strike(t, c, bad)
 	struck := time.Now()
 	c.Leader()
 	value := t.Name()
-	put(t, c, "key", value)
+	kit.Put(t, c, "key", value)
 	if !lockedLeader { // which renews nothing, as the next test shows
-		t.Run("lease", func(t *testing.T) { expectKept(t, struck, lease) })
+		t.Run("lease", func(t *testing.T) { kit.ExpectKept(t, struck, lease) })
 	}
 	t.Run("watch", func(t *testing.T) { kit.ExpectEvent(t, watch, value) })
 	t.Run("calls", func(t *testing.T) { awaitSteadyCalls(t, caller, id) })
@@ -71,8 +71,8 @@ func TestALeaderWithALockedBackendRenewsNoLeaseOnceAWriteWaits(t *testing.T) {
 	leader, follower := c.Leader(), c.Followers()[0]
 	lease, err := c.Admin().Grant(kit.Bounded(t), 6)
 	kit.Check(t, err)
-	backendLocked.strike(t, c, leader)
-	put(t, c, "key", "value")
+	kit.BackendLocked.Strike(t, c, leader)
+	kit.Put(t, c, "key", "value")
 
 	kit.Eventually(t, func() error {
 		for _, m := range []*cluster.Member{leader, follower} {
@@ -98,18 +98,18 @@ func TestAWatchLeavesAMemberThatFreezesWhileItShutsDown(t *testing.T) {
 	if !cluster.BuiltIn() && !cluster.Start(t, cluster.Config{}).AtLeast(3, 5, 8) {
 		t.Skip("etcd has --listen-client-http-urls from 3.5.8 on")
 	}
-	withAndWithoutAuth(t, draining, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, draining, func(t *testing.T, c *cluster.Fixture) {
 		bad := c.Followers()[0]
-		cli, spread := startOn(t, c, bad, c.ClientConfig())
-		watch, _ := confirmedWatch(t.Context(), t, cli)
+		cli, spread := kit.StartOn(t, c, bad, c.ClientConfig())
+		watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
 		spread()
-		awaitInUse(t, cli, c.Members)
+		kit.AwaitInUse(t, cli, c.Members)
 
 		bad.Terminate()
 		time.Sleep(time.Second) // it has sent GOAWAY, and waits for the watch to end
 		bad.Freeze()
 		frozen := time.Now()
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		kit.ExpectEvent(t, watch, "value")
 		if took := time.Since(frozen); took > 12*time.Second {
 			t.Errorf("the event took %v, as if only a dead connection had moved the watch", took)
@@ -122,8 +122,8 @@ func TestMaintenanceCallsStayOnTheEndpointThatTheyName(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	bad := c.Followers()[0]
-	cli, spread := startOn(t, c, bad, c.ClientConfig())
-	watch, _ := confirmedWatch(t.Context(), t, cli)
+	cli, spread := kit.StartOn(t, c, bad, c.ClientConfig())
+	watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
 	spread()
 
 	bad.Freeze()
@@ -135,14 +135,14 @@ func TestMaintenanceCallsStayOnTheEndpointThatTheyName(t *testing.T) {
 	}
 	ctx := kit.Bounded(t)
 	calls := map[string]<-chan error{
-		"Status": inBackground(func() error {
+		"Status": kit.InBackground(func() error {
 			resp, err := cli.Status(ctx, bad.Endpoint())
 			if err != nil {
 				return err
 			}
 			return answeredBy(resp.Header)
 		}),
-		"HashKV": inBackground(func() error {
+		"HashKV": kit.InBackground(func() error {
 			resp, err := cli.HashKV(ctx, bad.Endpoint(), 0)
 			if err != nil {
 				return err
@@ -150,7 +150,7 @@ func TestMaintenanceCallsStayOnTheEndpointThatTheyName(t *testing.T) {
 			return answeredBy(resp.Header)
 		}),
 	}
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	kit.ExpectEvent(t, watch, "value") // so the client knows that the member is bad
 	bad.Thaw()
 	for name, done := range calls {

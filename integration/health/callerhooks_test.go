@@ -1,4 +1,4 @@
-package integration
+package health
 
 import (
 	"context"
@@ -55,7 +55,7 @@ func TestAnInterceptorMayCallAnotherClientWithAProbesContext(t *testing.T) {
 		}))
 
 	// The client only watches, so each of its unary calls is a probe.
-	confirmedWatch(t.Context(), t, subject.Start(t, cfg, etcdx.WithHealthInterval(100*time.Millisecond)))
+	kit.ConfirmedWatch(t.Context(), t, subject.Start(t, cfg, etcdx.WithHealthInterval(100*time.Millisecond)))
 	for range 3 {
 		err, _ := kit.Next(t, findings)
 		kit.Check(t, err)

@@ -1,4 +1,4 @@
-package integration
+package leases
 
 import (
 	"context"
@@ -29,10 +29,10 @@ func TestAFiveSecondLeaseSurvivesAnyOneBadMember(t *testing.T) {
 	cluster.Long(t)
 	kit.NeedsMembers(t)
 	t.Parallel()
-	for _, f := range []fault{kill, freeze, isolate} {
+	for _, f := range []kit.Fault{kit.Killed, kit.Frozen, kit.Isolated} {
 		for _, role := range []string{"leader", "follower"} {
-			t.Run(f.name+" "+role, func(t *testing.T) {
-				withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+			t.Run(f.Name+" "+role, func(t *testing.T) {
+				kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 					leaseSurvives(t, c, f, role)
 				})
 			})
@@ -40,23 +40,23 @@ func TestAFiveSecondLeaseSurvivesAnyOneBadMember(t *testing.T) {
 	}
 }
 
-func leaseSurvives(t *testing.T, c *cluster.Fixture, f fault, role string) {
+func leaseSurvives(t *testing.T, c *cluster.Fixture, f kit.Fault, role string) {
 	bad, other := c.Leader(), c.Followers()[0]
 	if role == "follower" {
 		bad, other = other, bad
 	}
-	on, spreadOn := startOn(t, c, bad, c.ClientConfig())
-	behind, spreadBehind := startOn(t, c, other, c.ClientConfig())
+	on, spreadOn := kit.StartOn(t, c, bad, c.ClientConfig())
+	behind, spreadBehind := kit.StartOn(t, c, other, c.ClientConfig())
 	session, err := concurrency.NewSession(on, concurrency.WithTTL(5))
 	kit.Check(t, err)
 	spare, err := on.Grant(kit.Bounded(t), 60)
 	kit.Check(t, err)
 
 	// The fault finds these leases all through their renewal cycle.
-	var leases []renewals
+	var leases []kit.Renewals
 	for range 5 {
 		for _, cli := range []*clientv3.Client{on, behind} {
-			_, lease := hold(t.Context(), t, cli, 5)
+			_, lease := kit.Hold(t.Context(), t, cli, 5)
 			leases = append(leases, lease)
 		}
 		time.Sleep(5 * time.Second / 3 / 5)
@@ -64,7 +64,7 @@ func leaseSurvives(t *testing.T, c *cluster.Fixture, f fault, role string) {
 	spreadOn()
 	spreadBehind()
 
-	f.inflict(bad)
+	f.Inflict(c, bad)
 	struck := time.Now()
 	ctx := kit.Bounded(t)
 	var wg sync.WaitGroup
@@ -80,20 +80,20 @@ func leaseSurvives(t *testing.T, c *cluster.Fixture, f fault, role string) {
 	if outage := time.Since(struck); outage > 3*time.Second {
 		t.Skipf("the cluster took %v to agree on a leader, which no lease of 5 s is promised to survive", outage)
 	}
-	expectKept(t, struck, leases...)
+	kit.ExpectKept(t, struck, leases...)
 	if session.Ctx().Err() != nil {
 		t.Error("the session was lost")
 	}
 }
 
 func TestAHolderThatIsCutOffKnowsBeforeItsLeaseIsFreed(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		kit.SkipBehindProxy(t, "goes on renewing for a holder that is cut off")
 		// Slow replies widen the gap between sending a renewal and hearing of it.
-		eachFront(c, func(p *proxy.Proxy) { p.Delay(200 * time.Millisecond) })
+		kit.EachFront(c, func(p *proxy.Proxy) { p.Delay(200 * time.Millisecond) })
 		cli := subject.Start(t, c.ClientConfig())
 		freed := c.Admin().Watch(t.Context(), "", clientv3.WithPrefix(), clientv3.WithFilterPut())
-		leases := make(map[string]renewals)
+		leases := make(map[string]kit.Renewals)
 		for i := range 10 {
 			grant, err := c.Admin().Grant(kit.Bounded(t), 3)
 			kit.Check(t, err)
@@ -108,7 +108,7 @@ func TestAHolderThatIsCutOffKnowsBeforeItsLeaseIsFreed(t *testing.T) {
 			kit.Next(t, lease)
 		}
 
-		eachFront(c, (*proxy.Proxy).Pause)
+		kit.EachFront(c, (*proxy.Proxy).Pause)
 		for len(leases) > 0 {
 			resp, _ := kit.Next(t, freed)
 			for _, ev := range resp.Events {
@@ -122,7 +122,7 @@ func TestAHolderThatIsCutOffKnowsBeforeItsLeaseIsFreed(t *testing.T) {
 	})
 }
 
-func isClosed(ch renewals) bool {
+func isClosed(ch kit.Renewals) bool {
 	for {
 		select {
 		case _, ok := <-ch:
@@ -143,9 +143,9 @@ func TestALeaseThatIsGoneOrForbiddenEndsAlone(t *testing.T) {
 		t.Skip("this server may let any user renew any lease")
 	}
 	cli := subject.Start(t, c.AddUser("user", "password", "mine", cluster.ReadWrite))
-	var others []renewals
+	var others []kit.Renewals
 	for range 20 {
-		_, lease := hold(t.Context(), t, cli, roomyTTL)
+		_, lease := kit.Hold(t.Context(), t, cli, roomyTTL)
 		others = append(others, lease)
 	}
 	guard := func() (clientv3.LeaseID, context.Context) {
@@ -172,7 +172,7 @@ func TestALeaseThatIsGoneOrForbiddenEndsAlone(t *testing.T) {
 	}
 	expectCause(t, forbiddenCtx, rpctypes.ErrPermissionDenied)
 	expectCause(t, goneCtx, rpctypes.ErrLeaseNotFound)
-	expectKept(t, struck, others...)
+	kit.ExpectKept(t, struck, others...)
 }
 
 func expectCause(t *testing.T, ctx context.Context, want ...error) {
@@ -188,14 +188,14 @@ func expectCause(t *testing.T, ctx context.Context, want ...error) {
 func TestALeaseClosedForWantOfALeaderExpires(t *testing.T) {
 	cluster.Long(t)
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		// It must outlast the outage, or clientv3 too would let go of it.
-		first, lease := hold(clientv3.WithRequireLeader(t.Context()), t, cli, 10)
+		first, lease := kit.Hold(clientv3.WithRequireLeader(t.Context()), t, cli, 10)
 		for _, m := range c.Members {
 			m.Isolate()
 		}
-		expectClosed(t, lease)
+		kit.ExpectClosed(t, lease)
 		for _, m := range c.Members {
 			m.Rejoin()
 		}
@@ -221,16 +221,16 @@ func TestAChangeOfTokenCostsNoLease(t *testing.T) {
 			client := c.ClientConfig()
 			client.Username, client.Password = cluster.RootUser, cluster.RootPassword
 			cli := subject.Start(t, client)
-			first, lease := hold(t.Context(), t, cli, roomyTTL)
+			first, lease := kit.Hold(t.Context(), t, cli, roomyTTL)
 			spoil(t, c)
 			spoiled := time.Now()
 			_, err := cli.KeepAliveOnce(kit.Bounded(t), first.ID)
 			kit.Check(t, err)
-			expectKept(t, spoiled, lease)
+			kit.ExpectKept(t, spoiled, lease)
 		})
 	}
-	for name, stale := range staleTokens {
-		run(name, stale.cfg, stale.spoil)
+	for name, stale := range kit.StaleTokens {
+		run(name, stale.Config, stale.Spoil)
 	}
 	run("auth switched on", cluster.Config{}, func(_ *testing.T, c *cluster.Fixture) { c.EnableAuth() })
 }
@@ -240,7 +240,7 @@ func TestManyLeasesShareOneStreamAndLogin(t *testing.T) {
 	kit.SkipBehindProxy(t, "has goroutines for each lease")
 	c := cluster.Start(t, cluster.Config{Auth: true})
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	cli := subject.Start(t, cfg)
 	ids := make([]clientv3.LeaseID, 1000)
 	for i := range ids {
@@ -250,7 +250,7 @@ func TestManyLeasesShareOneStreamAndLogin(t *testing.T) {
 	}
 
 	before := runtime.NumGoroutine()
-	var leases []renewals
+	var leases []kit.Renewals
 	for _, id := range ids {
 		lease, err := cli.KeepAlive(t.Context(), id)
 		kit.Check(t, err)
@@ -264,7 +264,7 @@ func TestManyLeasesShareOneStreamAndLogin(t *testing.T) {
 	if n := runtime.NumGoroutine() - before; n > 20 {
 		t.Errorf("%d leases took %d goroutines", len(ids), n)
 	}
-	if streams, logins := calls.of(pb.Lease_LeaseKeepAlive_FullMethodName), calls.of(pb.Auth_Authenticate_FullMethodName); streams != 1 || logins != 1 {
+	if streams, logins := calls.Of(pb.Lease_LeaseKeepAlive_FullMethodName), calls.Of(pb.Auth_Authenticate_FullMethodName); streams != 1 || logins != 1 {
 		t.Errorf("they took %d streams and %d logins, want 1 of each", streams, logins)
 	}
 }
@@ -288,13 +288,13 @@ func TestLeaseContextSaysWhyItEnded(t *testing.T) {
 		"client closed":     {func(s scene) { _ = s.cli.Close() }, clientv3.ErrKeepAliveHalted{Reason: context.Canceled}},
 		"revoked here":      {func(s scene) { _, _ = s.cli.Revoke(context.Background(), s.id) }, rpctypes.ErrLeaseNotFound},
 		"revoked elsewhere": {func(s scene) { _, _ = s.c.Admin().Revoke(context.Background(), s.id) }, rpctypes.ErrLeaseNotFound},
-		"cut off":           {func(s scene) { eachFront(s.c, (*proxy.Proxy).Pause) }, etcdx.ErrLeaseUncertain},
+		"cut off":           {func(s scene) { kit.EachFront(s.c, (*proxy.Proxy).Pause) }, etcdx.ErrLeaseUncertain},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Config{})
-			eachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
-				defer eachFront(c, (*proxy.Proxy).Resume)
+			kit.EachKindOfClient(t, c.ClientConfig(), func(t *testing.T, cli *clientv3.Client) {
+				defer kit.EachFront(c, (*proxy.Proxy).Resume)
 				grant, err := cli.Grant(kit.Bounded(t), roomyTTL)
 				kit.Check(t, err)
 				parent, endParent := context.WithCancelCause(t.Context())
@@ -330,7 +330,7 @@ func TestLeaseContextKeepsTheLeaseAndGivesTheDialCauses(t *testing.T) {
 	case <-time.After((roomyTTL + 1) * time.Second):
 	}
 
-	eachFront(c, func(p *proxy.Proxy) { p.Refuse(); p.Reset() })
+	kit.EachFront(c, func(p *proxy.Proxy) { p.Refuse(); p.Reset() })
 	expectCause(t, ctx, etcdx.ErrLeaseUncertain, syscall.ECONNREFUSED)
 	if _, _, err := etcdx.LeaseContext(t.Context(), cli, grant.ID); !errors.Is(err, etcdx.ErrLeaseUncertain) || !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("opening with no connection gave %v", err)

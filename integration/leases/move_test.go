@@ -1,4 +1,4 @@
-package integration
+package leases
 
 import (
 	"errors"
@@ -15,8 +15,8 @@ func TestRenewalsLeaveABadMemberBeforeOneIsDue(t *testing.T) {
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{Size: 3})
 	bad := c.Followers()[0]
-	cli, spread := startOn(t, c, bad, c.ClientConfig())
-	_, lease := hold(t.Context(), t, cli, 600)
+	cli, spread := kit.StartOn(t, c, bad, c.ClientConfig())
+	_, lease := kit.Hold(t.Context(), t, cli, 600)
 	spread()
 	bad.Freeze()
 	if resp, ok := kit.Next(t, lease); !ok || resp.MemberId == bad.ID {
@@ -26,7 +26,7 @@ func TestRenewalsLeaveABadMemberBeforeOneIsDue(t *testing.T) {
 
 func TestLeasesEndWithTheirClusterAndNewOnesAreKept(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		held, err := cli.Grant(kit.Bounded(t), 600)
 		kit.Check(t, err)
@@ -44,7 +44,7 @@ func TestLeasesEndWithTheirClusterAndNewOnesAreKept(t *testing.T) {
 		if _, err := cli.KeepAliveOnce(kit.Bounded(t), spare.ID); etcdx.Classify(err) != etcdx.ClassClusterChanged {
 			t.Errorf("renewing it once gave %v", err)
 		}
-		_, fresh := hold(t.Context(), t, cli, roomyTTL)
-		expectRenewal(t, fresh)
+		_, fresh := kit.Hold(t.Context(), t, cli, roomyTTL)
+		kit.ExpectRenewal(t, fresh)
 	})
 }

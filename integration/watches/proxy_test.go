@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"errors"
@@ -39,7 +39,7 @@ func watchQuietly(t *testing.T, cfg clientv3.Config) (clients []*clientv3.Client
 func compactPast(t *testing.T, c *cluster.Fixture) (revision int64) {
 	t.Helper()
 	for range 11 {
-		revision = put(t, c, "other", "")
+		revision = kit.Put(t, c, "other", "")
 	}
 	_, err := c.Admin().Compact(kit.Bounded(t), revision)
 	kit.Check(t, err)
@@ -53,9 +53,9 @@ func TestAMoveBetweenGRPCProxiesSilencesNoWatch(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{})
 	first, second := c.StartGRPCProxy(), c.StartGRPCProxy()
 	cfg := through(c, first.Endpoint())
-	streams := countCalls(&cfg)
+	streams := kit.CountCalls(&cfg)
 	clients, watches := watchQuietly(t, cfg)
-	put(t, c, "quiet", "before")
+	kit.Put(t, c, "quiet", "before")
 	expectAllWithin(t, kit.Patience, watches, "before")
 	for _, cli := range clients {
 		cli.SetEndpoints(first.Endpoint(), second.Endpoint())
@@ -64,7 +64,7 @@ func TestAMoveBetweenGRPCProxiesSilencesNoWatch(t *testing.T) {
 
 	first.Proxy.Pause()
 	kit.Eventually(t, func() error {
-		if n := streams.of(compat.MethodWatch) - fleetSize; n < fleetSize {
+		if n := streams.Of(compat.MethodWatch) - fleetSize; n < fleetSize {
 			return fmt.Errorf("only %d clients have tried to move", n)
 		}
 		return nil
@@ -75,20 +75,20 @@ func TestAMoveBetweenGRPCProxiesSilencesNoWatch(t *testing.T) {
 
 	// A watch that has had an event can move, and must hear the next one too.
 	for _, value := range []string{"after", "later"} {
-		put(t, c, "quiet", value)
+		kit.Put(t, c, "quiet", value)
 		expectAllWithin(t, kit.Patience, append(watches, bystander), value)
 		time.Sleep(2 * time.Second)
 	}
 }
 
 func TestAResumeThroughGRPCProxyAtACompactedRevisionEndsAsCompacted(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		front := c.StartGRPCProxy()
 		_, watches := watchQuietly(t, through(c, front.Endpoint()))
-		put(t, c, "quiet", "before")
+		kit.Put(t, c, "quiet", "before")
 		expectAllWithin(t, kit.Patience, watches, "before")
 		oldest := compactPast(t, c)
-		put(t, c, "other", "")
+		kit.Put(t, c, "other", "")
 
 		front.Proxy.Reset()
 		for _, watch := range watches {
@@ -98,7 +98,7 @@ func TestAResumeThroughGRPCProxyAtACompactedRevisionEndsAsCompacted(t *testing.T
 			}
 		}
 		bystander := kit.Watch(t, kit.Clientv3.Start(t, through(c, front.Endpoint())), "quiet")
-		put(t, c, "quiet", "after")
+		kit.Put(t, c, "quiet", "after")
 		kit.ExpectEvent(t, bystander, "after")
 	})
 }
@@ -114,10 +114,10 @@ func TestANewWatchThroughGRPCProxyIsAnsweredOnceAuthIsOn(t *testing.T) {
 	running := kit.Watch(t, cli, "key/running")
 	c.EnableAuth()
 
-	if err := expectEnd(t, cli.Watch(kit.Bounded(t), "key/new")); !errors.Is(err, rpctypes.ErrUserEmpty) {
+	if err := kit.ExpectEnd(t, cli.Watch(kit.Bounded(t), "key/new")); !errors.Is(err, rpctypes.ErrUserEmpty) {
 		t.Errorf("got %v, want the refusal", err)
 	}
-	put(t, c, "key/running", "value")
+	kit.Put(t, c, "key/running", "value")
 	kit.ExpectEvent(t, running, "value")
 }
 
@@ -136,6 +136,6 @@ func TestQuietWatchesBehindNginxOutliveACompaction(t *testing.T) {
 	time.Sleep(12 * time.Second) // a little over the lag that is promised
 
 	front.Proxy.Reset()
-	put(t, c, "quiet", "value")
+	kit.Put(t, c, "quiet", "value")
 	expectAllWithin(t, kit.Patience, watches, "value")
 }

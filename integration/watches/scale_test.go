@@ -1,4 +1,4 @@
-package integration
+package watches
 
 import (
 	"context"
@@ -51,17 +51,17 @@ func expectAllWithin(t *testing.T, limit time.Duration, watches []clientv3.Watch
 }
 
 func roundTrip(c *cluster.Fixture, d time.Duration) {
-	eachFront(c, func(p *proxy.Proxy) { p.Delay(d / 2) })
+	kit.EachFront(c, func(p *proxy.Proxy) { p.Delay(d / 2) })
 }
 
 // One create at a time would take 50 s, both to open and to resume.
 func TestWatchesOpenAndResumeTogether(t *testing.T) {
 	kit.SkipBehindProxy(t, "takes one create at a time")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		roundTrip(c, 100*time.Millisecond)
 		watches := watchTogether(t, subject.Start(t, c.ClientConfig()), 500, "key")
-		eachFront(c, (*proxy.Proxy).Reset)
-		put(t, c, "key", "value")
+		kit.EachFront(c, (*proxy.Proxy).Reset)
+		kit.Put(t, c, "key", "value")
 		expectAllWithin(t, kit.Patience, watches, "value")
 	})
 }
@@ -69,7 +69,7 @@ func TestWatchesOpenAndResumeTogether(t *testing.T) {
 // Behind grpc-proxy, no connection lasts long enough to resume all the watches.
 func TestNoWatchStarvesOnAConnectionThatKeepsBreaking(t *testing.T) {
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		front, cfg := c.StartGRPCProxy(), c.ClientConfig()
 		cfg.Endpoints = []string{front.Endpoint()}
 		cli := subject.Start(t, cfg)
@@ -94,7 +94,7 @@ func TestNoWatchStarvesOnAConnectionThatKeepsBreaking(t *testing.T) {
 				}
 			}
 		})
-		rev := put(t, c, "key", "value")
+		rev := kit.Put(t, c, "key", "value")
 		watches = append(watches, cli.Watch(kit.Bounded(t), "key", clientv3.WithRev(rev)))
 		expectAllWithin(t, 2*kit.Patience, watches, "value")
 	})
@@ -103,24 +103,24 @@ func TestNoWatchStarvesOnAConnectionThatKeepsBreaking(t *testing.T) {
 func TestQuietWatchesOutliveAPauseAndACompaction(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		follower := c.Followers()[0]
 		roundTrip(c, 20*time.Millisecond)
-		cli, spread := startOn(t, c, follower, c.ClientConfig())
+		cli, spread := kit.StartOn(t, c, follower, c.ClientConfig())
 		watches := watchTogether(t, cli, 1000, "key")
 		spread()
 
 		// The compaction comes first, so that no other member can resume the watches.
 		follower.Freeze()
-		put(t, c, "other", "")
-		_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "other", ""))
+		kit.Put(t, c, "other", "")
+		_, err := c.Admin().Compact(kit.Bounded(t), kit.Put(t, c, "other", ""))
 		kit.Check(t, err)
 		time.Sleep(2500 * time.Millisecond)
 		follower.Thaw()
-		put(t, c, "key", "first")
+		kit.Put(t, c, "key", "first")
 		expectAllWithin(t, kit.Patience, watches, "first")
 		kit.Eventually(t, oneWatchStream(c))
-		put(t, c, "key", "second")
+		kit.Put(t, c, "key", "second")
 		expectAllWithin(t, kit.Patience, watches, "second")
 	})
 }
@@ -132,10 +132,10 @@ func TestRunningWatchesHearWhileANewOneWaitsForAToken(t *testing.T) {
 	cfg := c.ClientConfig()
 	var first sync.Once
 	held, release := make(chan struct{}), make(chan struct{})
-	streams := countCalls(&cfg)
-	tapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
+	streams := kit.CountCalls(&cfg)
+	kit.TapStreams(&cfg, pb.Watch_Watch_FullMethodName, func(s grpc.ClientStream, m any) error {
 		err := s.RecvMsg(m)
-		if m.(*pb.WatchResponse).Created && streams.of(pb.Watch_Watch_FullMethodName) > 1 {
+		if m.(*pb.WatchResponse).Created && streams.Of(pb.Watch_Watch_FullMethodName) > 1 {
 			first.Do(func() { close(held) })
 			select {
 			case <-release:
@@ -151,11 +151,11 @@ func TestRunningWatchesHearWhileANewOneWaitsForAToken(t *testing.T) {
 	opened := make(chan clientv3.WatchChan, 1)
 	go func() { opened <- cli.Watch(t.Context(), "key") }()
 	kit.Next(t, held)
-	put(t, c, "key", "during")
+	kit.Put(t, c, "key", "during")
 	expectAllWithin(t, kit.Patience, running, "during")
 	close(release)
 	added, _ := kit.Next(t, opened)
-	put(t, c, "key", "after")
+	kit.Put(t, c, "key", "after")
 	expectAllWithin(t, kit.Patience, append(running, added), "after")
 }
 
@@ -169,31 +169,31 @@ func TestAWatchWhoseFixedTokenIsStaleOutlivesAPause(t *testing.T) {
 	kit.Check(t, err)
 	cfg.Username, cfg.Password, cfg.Token = "", "", login.Token
 	follower := c.Followers()[0]
-	cli, spread := startOn(t, c, follower, cfg)
+	cli, spread := kit.StartOn(t, c, follower, cfg)
 	watch := cli.Watch(t.Context(), "key")
 	spread()
 	c.AddUser("new", "password", "x", cluster.Read)
 
 	follower.Freeze()
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	time.Sleep(5 * time.Second)
 	follower.Thaw()
 	kit.ExpectEvent(t, watch, "value")
 }
 
 func TestResumingThroughGRPCProxyAsksForNoCompactedRevision(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		front, cfg := c.StartGRPCProxy(), c.ClientConfig()
 		cfg.Endpoints = []string{front.Endpoint()}
 		watches := watchTogether(t, subject.Start(t, cfg), 2, "key")
-		put(t, c, "key", "first")
+		kit.Put(t, c, "key", "first")
 		expectAllWithin(t, kit.Patience, watches, "first")
-		_, err := c.Admin().Compact(kit.Bounded(t), put(t, c, "other", ""))
+		_, err := c.Admin().Compact(kit.Bounded(t), kit.Put(t, c, "other", ""))
 		kit.Check(t, err)
 
 		front.Proxy.Reset()
 		for _, value := range []string{"second", "third"} {
-			put(t, c, "key", value)
+			kit.Put(t, c, "key", value)
 			expectAllWithin(t, kit.Patience, watches, value)
 		}
 	})
@@ -201,18 +201,18 @@ func TestResumingThroughGRPCProxyAsksForNoCompactedRevision(t *testing.T) {
 
 func TestAnOversizedCatchUpEndsNoWatch(t *testing.T) {
 	kit.SkipBehindProxy(t, "sends no fragments")
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cfg := c.ClientConfig()
 		cfg.MaxCallRecvMsgSize = 4 << 20
 		cli := subject.Start(t, cfg)
 		busy, quiet := cli.Watch(t.Context(), "busy"), cli.Watch(t.Context(), "quiet")
-		eachFront(c, (*proxy.Proxy).Pause)
-		eachFront(c, (*proxy.Proxy).Reset)
+		kit.EachFront(c, (*proxy.Proxy).Pause)
+		kit.EachFront(c, (*proxy.Proxy).Reset)
 		var want []int64
 		for range 50 {
-			want = append(want, put(t, c, "busy", strings.Repeat("x", 100_000)))
+			want = append(want, kit.Put(t, c, "busy", strings.Repeat("x", 100_000)))
 		}
-		eachFront(c, (*proxy.Proxy).Resume)
+		kit.EachFront(c, (*proxy.Proxy).Resume)
 
 		for len(want) > 0 {
 			resp, ok := kit.Next(t, busy)
@@ -226,17 +226,17 @@ func TestAnOversizedCatchUpEndsNoWatch(t *testing.T) {
 				want = want[1:]
 			}
 		}
-		put(t, c, "quiet", "value")
+		kit.Put(t, c, "quiet", "value")
 		kit.ExpectEvent(t, quiet, "value")
 	})
 }
 
 func TestRequestProgressWaitsForAConnection(t *testing.T) {
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		cli.Watch(t.Context(), "key")
-		eachFront(c, (*proxy.Proxy).Refuse)
-		eachFront(c, (*proxy.Proxy).Reset)
+		kit.EachFront(c, (*proxy.Proxy).Refuse)
+		kit.EachFront(c, (*proxy.Proxy).Reset)
 		// Until the client has seen the reset, a request counts as sent.
 		kit.Eventually(t, func() error {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
@@ -246,7 +246,7 @@ func TestRequestProgressWaitsForAConnection(t *testing.T) {
 			}
 			return nil
 		})
-		eachFront(c, func(p *proxy.Proxy) { kit.Check(t, p.Accept()) })
+		kit.EachFront(c, func(p *proxy.Proxy) { kit.Check(t, p.Accept()) })
 		kit.Check(t, cli.RequestProgress(kit.Bounded(t)))
 	})
 }
@@ -258,16 +258,16 @@ func TestForbiddenWatchesCostNoLoginAndNoStream(t *testing.T) {
 		t.Skip("this server may say the same of a stale token")
 	}
 	cfg := c.AddUser("user", "password", "key", cluster.Read)
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	cli := subject.Start(t, cfg)
 	cli.Watch(t.Context(), "key")
-	logins := calls.of(pb.Auth_Authenticate_FullMethodName)
+	logins := calls.Of(pb.Auth_Authenticate_FullMethodName)
 	for range 10 {
-		if err := expectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+		if err := kit.ExpectEnd(t, cli.Watch(t.Context(), "secret")); !errors.Is(err, rpctypes.ErrPermissionDenied) {
 			t.Fatalf("got %v", err)
 		}
 	}
-	if more, streams := calls.of(pb.Auth_Authenticate_FullMethodName)-logins, calls.of(pb.Watch_Watch_FullMethodName); more > 0 || streams > 1 {
+	if more, streams := calls.Of(pb.Auth_Authenticate_FullMethodName)-logins, calls.Of(pb.Watch_Watch_FullMethodName); more > 0 || streams > 1 {
 		t.Errorf("they took %d logins and %d streams", more, streams)
 	}
 }

@@ -1,4 +1,4 @@
-package integration
+package health
 
 import (
 	"context"
@@ -25,7 +25,7 @@ import (
 func TestALargeEventCrossesASharedThinLinkOnce(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		const size, bytesPerSecond = 80_000, 8_000
 		watches, links := make(map[int]clientv3.WatchChan), make(map[int][]*proxy.Proxy)
 		for _, members := range []int{1, 3} {
@@ -38,11 +38,11 @@ func TestALargeEventCrossesASharedThinLinkOnce(t *testing.T) {
 				links[members] = append(links[members], link)
 				cfg.Endpoints = append(cfg.Endpoints, "http://"+link.Addr())
 			}
-			watches[members], _ = confirmedWatch(t.Context(), t, subject.Start(t, cfg))
+			watches[members], _ = kit.ConfirmedWatch(t.Context(), t, subject.Start(t, cfg))
 		}
 
 		value := strings.Repeat("x", size)
-		put(t, c, "key", value)
+		kit.Put(t, c, "key", value)
 		for members, watch := range watches {
 			t.Run(fmt.Sprintf("members=%d", members), func(t *testing.T) {
 				kit.ExpectEvent(t, watch, value)
@@ -63,7 +63,7 @@ func TestOnlyACallWithNoDeadlineGivesUpOnAPausedMember(t *testing.T) {
 	cluster.Long(t)
 	t.Parallel()
 	c := cluster.Start(t, cluster.Config{})
-	put(t, c, "large", strings.Repeat("x", 512<<10))
+	kit.Put(t, c, "large", strings.Repeat("x", 512<<10))
 	cfg := c.ClientConfig()
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStaticStreamWindowSize(64<<10)) // holds the snapshot back
 	cli := subject.Start(t, cfg)
@@ -77,10 +77,10 @@ func TestOnlyACallWithNoDeadlineGivesUpOnAPausedMember(t *testing.T) {
 	frozen := time.Now()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()
-	patient := inBackground(func() error { _, err := cli.Put(ctx, "patient", ""); return err })
+	patient := kit.InBackground(func() error { _, err := cli.Put(ctx, "patient", ""); return err })
 	for name, done := range map[string]<-chan error{
-		"Put":      inBackground(func() error { _, err := cli.Put(t.Context(), "key", ""); return err }),
-		"Snapshot": inBackground(func() error { _, err := io.Copy(io.Discard, snapshot.Snapshot); return err }),
+		"Put":      kit.InBackground(func() error { _, err := cli.Put(t.Context(), "key", ""); return err }),
+		"Snapshot": kit.InBackground(func() error { _, err := io.Copy(io.Discard, snapshot.Snapshot); return err }),
 	} {
 		select {
 		case err := <-done:
@@ -115,7 +115,7 @@ func TestACallMayBlockForLongOnAServerThatAllowsFewPings(t *testing.T) {
 	kit.Check(t, err)
 
 	cli := subject.Start(t, c.ClientConfig())
-	waiter := inBackground(func() error { _, err := lock(cli); return err })
+	waiter := kit.InBackground(func() error { _, err := lock(cli); return err })
 	select {
 	case err := <-waiter:
 		t.Fatalf("the wait for a held lock ended with %v", err)
@@ -130,12 +130,12 @@ func TestACallMayBlockForLongOnAServerThatAllowsFewPings(t *testing.T) {
 func TestAConnectionWithNoStreamToSpareIsLeftAlone(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Flags: []string{"--max-concurrent-streams=4"}}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Flags: []string{"--max-concurrent-streams=4"}}, func(t *testing.T, c *cluster.Fixture) {
 		cli := subject.Start(t, c.ClientConfig())
 		var watches []clientv3.WatchChan
 		for i := range 4 {
 			// Watches share a stream only if their metadata is equal.
-			watch, _ := confirmedWatch(metadata.AppendToOutgoingContext(t.Context(), "stream", fmt.Sprint(i)), t, cli)
+			watch, _ := kit.ConfirmedWatch(metadata.AppendToOutgoingContext(t.Context(), "stream", fmt.Sprint(i)), t, cli)
 			watches = append(watches, watch)
 		}
 
@@ -145,7 +145,7 @@ func TestAConnectionWithNoStreamToSpareIsLeftAlone(t *testing.T) {
 		if n := front.Stats().Accepted - before; n > 1 {
 			t.Errorf("the client opened %d more connections", n)
 		}
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		for _, watch := range watches {
 			kit.ExpectEvent(t, watch, "value")
 		}
@@ -154,16 +154,16 @@ func TestAConnectionWithNoStreamToSpareIsLeftAlone(t *testing.T) {
 
 func TestAWatchLeavesAFarMemberThatHasNoLeader(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		const interval = 200 * time.Millisecond
 		bad := c.Followers()[0]
 		bad.Proxy.Delay(interval) // each way
-		cli, spread := startOn(t, c, bad, c.ClientConfig(), etcdx.WithHealthInterval(interval))
-		watch, _ := confirmedWatch(t.Context(), t, cli)
+		cli, spread := kit.StartOn(t, c, bad, c.ClientConfig(), etcdx.WithHealthInterval(interval))
+		watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
 		spread()
 
 		bad.Isolate()
-		put(t, c, "key", "value")
+		kit.Put(t, c, "key", "value")
 		kit.ExpectEvent(t, watch, "value")
 	})
 }
@@ -190,5 +190,5 @@ func TestCallsAvoidAMemberThatIsMuchFurtherAway(t *testing.T) {
 		}
 		return nil
 	})
-	awaitInUse(t, cli, slices.DeleteFunc(slices.Clone(c.Members), func(m *cluster.Member) bool { return m == far }))
+	kit.AwaitInUse(t, cli, slices.DeleteFunc(slices.Clone(c.Members), func(m *cluster.Member) bool { return m == far }))
 }

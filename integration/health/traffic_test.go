@@ -1,4 +1,4 @@
-package integration
+package health
 
 import (
 	"context"
@@ -22,7 +22,7 @@ import (
 func TestIdleClientsSpreadOverMembersThatAreAboutAsNear(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		for _, m := range c.Members[1:] {
 			m.Proxy.Delay(5 * time.Millisecond)
 		}
@@ -36,7 +36,7 @@ func TestIdleClientsSpreadOverMembersThatAreAboutAsNear(t *testing.T) {
 
 		watches := make(map[*cluster.Member]int)
 		for _, cli := range clients {
-			_, id := confirmedWatch(t.Context(), t, cli)
+			_, id := kit.ConfirmedWatch(t.Context(), t, cli)
 			watches[c.Member(id)]++
 			kit.Check(t, cli.Close())
 		}
@@ -64,7 +64,7 @@ func (*requestCounter) HandleConn(context.Context, stats.ConnStats)             
 func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T) {
 	kit.NeedsMembers(t)
 	cluster.Long(t)
-	withAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{Size: 3}, func(t *testing.T, c *cluster.Fixture) {
 		const clients, seconds = 9, 20
 		var ours, plain requestCounter
 		for i := range clients {
@@ -77,8 +77,8 @@ func TestAClusterWithNoQuorumGetsLittleMoreTrafficThanFromClientv3(t *testing.T)
 			t.Cleanup(func() { _ = theirs.Close() })
 			cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&ours)}
 			for _, cli := range []*clientv3.Client{theirs, subject.Start(t, cfg)} {
-				confirmedWatch(t.Context(), t, cli)
-				hold(t.Context(), t, cli, 30)
+				kit.ConfirmedWatch(t.Context(), t, cli)
+				kit.Hold(t.Context(), t, cli, 30)
 				cli.SetEndpoints(c.Endpoints()...)
 			}
 		}
@@ -103,23 +103,23 @@ func TestAWatchTakesItsTokenToTheNextMember(t *testing.T) {
 	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady, Auth: true})
 	bad := c.Followers()[0]
 	cfg := c.ClientConfig()
-	calls := countCalls(&cfg)
+	calls := kit.CountCalls(&cfg)
 	var watches []clientv3.WatchChan
 	for range 6 {
-		cli, spread := startOn(t, c, bad, cfg)
-		watch, _ := confirmedWatch(t.Context(), t, cli)
+		cli, spread := kit.StartOn(t, c, bad, cfg)
+		watch, _ := kit.ConfirmedWatch(t.Context(), t, cli)
 		watches = append(watches, watch)
 		spread()
 	}
 	c.Leader() // so that every member knows the tokens
 
-	before := calls.of(pb.Auth_Authenticate_FullMethodName)
+	before := calls.Of(pb.Auth_Authenticate_FullMethodName)
 	bad.Freeze()
-	put(t, c, "key", "value")
+	kit.Put(t, c, "key", "value")
 	for _, watch := range watches {
 		kit.ExpectEvent(t, watch, "value")
 	}
-	if n := calls.of(pb.Auth_Authenticate_FullMethodName) - before; n > 0 {
+	if n := calls.Of(pb.Auth_Authenticate_FullMethodName) - before; n > 0 {
 		t.Errorf("moving %d watches took %d logins", len(watches), n)
 	}
 }
@@ -131,9 +131,9 @@ func TestAClientWithNothingOpenSendsNothing(t *testing.T) {
 	cli := subject.Start(t, c.ClientConfig(), etcdx.WithHealthInterval(interval))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	watch, _ := confirmedWatch(ctx, t, cli)
+	watch, _ := kit.ConfirmedWatch(ctx, t, cli)
 	if c.GRPCProxy == nil { // which renews with no token
-		hold(ctx, t, cli, 60)
+		kit.Hold(ctx, t, cli, 60)
 	}
 	_, err := cli.Put(ctx, "key", "value")
 	kit.Check(t, err)
@@ -144,7 +144,7 @@ func TestAClientWithNothingOpenSendsNothing(t *testing.T) {
 	quietSince := time.Now()
 	kit.Eventually(t, func() error {
 		var now int64
-		eachFront(c, func(p *proxy.Proxy) { now += p.Stats().BytesToServer })
+		kit.EachFront(c, func(p *proxy.Proxy) { now += p.Stats().BytesToServer })
 		if now != sent {
 			sent, quietSince = now, time.Now()
 		}
@@ -157,12 +157,12 @@ func TestAClientWithNothingOpenSendsNothing(t *testing.T) {
 
 func TestProbesTripNoStandardAlertOnALearner(t *testing.T) {
 	kit.NeedsMembers(t)
-	withAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
+	kit.WithAndWithoutAuth(t, cluster.Config{}, func(t *testing.T, c *cluster.Fixture) {
 		learner := c.AddLearner()
 		cfg := c.ClientConfig()
 		cfg.Endpoints = append(cfg.Endpoints, learner.Endpoint())
 		cli := subject.Start(t, cfg, etcdx.WithHealthInterval(100*time.Millisecond))
-		confirmedWatch(t.Context(), t, cli)
+		kit.ConfirmedWatch(t.Context(), t, cli)
 		for range 20 {
 			// Only the probes matter here, and they are to go on for some intervals.
 			_, _ = cli.Put(kit.Bounded(t), "called", "")
