@@ -65,6 +65,9 @@ type Attempt interface {
 	// Receiving reports whether a large message is arriving on the stream's
 	// connection, so that silence says nothing against the stream.
 	Receiving() bool
+	// Version returns the release of etcd that the stream's member runs, or "" if that
+	// is unknown.
+	Version() string
 	// Failed returns what to do about err, which is from Open, from the stream, or the
 	// reason for which the server refused one request on it. After Login the next attempt
 	// logs in again, and after NoLeader it waits for a member that has one.
@@ -80,8 +83,7 @@ type Attempt interface {
 type Cluster struct {
 	// ID is the cluster's ID. Unlike the rest, it may be known before any read.
 	ID uint64
-	// Term is the raft term in the read's header. If Linearizable is set, nothing
-	// had been committed in a later term at ReadAt.
+	// Term is the raft term in the read's header.
 	Term uint64
 	// Revision is one that the store had reached when the read returned.
 	Revision int64
@@ -90,6 +92,10 @@ type Cluster struct {
 	// Linearizable is set if Revision covers all that was committed before
 	// ReadAt. Only then can it prove that history was rolled back.
 	Linearizable bool
+	// ProvesTerm is set if Term is from the very request that took the quorum, so that
+	// nothing had been committed in a later term at ReadAt. A second request may reach
+	// a deposed leader, behind a gateway that has not been recognized yet.
+	ProvesTerm bool
 }
 
 // ErrReadRefused means that a quorum read cannot be had at all, as when a gateway

@@ -80,6 +80,9 @@ func (s *Stream) Stranded() bool { return s.stranded }
 // Receiving is Attempt.Receiving.
 func (s *Stream) Receiving() bool { return s.attempt.Receiving() }
 
+// Version is Attempt.Version.
+func (s *Stream) Version() string { return s.attempt.Version() }
+
 // Flush has the session asked for its requests.
 func (s *Stream) Flush() {
 	select {

@@ -135,6 +135,13 @@ func (a *attempt) Waiting() bool {
 
 func (a *attempt) Receiving() bool { return a.conn().Receiving() }
 
+func (a *attempt) Version() string {
+	if conn := a.conn(); conn != nil {
+		return conn.Version()
+	}
+	return ""
+}
+
 func (a *attempt) Failed(err error) stream.Action {
 	action := stream.ActionFor(err, a.c.needsLogin(err))
 	if action == stream.Login {

@@ -26,7 +26,7 @@ func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 	header, err := p.readLinearizable(ctx)
 	// exact is set if the header is from the very member that proved the quorum. A
 	// second request may reach one that lags, or a deposed leader.
-	exact := true
+	exact, provesTerm := true, header.GetRevision() > 0
 	switch proved := err == nil || errclass.RefusedForAuth(err); {
 	case !proved:
 		return nil, err
@@ -38,7 +38,9 @@ func (p *prober) readQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 		exact = p.route.Only != nil && !p.route.Only.Gateway()
 	}
 	if err == nil {
-		p.c.noteReading(readingOf(header, p.began, exact))
+		reading := readingOf(header, p.began, exact)
+		reading.ProvesTerm = provesTerm
+		p.c.noteReading(reading)
 	}
 	return header, err
 }

@@ -122,6 +122,9 @@ func (a *Attempt) Waiting() bool { return false }
 // Receiving implements stream.Attempt.
 func (a *Attempt) Receiving() bool { return a.opener.Receiving }
 
+// Version implements stream.Attempt.
+func (a *Attempt) Version() string { return "" }
+
 // Call implements stream.Attempt.
 func (a *Attempt) Call(ctx context.Context, _ string, req, reply any) error {
 	return a.opener.Call(ctx, a, req, reply)
