@@ -56,6 +56,7 @@ func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) {
 		r.leases[id] = l
 	}
 	l.listeners = append(l.listeners, ln)
+	l.offerGrant(ctx, ln)
 	ln.stop = context.AfterFunc(ctx, func() { r.Update(func() { r.leave(l, ln, nil) }) })
 	if l.start != nil && l.start.blocks {
 		ln.settled = make(chan struct{})
