@@ -165,10 +165,9 @@ func (e *QuorumError) GRPCStatus() *status.Status { return status.New(codes.Unav
 func (e *QuorumError) Timeout() bool { return errors.Is(e.heading().Stopped, context.DeadlineExceeded) }
 
 // IsProbe reports whether etcdx made the call with this context for itself: a
-// health probe, a version check, a quorum check or auto-sync. It is for
+// health probe, a version check, a quorum check, a recipe's check or auto-sync. It is for
 // interceptors and stats handlers, to keep such calls out of metrics and traces.
 // Logins, watch streams and keep-alive streams are the program's own work.
 func IsProbe(ctx context.Context) bool {
-	call := balancer.CallOf(ctx)
-	return call != nil && call.Internal
+	return balancer.IsInternal(ctx)
 }

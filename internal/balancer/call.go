@@ -71,6 +71,20 @@ func CallOf(ctx context.Context) *Call {
 	return call
 }
 
+// IsInternal reports whether etcdx made the call with this context for itself.
+//
+// An internal record that is passed to one of the client's services gets another record
+// inside it, and so is never claimed. One that is claimed belongs to a call in flight,
+// and a call that an interceptor makes with its context is the program's.
+func IsInternal(ctx context.Context) bool {
+	call := CallOf(ctx)
+	if call == nil || call.Internal {
+		return call != nil
+	}
+	outer := CallOf(call.Context)
+	return outer != nil && outer.Internal && !outer.claimed.Load()
+}
+
 // Claim returns the record for the call that an interceptor has been given ctx
 // for, and a context that holds it. The caller must release it.
 //
