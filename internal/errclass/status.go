@@ -44,6 +44,13 @@ func WrapMaybeApplied(err error) error {
 	return &statusError{err: err, class: v}
 }
 
+// WrapNotApplied is Wrap for work that failed before its write was sent, whatever err says.
+func WrapNotApplied(err error) error {
+	v := Inspect(err)
+	v.effect = notApplied
+	return &statusError{err: err, class: v}
+}
+
 // statusError is an error together with its status.
 type statusError struct {
 	err   error
