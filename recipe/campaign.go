@@ -2,11 +2,15 @@ package recipe
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
+
+// ErrLocked matches the error from [TryLock] when someone holds the lock, or waits for it.
+var ErrLocked = errors.New("someone else is ahead")
 
 // A candidate that leaves the queue waits briefly for its key to go, because its
 // program may be about to exit. A lock's caller has a deadline to keep.
@@ -25,12 +29,13 @@ const (
 // successor starts while the leader's work is still stopping.
 //
 // The key is prefix, a slash and the lease's ID, and holds value. So the queue
-// can be shared with concurrency.Election and etcdctl elect.
+// can be shared with concurrency.Election and etcdctl elect. Any key directly under
+// the prefix and the slash counts as a candidate, and none that lies deeper does.
 func Campaign(ctx context.Context, c *clientv3.Client, prefix, value string, ttl time.Duration) (*Term, error) {
 	if err := checkHolder(c, "the election's prefix", prefix, ttl); err != nil {
 		return nil, err
 	}
-	t, err := candidate{c, prefix, value, ttl, campaignWithdrawWait}.run(ctx, ctx)
+	t, err := candidate{c: c, prefix: prefix, value: value, ttl: ttl, withdrawWait: campaignWithdrawWait}.run(ctx, ctx)
 	if err != nil {
 		return nil, fmt.Errorf("recipe: campaigning for %q: %w", prefix, err)
 	}
@@ -46,44 +51,25 @@ func Campaign(ctx context.Context, c *clientv3.Client, prefix, value string, ttl
 //
 // The queue can be shared with concurrency.Mutex and etcdctl lock.
 func Lock(ctx context.Context, c *clientv3.Client, prefix string, ttl time.Duration) (*Term, error) {
-	if err := checkHolder(c, "the lock's prefix", prefix, ttl); err != nil {
+	return candidate{c: c, prefix: prefix, ttl: ttl, withdrawWait: lockWithdrawWait}.lock(ctx)
+}
+
+// TryLock is [Lock], but does not wait its turn. If someone is ahead, it removes its
+// key and lease again, and returns an error that matches [ErrLocked].
+//
+// It does wait for etcd, until ctx ends, and that error does not match ErrLocked.
+// If etcd goes away just before the removal, that goes on in the background.
+func TryLock(ctx context.Context, c *clientv3.Client, prefix string, ttl time.Duration) (*Term, error) {
+	return candidate{c: c, prefix: prefix, ttl: ttl, withdrawWait: lockWithdrawWait, impatient: true}.lock(ctx)
+}
+
+func (cand candidate) lock(ctx context.Context) (*Term, error) {
+	if err := checkHolder(cand.c, "the lock's prefix", cand.prefix, cand.ttl); err != nil {
 		return nil, err
 	}
-	t, err := candidate{c, prefix, "", ttl, lockWithdrawWait}.run(ctx, context.WithoutCancel(ctx))
+	t, err := cand.run(ctx, context.WithoutCancel(ctx))
 	if err != nil {
-		return nil, fmt.Errorf("recipe: locking %q: %w", prefix, err)
+		return nil, fmt.Errorf("recipe: locking %q: %w", cand.prefix, err)
 	}
 	return t, nil
-}
-
-// A candidate queues for a term, again and again if it loses its place.
-type candidate struct {
-	c             *clientv3.Client
-	prefix, value string
-	ttl           time.Duration
-	withdrawWait  time.Duration
-}
-
-// run waits until ctx ends for a term, which lasts no longer than life.
-func (cand candidate) run(ctx, life context.Context) (*Term, error) {
-	var pause pacer
-	for {
-		l, err := grant(ctx, cand.c, cand.ttl)
-		if err != nil {
-			return nil, err
-		}
-		t := &Term{c: cand.c, prefix: cand.prefix + "/", key: fmt.Sprintf("%s/%x", cand.prefix, l.id), lease: l}
-		err = t.win(ctx, life, cand.value)
-		if err == nil {
-			return t, nil
-		}
-		l.startRevoke()
-		_ = l.awaitRevokedFor(cand.withdrawWait) // or else later
-		if ended(ctx, cand.c) == nil && !retryable(err) && !lostHold(err) {
-			return nil, err
-		}
-		if err := pause.wait(ctx, cand.c); err != nil {
-			return nil, withCause(ctx, err)
-		}
-	}
 }

@@ -7,6 +7,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/metadata"
 )
 
@@ -37,12 +39,40 @@ func checkHolder(c *clientv3.Client, what, key string, ttl time.Duration) error 
 	return cmp.Or(checkTTL(ttl), checkClient(c, needs{watcher: true, lease: true}))
 }
 
-// lifetime ends when c is closed. A client that was built by hand has no context.
-func lifetime(c *clientv3.Client) context.Context {
+// closed reports whether c has been closed. Its context alone does not tell, since
+// that also ends with Config.Context, after which calls still work.
+func closed(c *clientv3.Client) bool {
+	conn := c.ActiveConnection()
+	return contextEnded(c) && (conn == nil || conn.GetState() == connectivity.Shutdown)
+}
+
+// contextEnded is false for a client that was built by hand, which has no context.
+func contextEnded(c *clientv3.Client) bool { return c.Ctx() != nil && c.Ctx().Err() != nil }
+
+// whileOpen returns a child of ctx that also ends soon after c is closed.
+func whileOpen(ctx context.Context, c *clientv3.Client) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
 	if c.Ctx() == nil {
-		return context.Background()
+		return ctx, cancel
 	}
-	return c.Ctx()
+	stop := context.AfterFunc(c.Ctx(), func() {
+		defer cancel()
+		if conn := c.ActiveConnection(); conn != nil {
+			awaitShutdown(ctx, conn)
+		}
+	})
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
+func awaitShutdown(ctx context.Context, conn *grpc.ClientConn) {
+	for state := conn.GetState(); state != connectivity.Shutdown; state = conn.GetState() {
+		if !conn.WaitForStateChange(ctx, state) {
+			return
+		}
+	}
 }
 
 // logger is silent for a client that was built by hand, where GetLogger can panic.
@@ -55,7 +85,7 @@ func logger(c *clientv3.Client) *zap.Logger {
 
 // ended returns an error if ctx has ended or c is closed.
 func ended(ctx context.Context, c *clientv3.Client) error {
-	if ctx.Err() == nil && lifetime(c).Err() != nil {
+	if ctx.Err() == nil && closed(c) {
 		return errClientClosed
 	}
 	return ctx.Err()

@@ -13,16 +13,14 @@ import (
 	"github.com/etcdx/etcdx"
 )
 
-// maxScans bounds the comparisons that leave a copy in doubt. A listing costs etcd no more
-// than the next one would.
-const maxScans = 2
-
 var (
 	errLoopLeft   = errors.New("the reader left the loop")
 	errOutOfTouch = &codedError{codes.Unavailable, "out of touch with etcd"}
-	// These two are transient, because a listing mends them.
+
+	// These call for a listing, and are transient because that mends them.
 	errBatchTooLarge = &codedError{codes.Unavailable, "a batch of events exceeds the limit on a message"}
-	errCopyInDoubt   = &codedError{codes.Unavailable, "after an outage, history does not explain etcd's keys"}
+	errCopyDiffers   = &codedError{codes.Unavailable, "the watch's events do not explain etcd's keys"}
+	errCannotCompare = &codedError{codes.Unavailable, "after an outage, the server refused to compare its keys"}
 )
 
 // A follower is one range over a ListWatch. It runs on the reader's goroutine.
@@ -32,46 +30,41 @@ type follower struct {
 	yield func(Update, error) bool
 
 	monitor *monitor
-	probe   *probe
-	beat    *beat // the last that was taken from the monitor
+	beat    *heartbeat // the last that was taken from the monitor
+	route   route      // of the latest watch
+	proof   proof
 
-	revision int64              // of the last update
-	seen     *pb.ResponseHeader // the copy's cluster, and the highest revision seen there
-	seenAt   time.Time
+	resumable bool               // a new watch can carry on from the copy, with no listing
+	revision  int64              // of the last update
+	updatedAt time.Time          // when that was yielded
+	seen      *pb.ResponseHeader // the copy's cluster, and the highest revision seen there
+	seenAt    time.Time
 
-	// An outage may have hidden a restore, after which the store passed the same
-	// revisions again. The copy is in doubt until it has been compared with etcd's.
-	provenAt     time.Time // when the copy was last listed or compared
-	quietThrough int64     // a revision up to which a comparison found no change
-	scans        int       // comparisons since then that left the doubt
-	behind       bool      // a comparison found changes, and no update has come since
-
-	failingSince time.Time // zero if nothing has failed since the last update
+	failingSince time.Time // zero unless listings or watches keep failing
 	reported     bool      // the reader was told of an outage since the last update
 }
 
 func (f *follower) run(ctx context.Context) error {
-	f.probe = f.keys.probe(ctx)
-	m, leave := joinMonitor(f.c, f.probe)
+	m, leave := joinMonitor(ctx, f.c, f.keys.cheapPart())
 	defer leave()
 	f.monitor, f.beat = m, m.latest.Load()
 
 	var pause pacer
 	for {
-		err := f.listAndWatch(ctx)
-		if errors.Is(err, errLoopLeft) {
-			return err
+		err := f.listOrResume(ctx)
+		if err == nil {
+			err = f.watch(ctx)
 		}
-		if stop := ended(ctx, f.c); stop != nil {
-			return stop
+		if last := f.lastError(ctx, err); last != nil {
+			return last
 		}
-		if !listingMends(err) {
-			return err
+		if historyLost(err) {
+			f.resumable = false
 		}
 		if f.failingSince.IsZero() {
 			f.failingSince = time.Now()
 		}
-		if time.Since(f.failingSince) > probeTimeout {
+		if time.Since(f.failingSince) > sideCallTimeout {
 			if err := f.reportOutage(err); err != nil {
 				return err
 			}
@@ -82,37 +75,77 @@ func (f *follower) run(ctx context.Context) error {
 	}
 }
 
-func listingMends(err error) bool {
-	class := etcdx.Classify(err)
-	return retryable(err) || class == etcdx.ClassCompacted || class == etcdx.ClassFutureRevision
+// lastError returns the error with which the loop ends after err, or nil if it goes on.
+func (f *follower) lastError(ctx context.Context, err error) error {
+	switch stop, class := ended(ctx, f.c), etcdx.Classify(err); {
+	case errors.Is(err, errLoopLeft):
+		return err
+	case stop != nil:
+		return stop
+	case errors.Is(err, errWatchClosed) && contextEnded(f.c):
+		return errClientClosed // Close ends the watches before the connection
+	case retryable(err), historyLost(err):
+		return nil
+	case f.keys.marks == nil: // the first listing fails as a Get would
+		return err
+	case forbidden(err), class == etcdx.ClassInvalid, class == etcdx.ClassClosed:
+		return err
+	case errors.Is(err, errWatchClosed), errors.Is(err, errKeysLeftOut):
+		return err
+	default:
+		return nil
+	}
 }
 
-// listAndWatch yields one listing and what follows it, and returns why that ended.
-func (f *follower) listAndWatch(ctx context.Context) error {
+// historyLost reports whether err means that only a listing can bring the copy up to date.
+func historyLost(err error) bool {
+	switch etcdx.Classify(err) {
+	case etcdx.ClassCompacted, etcdx.ClassFutureRevision, etcdx.ClassClusterChanged:
+		return true
+	default:
+		return errors.Is(err, errBatchTooLarge) || errors.Is(err, errCopyDiffers) || errors.Is(err, errCannotCompare)
+	}
+}
+
+// listOrResume prepares the copy for a watch from f.revision.
+func (f *follower) listOrResume(ctx context.Context) error {
+	if f.resumable {
+		// A new watch knows nothing of a restore before it. And grpc-proxy must not be
+		// asked to watch from a revision that is compacted.
+		return f.check(ctx, f.revision)
+	}
+	var l *listing
+	var listErr error
+	if err := f.await(ctx, func(ctx context.Context) { l, listErr = f.keys.list(ctx, f.c) }); err != nil {
+		return err
+	}
+	if listErr != nil {
+		return listErr
+	}
+	f.keys.marks, f.resumable = l.marks, true
+	f.proveByListing(l.header)
+	f.see(l.header.ClusterId, l.header.Revision)
+	return f.update(Update{Events: l.events, Revision: l.header.Revision, Listed: true})
+}
+
+// watch yields what follows f.revision, and returns why that ended.
+func (f *follower) watch(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	l, err := await(f, cancel, func() (*listing, error) { return f.keys.list(ctx, f.c) })
-	if err != nil {
-		return err
-	}
-	f.keys.marks, f.provenAt, f.quietThrough, f.scans = l.marks, time.Now(), 0, 0
-	f.see(l.header.ClusterId, l.header.Revision)
-	if err := f.update(Update{Events: l.events, Revision: l.header.Revision, Listed: true}); err != nil {
-		return err
-	}
-
-	changes, err := await(f, cancel, func() (clientv3.WatchChan, error) {
-		return watchAfter(ctx, f.c, f.keys.start, f.revision, clientv3.WithRange(f.keys.end)), nil
+	var changes clientv3.WatchChan
+	watching, route := withRoute(ctx)
+	err := f.await(ctx, func(opening context.Context) {
+		defer context.AfterFunc(opening, cancel)()
+		changes = watchAfter(watching, f.c, f.keys.start, f.revision, clientv3.WithRange(f.keys.end))
 	})
-	matches := func(revision int64) (bool, error) {
-		return await(f, cancel, func() (bool, error) { return f.keys.matches(ctx, f.c, revision), ctx.Err() })
-	}
+	// A watch counts as working once it has lasted until a later heartbeat.
+	f.route, f.beat = route, f.monitor.latest.Load()
 	for err == nil {
 		select {
 		case resp, open := <-changes:
-			err = f.onResponse(&resp, open, matches)
+			err = f.onResponse(ctx, &resp, open)
 		case <-f.beat.replaced:
-			err = f.onBeat(matches)
+			err = f.onHeartbeat(ctx)
 		case <-ctx.Done():
 			err = ctx.Err()
 		}
@@ -120,37 +153,31 @@ func (f *follower) listAndWatch(ctx context.Context) error {
 	return err
 }
 
-// await returns the result of call, and meanwhile tells the reader of an outage.
-// The call goes on through that, since it may only be slow. cancel must end it.
-func await[T any](f *follower, cancel context.CancelFunc, call func() (T, error)) (T, error) {
-	var value, none T
-	var callErr error
+// await runs call, and meanwhile tells the reader of an outage. The call goes on through
+// that, since it may only be slow. await fails, and ends it, if the reader leaves.
+func (f *follower) await(ctx context.Context, call func(context.Context)) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		value, callErr = call()
+		call(ctx)
 	}()
 	for {
 		select {
 		case <-done:
-			return value, callErr
+			return nil
 		case <-f.beat.replaced:
-			if err := f.takeBeat(); err != nil {
+			if err := f.takeHeartbeat(); err != nil {
 				cancel()
 				<-done
-				return none, err
+				return err
 			}
 		}
 	}
 }
 
-// A matcher reports whether the copy is etcd's at a revision, or now if that is 0.
-type matcher func(revision int64) (bool, error)
-
-// inDoubt reports whether there has been an outage since the copy was last proved.
-func (f *follower) inDoubt() bool { return f.monitor.latest.Load().lastOutage.After(f.provenAt) }
-
-func (f *follower) onResponse(resp *clientv3.WatchResponse, open bool, matches matcher) error {
+func (f *follower) onResponse(ctx context.Context, resp *clientv3.WatchResponse, open bool) error {
 	err := watchError(resp, open)
 	switch {
 	case tooLarge(err):
@@ -160,7 +187,7 @@ func (f *follower) onResponse(resp *clientv3.WatchResponse, open bool, matches m
 	case otherCluster(f.seen.ClusterId, resp.Header.GetClusterId()):
 		return etcdx.ErrClusterChanged // between the listing and the watch
 	}
-	if err := f.checkContinuity(resp.Events[0].Kv.ModRevision, matches); err != nil {
+	if err := f.checkBefore(ctx, resp.Events[0].Kv.ModRevision); err != nil {
 		return err
 	}
 	f.keys.apply(resp.Events)
@@ -170,81 +197,34 @@ func (f *follower) onResponse(resp *clientv3.WatchResponse, open bool, matches m
 	return f.update(Update{Events: resp.Events, Revision: revision})
 }
 
-// checkContinuity returns an error unless an event at revision follows from the copy.
-func (f *follower) checkContinuity(revision int64, matches matcher) error {
-	if revision <= f.quietThrough {
-		return errCopyInDoubt
-	}
-	if !f.inDoubt() {
-		return nil
-	}
-	same, err := matches(revision - 1)
-	if err != nil {
+func (f *follower) onHeartbeat(ctx context.Context) error {
+	if err := f.takeHeartbeat(); err != nil || f.beat.outage != nil {
 		return err
 	}
-	if !same {
-		return errCopyInDoubt
-	}
-	// An older event may have been queued since before the outage, with more behind it.
-	if b := f.monitor.latest.Load(); b.outage == nil && revision > b.header.GetRevision() {
-		f.provenAt, f.scans = time.Now(), 0
-		return nil
-	}
-	f.scans++
-	if f.scans > maxScans {
-		return errCopyInDoubt
-	}
-	return nil
-}
-
-func (f *follower) onBeat(matches matcher) error {
-	if err := f.takeBeat(); err != nil {
-		return err
-	}
+	f.failingSince = time.Time{}
 	if f.beat.header != nil && f.beat.sent.After(f.seenAt) {
 		if clusterChanged(f.seen, f.beat.header) {
 			return etcdx.ErrClusterChanged
 		}
 		f.see(f.seen.ClusterId, f.beat.header.Revision)
 	}
-	if f.beat.outage == nil && f.inDoubt() {
-		return f.compare(matches)
+	if err := f.checkAtRest(ctx); err != nil {
+		return err
+	}
+	if current := !f.inDoubt() && !f.proof.behind; current && f.reported {
+		return f.update(Update{Revision: f.revision})
 	}
 	return nil
 }
 
-// compare ends the doubt after an outage if the copy is current.
-func (f *follower) compare(matches matcher) error {
-	if f.behind {
-		return errCopyInDoubt // the watch has had a beat's time to bring the changes
-	}
-	revision := f.beat.header.GetRevision()
-	same, err := matches(0)
-	if err != nil {
-		return err
-	}
-	if !same {
-		f.behind, f.beat = true, f.monitor.latest.Load()
-		return nil
-	}
-	f.provenAt, f.quietThrough, f.scans = time.Now(), revision, 0
-	if !f.reported {
-		return nil
-	}
-	return f.update(Update{Revision: f.revision})
-}
-
-// takeBeat passes on to the reader what the monitor's latest beat means for it.
-func (f *follower) takeBeat() error {
+// takeHeartbeat tells the reader of an outage, unless its watch has shown life since
+// the failed read was sent.
+func (f *follower) takeHeartbeat() error {
 	f.beat = f.monitor.latest.Load()
-	switch {
-	case f.beat.denied != nil && f.beat.probe == f.probe:
-		return f.beat.denied
-	case f.beat.outage != nil && f.inDoubt():
-		return f.reportOutage(f.beat.outage)
-	default:
+	if f.beat.outage == nil || f.updatedAt.After(f.beat.sent) {
 		return nil
 	}
+	return f.reportOutage(f.beat.outage)
 }
 
 func (f *follower) see(cluster uint64, revision int64) {
@@ -252,7 +232,7 @@ func (f *follower) see(cluster uint64, revision int64) {
 }
 
 func (f *follower) update(u Update) error {
-	f.revision, f.behind = u.Revision, false
+	f.revision, f.updatedAt, f.proof.behind = u.Revision, time.Now(), false
 	f.failingSince, f.reported = time.Time{}, false
 	if !f.yield(u, nil) {
 		return errLoopLeft

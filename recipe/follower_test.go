@@ -77,8 +77,11 @@ func TestALaggingReaderDoesNotScanForEachEvent(t *testing.T) {
 			time.Sleep(100 * time.Millisecond)
 		}
 		time.Sleep(time.Second)
-		if got := b.scans.Load(); got > 3 {
-			t.Errorf("%d scans of the range for %d updates", got, n)
+		// Nothing shows that a member serves this watch, so the copy is audited now and then.
+		const readsPerCheck, checksAfterOutage = 2, 6
+		audits := int64(2 * time.Minute / minAuditGap)
+		if got := b.scans.Load(); got > readsPerCheck*(audits+checksAfterOutage) {
+			t.Errorf("%d reads of the range for %d updates", got, n)
 		}
 	})
 }

@@ -34,32 +34,32 @@ func prefixSpan(prefix string) span {
 	return span{cmp.Or(prefix, "\x00"), clientv3.GetPrefixRangeEnd(prefix)}
 }
 
-// probe returns a range within s that is cheap to count.
-func (s span) probe(ctx context.Context) *probe {
-	values := context.WithoutCancel(ctx)
+// cheapPart returns a range within s that is cheap to count. It is a range even for one
+// key, because grpc-proxy can answer a read of one key from its cache.
+func (s span) cheapPart() span {
 	if s.end == "" {
-		return &probe{values, s.start, s.start + "\x00"}
+		return span{s.start, s.start + "\x00"}
 	}
-	prefix := s.start + "etcdx"
 	if s == prefixSpan("") {
-		prefix = "etcdx" // kine on PostgreSQL refuses a zero byte
+		return prefixSpan("etcdx") // kine on PostgreSQL refuses a zero byte
 	}
-	return &probe{values, prefix, clientv3.GetPrefixRangeEnd(prefix)}
+	return prefixSpan(s.start + "etcdx")
 }
 
 // A keySet knows which keys the reader of a ListWatch has, and in what state.
 type keySet struct {
 	span
 	seed     maphash.Seed
-	marks    map[string]mark
-	pageKeys int64 // the size of the next listing's first page
+	marks    map[string]mark // nil before the first listing
+	pageKeys int64           // the size of the next listing's first page
 }
 
 // A mark stands for one state of a key.
 type mark struct {
 	modRevision int64
 	// sum covers the value too, because a restored cluster uses revisions again.
-	sum uint64
+	sum  uint64
+	size int // of the key and the value
 }
 
 // A listing is etcd's keys at one revision, and how the reader's differ.
@@ -75,30 +75,8 @@ func newKeySet(s span) *keySet {
 }
 
 func (s *keySet) markOf(kv *mvccpb.KeyValue) mark {
-	return mark{kv.ModRevision, maphash.Bytes(s.seed, kv.Value) ^ maphash.Comparable(s.seed, [...]int64{kv.CreateRevision, kv.Version, kv.Lease})}
-}
-
-// matches reports whether etcd, at revision or now if that is 0, has as many keys
-// as s and the same newest one. Any put changes the newest, and deletes alone change
-// the number. It says no if etcd cannot tell.
-func (s *keySet) matches(ctx context.Context, c *clientv3.Client, revision int64) bool {
-	resp, err := persist(ctx, c, func(ctx context.Context) (*clientv3.GetResponse, error) {
-		return c.Get(ctx, s.start, clientv3.WithRange(s.end), clientv3.WithRev(revision),
-			clientv3.WithSort(clientv3.SortByModRevision, clientv3.SortDescend), clientv3.WithLimit(1))
-	})
-	if err != nil || resp.Count != int64(len(s.marks)) {
-		return false
-	}
-	if len(resp.Kvs) == 0 {
-		return len(s.marks) == 0
-	}
-	newest := resp.Kvs[0]
-	for _, m := range s.marks {
-		if m.modRevision > newest.ModRevision {
-			return false
-		}
-	}
-	return s.marks[string(newest.Key)] == s.markOf(newest)
+	sum := maphash.Bytes(s.seed, kv.Value) ^ maphash.Comparable(s.seed, [...]int64{kv.CreateRevision, kv.Version, kv.Lease})
+	return mark{modRevision: kv.ModRevision, sum: sum, size: len(kv.Key) + len(kv.Value)}
 }
 
 func (s *keySet) apply(events []*clientv3.Event) {
@@ -174,7 +152,7 @@ func (s *keySet) addPuts(l *listing, kvs []*mvccpb.KeyValue) (size int) {
 		if old, ok := s.marks[key]; !ok || old != m {
 			l.events = append(l.events, &clientv3.Event{Type: clientv3.EventTypePut, Kv: kv})
 		}
-		size += len(kv.Key) + len(kv.Value)
+		size += m.size
 	}
 	return size
 }

@@ -23,8 +23,8 @@ func Leaders(ctx context.Context, c *clientv3.Client, prefix string) iter.Seq2[*
 			yield(nil, emptyKeyError("the election's prefix"))
 			return
 		}
-		l := &line{keys: make(map[string]*mvccpb.KeyValue), yield: yield}
-		for u, err := range ListWatch(ctx, c, prefix+"/") {
+		l := &line{prefix: prefix + "/", keys: make(map[string]*mvccpb.KeyValue), yield: yield}
+		for u, err := range ListWatch(ctx, c, l.prefix) {
 			if !l.follow(u, err) {
 				return
 			}
@@ -34,8 +34,9 @@ func Leaders(ctx context.Context, c *clientv3.Client, prefix string) iter.Seq2[*
 
 // A line is one range over Leaders. Its methods report whether the reader wants more.
 type line struct {
-	keys  map[string]*mvccpb.KeyValue
-	yield func(*mvccpb.KeyValue, error) bool
+	prefix string // with its slash
+	keys   map[string]*mvccpb.KeyValue
+	yield  func(*mvccpb.KeyValue, error) bool
 
 	told   bool             // the last thing yielded was leader, and not an error
 	leader *mvccpb.KeyValue // one of keys' values, past or present
@@ -54,7 +55,7 @@ func (l *line) follow(u Update, err error) bool {
 		}
 		if ev.Type == clientv3.EventTypeDelete {
 			delete(l.keys, string(ev.Kv.Key))
-		} else {
+		} else if isCandidate(l.prefix, ev.Kv) {
 			l.keys[string(ev.Kv.Key)] = ev.Kv
 		}
 	}

@@ -28,8 +28,9 @@ type Update struct {
 //
 // An error for which etcdx.IsTransient is true means that etcd has been out of
 // touch for about 5 s, so that the copy may be stale. The loop carries on, and
-// the next update says that it is current again. Any other error is the last:
-// no permission, say, or the end of ctx or c.
+// the next update says that it is current again. A failed login is such an outage.
+// Any other error is the last: the end of ctx or c, say, or a listing or a watch
+// that the user has no permission for. A watch that is running outlives that permission.
 //
 // It keeps each key with a hash of its revisions and value, but not the value.
 // Leaving the loop frees everything, and each range starts from nothing.

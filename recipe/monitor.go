@@ -9,53 +9,47 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdx/etcdx"
 )
 
-// An outage is reported 4 to 6 s after it began, and an election is not.
-const (
-	probeInterval = 2 * time.Second
-	probeTimeout  = 4 * time.Second
-)
+// With sideCallTimeout, this has an outage reported 4 to 6 s after it began.
+const heartbeatInterval = 2 * time.Second
 
 // monitors has the monitor of each client that has readers.
 var monitors struct {
-	mu sync.Mutex // also guards each monitor's probes
+	mu sync.Mutex // also guards each monitor's permits
 	of map[*clientv3.Client]*monitor
 }
 
-// A monitor makes the quorum reads that tell all of a client's readers whether
-// etcd is still there. etcdx.CheckQuorum would not show the store's revision.
+// A monitor tells all of a client's readers whether etcd is still there, and at which
+// revision. A silent watch shows neither.
 type monitor struct {
-	c      *clientv3.Client
-	probes list.List // of each reader's *probe, the next to be sent first
-	latest atomic.Pointer[beat]
-	stop   context.CancelFunc
-	done   chan struct{}
+	c       *clientv3.Client
+	permits list.List    // of each reader's permit, the next to be used first
+	readers atomic.Int32 // the length of permits
+	latest  atomic.Pointer[heartbeat]
+	stop    context.CancelFunc
+	done    chan struct{}
 }
 
-// A probe is a read that one reader is permitted. It is a range, because
-// grpc-proxy can answer a read of one key from its cache.
-type probe struct {
-	values     context.Context // the reader's, for its metadata
-	start, end string
+// A permit is a read that one reader may make, and that costs etcd little.
+type permit struct {
+	span
+	values context.Context // the reader's, for its metadata
 }
 
-// A beat is the result of one probe. It never changes.
-type beat struct {
-	probe  *probe
-	sent   time.Time
-	header *pb.ResponseHeader // nil unless it succeeded
-	denied error              // concerns only the probe's reader
+// A heartbeat is the result of one quorum read. It never changes.
+type heartbeat struct {
+	sent time.Time
+	// At most one of these is set. A read that was refused shows neither a revision nor an outage.
+	header *pb.ResponseHeader
 	outage error
 
-	lastOutage time.Time     // when a beat last had an outage
-	replaced   chan struct{} // closed when there is a later beat
+	lastOutage time.Time     // when a heartbeat last had an outage, or zero
+	replaced   chan struct{} // closed when there is a later heartbeat
 }
 
-// joinMonitor adds a reader to c's monitor, which runs until the last has left.
-func joinMonitor(c *clientv3.Client, p *probe) (m *monitor, leave func()) {
+// joinMonitor adds a reader of cheap to c's monitor, which runs until the last has left.
+func joinMonitor(ctx context.Context, c *clientv3.Client, cheap span) (m *monitor, leave func()) {
 	monitors.mu.Lock()
 	defer monitors.mu.Unlock()
 	if monitors.of == nil {
@@ -65,22 +59,23 @@ func joinMonitor(c *clientv3.Client, p *probe) (m *monitor, leave func()) {
 		monitors.of[c] = startMonitor(c)
 	}
 	m = monitors.of[c]
-	place := m.probes.PushBack(p)
+	place := m.permits.PushBack(&permit{cheap, context.WithoutCancel(ctx)})
+	m.readers.Add(1)
 	return m, func() { m.leave(place) }
 }
 
 func startMonitor(c *clientv3.Client) *monitor {
 	ctx, stop := context.WithCancel(context.Background())
 	m := &monitor{c: c, stop: stop, done: make(chan struct{})}
-	m.latest.Store(&beat{replaced: make(chan struct{})})
+	m.latest.Store(&heartbeat{replaced: make(chan struct{})})
 	go m.run(ctx)
 	return m
 }
 
 func (m *monitor) leave(place *list.Element) {
 	monitors.mu.Lock()
-	m.probes.Remove(place)
-	last := m.probes.Len() == 0
+	m.permits.Remove(place)
+	last := m.readers.Add(-1) == 0
 	if last {
 		delete(monitors.of, m.c)
 	}
@@ -91,34 +86,34 @@ func (m *monitor) leave(place *list.Element) {
 	}
 }
 
-// nextProbe gives the readers turns, so that each learns in time of a permission
-// that was taken away. It returns nil once they have all left.
-func (m *monitor) nextProbe() *probe {
+// nextPermit gives the readers turns, since any one may have lost its permission. It
+// returns nil once they have all left.
+func (m *monitor) nextPermit() *permit {
 	monitors.mu.Lock()
 	defer monitors.mu.Unlock()
-	next := m.probes.Front()
+	next := m.permits.Front()
 	if next == nil {
 		return nil
 	}
-	m.probes.MoveToBack(next)
-	return next.Value.(*probe)
+	m.permits.MoveToBack(next)
+	return next.Value.(*permit)
 }
 
 func (m *monitor) run(ctx context.Context) {
 	defer close(m.done)
 	for {
-		last, pause := m.latest.Load(), probeInterval
+		last, pause := m.latest.Load(), heartbeatInterval
 		if last.outage != nil {
-			pause = 0 // a probe is always out, to see the outage end
+			pause = 0 // a read is always out, to see the outage end
 		}
 		if err := sleep(ctx, m.c, pause); err != nil {
 			return
 		}
-		p := m.nextProbe()
+		p := m.nextPermit()
 		if p == nil {
 			return
 		}
-		b := m.send(ctx, p)
+		b := m.read(ctx, p)
 		b.lastOutage, b.replaced = last.lastOutage, make(chan struct{})
 		if b.outage != nil {
 			b.lastOutage = time.Now()
@@ -128,22 +123,18 @@ func (m *monitor) run(ctx context.Context) {
 	}
 }
 
-func (m *monitor) send(ctx context.Context, p *probe) *beat {
+func (m *monitor) read(ctx context.Context, p *permit) *heartbeat {
 	ctx, release := until(p.values, ctx)
 	defer release()
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	ctx, cancel := sideCall(ctx, sideCallTimeout)
 	defer cancel()
-	b := &beat{probe: p, sent: time.Now()}
-	resp, err := persist(ctx, m.c, func(ctx context.Context) (*clientv3.GetResponse, error) {
-		return m.c.Get(ctx, p.start, clientv3.WithRange(p.end), clientv3.WithCountOnly())
-	})
+	b := &heartbeat{sent: time.Now()}
+	resp, err := get(ctx, m.c, p.start, clientv3.WithRange(p.end), clientv3.WithCountOnly())
 	switch {
 	case err == nil:
 		b.header = resp.Header
 	case ctx.Err() != nil:
 		b.outage = err
-	case etcdx.Classify(err) == etcdx.ClassDenied:
-		b.denied = err
 	}
 	return b
 }

@@ -83,9 +83,23 @@ func (o *Once) Commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise 
 	}
 	outcome, err := o.commit(ctx, cmps, then, otherwise)
 	if err != nil {
-		return Outcome{}, fmt.Errorf("recipe: committing: %w", err)
+		return Outcome{}, commitError("committing", err)
 	}
 	return outcome, nil
+}
+
+// An unsentError ended a commit before an attempt that could take effect was sent.
+type unsentError struct{ error }
+
+func (e unsentError) Unwrap() error { return e.error }
+
+// commitError gives an error from commit the form in which the caller gets it.
+func commitError(doing string, err error) error {
+	err = fmt.Errorf("recipe: %s: %w", doing, err)
+	if _, unsent := errors.AsType[unsentError](err); unsent {
+		return notApplied(err)
+	}
+	return err
 }
 
 // Close makes later commits fail, and removes the receipts once those that are
@@ -134,18 +148,18 @@ func hasEmptyKey(cmps []clientv3.Cmp, then, otherwise []clientv3.Op) bool {
 
 func (o *Once) commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (Outcome, error) {
 	if err := o.acquire(ctx, o.commits); err != nil {
-		return Outcome{}, err
+		return Outcome{}, unsentError{fmt.Errorf("waiting for a receipt: %w", err)}
 	}
 	r := o.takeReceipt()
 	defer o.returnReceipt(r)
 	if o.ctx.Err() != nil {
-		return Outcome{}, errOnceClosed // Close may have seen r unused
+		return Outcome{}, unsentError{errOnceClosed} // Close may have seen r unused
 	}
 	for {
 		// An attempt that hangs against an expired receipt would be left in doubt.
 		if r.key == "" || r.lapses != o.lapses.Load() {
 			if err := o.prepare(ctx, r); err != nil {
-				return Outcome{}, fmt.Errorf("creating a receipt under %q: %w", o.prefix, err)
+				return Outcome{}, unsentError{fmt.Errorf("creating a receipt under %q: %w", o.prefix, err)}
 			}
 		}
 		outcome, err := r.send(ctx, o.c, cmps, then, otherwise)

@@ -138,7 +138,7 @@ func (x *exchange) parse(resp *clientv3.TxnResponse) (reply, error) {
 	if x.nested && !resp.Succeeded && len(resp.Responses) > 0 {
 		resp.Responses = resp.Responses[0].GetResponseTxn().GetResponses()
 	}
-	at, err := readingOf(resp)
+	at, err := keyStateOf(resp)
 	if err != nil {
 		return reply{}, err
 	}

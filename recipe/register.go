@@ -1,6 +1,7 @@
 package recipe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,8 +9,6 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdx/etcdx"
 )
 
 // ErrKeyTaken matches [Registration.Err] while the key is on another lease, or on none.
@@ -109,7 +108,7 @@ func (r *Registration) Set(ctx context.Context, value string) error {
 		case <-r.done:
 			return r.Err()
 		case <-ctx.Done():
-			err = ctx.Err()
+			err = errors.Join(ctx.Err(), r.Err())
 		}
 	}
 	if err != nil {
@@ -128,6 +127,7 @@ func (r *Registration) Close() error {
 	if r.lease == nil {
 		return nil
 	}
+	r.lease.startRevoke() // again, if etcd has refused it
 	if err := r.lease.awaitRevokedFor(closeWait); err != nil {
 		return fmt.Errorf("recipe: removing %q: %w", r.key, err)
 	}
@@ -146,24 +146,31 @@ func (r *Registration) run(ctx context.Context) {
 // keep returns why the registration is over.
 func (r *Registration) keep(ctx context.Context) error {
 	var pause pacer
+	var earlier error
 	for {
 		err := r.hold(ctx)
-		if leaseGone(err) {
-			r.lease = nil
-		}
-		switch stop := ended(ctx, r.c); {
-		case stop != nil && !r.hasStarted() && errors.Is(err, stop):
-			return err // it may say why etcd could not be reached
-		case stop != nil:
-		case !r.hasStarted() && !retryable(err) && !lostHold(err):
-			return err
-		default:
+		if ended(ctx, r.c) == nil {
+			if r.failsRegister(err) {
+				return err
+			}
 			r.setErr(err)
 		}
-		if stop := pause.wait(ctx, r.c); stop != nil {
+		stop := pause.wait(ctx, r.c)
+		switch {
+		case stop == nil:
+			earlier = err
+		case r.hasStarted():
 			return withCause(ctx, stop)
+		default:
+			return whyStopped(ctx, r.c, err, earlier)
 		}
 	}
+}
+
+// failsRegister reports whether err is for Register to return. Once that has
+// returned, no error ends the registration.
+func (r *Registration) failsRegister(err error) bool {
+	return !r.hasStarted() && !retryable(err) && !lostHold(err)
 }
 
 // hold keeps the key for as long as the lease is known to be alive.
@@ -173,24 +180,47 @@ func (r *Registration) hold(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	held, release, err := etcdx.LeaseContext(ctx, r.c, r.lease.id)
-	if err != nil {
-		if beyondRenewal(err) {
-			r.lease = nil
+	held, release, err := r.lease.keepAlive(ctx)
+	if err == nil {
+		defer release()
+		err = r.keepKey(held)
+		if ctx.Err() != nil {
+			return err
 		}
-		return err
+		err = cmp.Or(context.Cause(held), err)
 	}
-	defer release()
-	err = r.putAndWatch(held)
-	if held.Err() != nil {
-		return context.Cause(held)
+	if beyondRenewal(err) {
+		r.lease = nil
 	}
 	return err
 }
 
+// keepKey outlasts failures of the key's watch and writes, so that those do not
+// interrupt the renewals.
+func (r *Registration) keepKey(held context.Context) error {
+	var pause pacer
+	for {
+		err := r.putAndWatch(held)
+		if held.Err() != nil || leaseGone(err) || !r.hasStarted() {
+			return err
+		}
+		if !errors.Is(err, errWatchEnded) { // the next read shows whether a change was missed
+			r.setErr(err)
+		}
+		if err := pause.wait(held, r.c); err != nil {
+			return err
+		}
+	}
+}
+
 // putAndWatch puts the key whenever it may, and serves Set, until something fails.
-func (r *Registration) putAndWatch(ctx context.Context) error {
-	at, err := putIf(ctx, r.c, r.key, r.value, r.lease, 0)
+func (r *Registration) putAndWatch(ctx context.Context) (err error) {
+	var at keyState
+	if r.hasStarted() {
+		at, err = readKey(ctx, r.c, r.key) // as a rule it is there, and etcd may be refusing writes
+	} else {
+		at, err = putIf(ctx, r.c, r.key, r.value, r.lease, 0)
+	}
 	if err == nil {
 		at, err = r.mend(ctx, at)
 	}
@@ -217,16 +247,16 @@ func (r *Registration) putAndWatch(ctx context.Context) error {
 	return err
 }
 
-func (r *Registration) onLease(at reading) bool {
+func (r *Registration) onLease(at keyState) bool {
 	return at.kv != nil && clientv3.LeaseID(at.kv.Lease) == r.lease.id
 }
 
-func (r *Registration) holds(at reading, value string) bool {
+func (r *Registration) holds(at keyState, value string) bool {
 	return r.onLease(at) && string(at.kv.Value) == value
 }
 
 // mend puts the key until it is right or someone else's, and says which in Err.
-func (r *Registration) mend(ctx context.Context, at reading) (reading, error) {
+func (r *Registration) mend(ctx context.Context, at keyState) (keyState, error) {
 	for !r.holds(at, r.value) {
 		if at.kv != nil && !r.onLease(at) {
 			r.setErr(fmt.Errorf("%w, with lease %x", ErrKeyTaken, at.kv.Lease))
@@ -245,7 +275,7 @@ func (r *Registration) mend(ctx context.Context, at reading) (reading, error) {
 
 // set answers req. It returns an error only if the lease can no longer be relied on.
 // Its write is guarded too, so that a copy that comes late cannot undo a later one.
-func (r *Registration) set(held context.Context, req setRequest, at reading) (reading, error) {
+func (r *Registration) set(held context.Context, req setRequest, at keyState) (keyState, error) {
 	ctx, cancel := until(req.ctx, held)
 	defer cancel()
 	for {
@@ -268,14 +298,7 @@ func (r *Registration) set(held context.Context, req setRequest, at reading) (re
 	}
 }
 
-func (r *Registration) hasStarted() bool {
-	select {
-	case <-r.started:
-		return true
-	default:
-		return false
-	}
-}
+func (r *Registration) hasStarted() bool { return isClosed(r.started) }
 
 func (r *Registration) setErr(err error) {
 	if err != nil {

@@ -4,14 +4,17 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"math/rand/v2"
 	"net"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/resolver"
@@ -27,6 +30,10 @@ const (
 	maxRefusalPause   = 30 * time.Second
 )
 
+// standInDelay is how long a new channel waits for a listing, which takes a quorum,
+// before it makes do with addresses that may be stale.
+const standInDelay = 250 * time.Millisecond
+
 var errNotAnAddress = errors.New(`the value is neither host:port, unix:path, nor JSON with an "Addr"`)
 
 // NewResolver returns a gRPC resolver for targets such as "etcd:///services/api",
@@ -37,15 +44,45 @@ var errNotAnAddress = errors.New(`the value is neither host:port, unix:path, nor
 // skipped, and logged with c's logger.
 //
 // It keeps the last addresses while etcd is away or refuses it, and never gives up
-// until c is closed. Calls wait for the first address, but fail with the cause
-// while etcd cannot be asked for it.
-func NewResolver(c *clientv3.Client) resolver.Builder { return resolverBuilder{c} }
+// until c is closed. A channel that starts or wakes at such a time gets the last that
+// this builder had for its target, or those of any member that still answers.
+//
+// Calls wait for the first address, as upstream's do, and the log names the empty
+// prefix. They fail with the cause while etcd cannot be asked for that address, and
+// with the prefix once the last one has gone.
+func NewResolver(c *clientv3.Client) resolver.Builder {
+	return &resolverBuilder{c: c, known: make(map[string]roster)}
+}
 
-type resolverBuilder struct{ c *clientv3.Client }
+type resolverBuilder struct {
+	c *clientv3.Client
 
-func (resolverBuilder) Scheme() string { return "etcd" }
+	mu sync.Mutex
+	// known outlasts the resolvers, because gRPC closes that of an idle channel.
+	known map[string]roster // by prefix
+}
 
-func (b resolverBuilder) Build(target resolver.Target, conn resolver.ClientConn, _ resolver.BuildOptions) (resolver.Resolver, error) {
+// A roster is the addresses under a prefix at one revision. It is never modified.
+type roster struct {
+	addresses []string
+	revision  int64
+}
+
+func (b *resolverBuilder) remember(prefix string, r roster) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.known[prefix] = r
+}
+
+func (b *resolverBuilder) recall(prefix string) roster {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.known[prefix]
+}
+
+func (*resolverBuilder) Scheme() string { return "etcd" }
+
+func (b *resolverBuilder) Build(target resolver.Target, conn resolver.ClientConn, _ resolver.BuildOptions) (resolver.Resolver, error) {
 	if target.Endpoint() == "" {
 		return nil, invalid(`the target %q names no service, as "etcd:///services/api" would`, target.URL.String())
 	}
@@ -53,21 +90,25 @@ func (b resolverBuilder) Build(target resolver.Target, conn resolver.ClientConn,
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	s := &service{c: b.c, prefix: target.Endpoint() + "/", conn: conn, cancel: cancel, done: make(chan struct{})}
-	go s.run(ctx)
+	s := &service{c: b.c, builder: b, prefix: target.Endpoint() + "/", conn: conn, cancel: cancel}
+	unlisted, listed := context.WithCancel(ctx)
+	s.running.Go(func() { s.follow(ctx, listed) })
+	s.running.Go(func() { s.standIn(unlisted) })
 	return s, nil
 }
 
 // A service is the resolver of one target.
 type service struct {
-	c      *clientv3.Client
-	prefix string
-	conn   resolver.ClientConn
-	cancel context.CancelFunc
-	done   chan struct{}
+	c       *clientv3.Client
+	builder *resolverBuilder
+	prefix  string
+	conn    resolver.ClientConn
+	cancel  context.CancelFunc
+	running sync.WaitGroup
 
-	told    bool // gRPC has been given addresses or an error
-	serving bool // what it was last given is at least one address
+	mu      sync.Mutex // also puts the calls on conn in order
+	told    bool       // gRPC has been given addresses or an error
+	serving bool       // what it was last given is at least one address
 }
 
 // ResolveNow has nothing to do, since changes arrive by themselves.
@@ -75,20 +116,21 @@ func (*service) ResolveNow(resolver.ResolveNowOptions) {}
 
 func (s *service) Close() {
 	s.cancel()
-	<-s.done
+	s.running.Wait()
 }
 
-func (s *service) run(ctx context.Context) {
-	defer close(s.done)
+// follow publishes each update, and calls listed before it does.
+func (s *service) follow(ctx context.Context, listed func()) {
 	pause := retry.Backoff{Min: firstRefusalPause, Max: maxRefusalPause}
 	for ended(ctx, s.c) == nil {
 		addresses := make(map[string]string) // by key
 		for u, err := range ListWatch(ctx, s.c, s.prefix) {
 			switch {
 			case err == nil:
+				listed()
 				pause.Reset()
 				s.apply(addresses, u.Events)
-				s.publish(addresses)
+				s.publish(ctx, rosterOf(addresses, u.Revision))
 			case ctx.Err() == nil:
 				s.report(err)
 			}
@@ -97,42 +139,93 @@ func (s *service) run(ctx context.Context) {
 	}
 }
 
-func (s *service) apply(addresses map[string]string, events []*clientv3.Event) {
-	for _, ev := range events {
-		key := string(ev.Kv.Key)
-		delete(addresses, key)
-		if ev.Type == clientv3.EventTypeDelete {
-			continue
-		}
-		address, err := parseAddress(ev.Kv.Value)
-		if err != nil {
-			logger(s.c).Warn("etcdx: the resolver skips a key", zap.String("key", key), zap.Error(err))
-			continue
-		}
-		addresses[key] = address
+// standIn publishes what can be had without a quorum. ctx ends with the first listing.
+func (s *service) standIn(ctx context.Context) {
+	if sleep(ctx, s.c, standInDelay) != nil {
+		return
+	}
+	last := s.builder.recall(s.prefix)
+	if len(last.addresses) > 0 {
+		s.publish(ctx, last)
+	}
+	resp, err := get(ctx, s.c, s.prefix, clientv3.WithPrefix(), clientv3.WithSerializable())
+	if err != nil || resp.Header.GetRevision() < last.revision { // a member may lag
+		return
+	}
+	addresses := make(map[string]string)
+	for _, kv := range resp.Kvs {
+		s.add(addresses, kv)
+	}
+	if len(addresses) > 0 {
+		s.publish(ctx, rosterOf(addresses, resp.Header.GetRevision()))
 	}
 }
 
-func (s *service) publish(addresses map[string]string) {
-	if len(addresses) == 0 && !s.told {
-		return // so that calls wait for a server that is still starting
+func (s *service) apply(addresses map[string]string, events []*clientv3.Event) {
+	for _, ev := range events {
+		delete(addresses, string(ev.Kv.Key))
+		if ev.Type == clientv3.EventTypePut {
+			s.add(addresses, ev.Kv)
+		}
 	}
-	var list []resolver.Address
-	for _, address := range slices.Compact(slices.Sorted(maps.Values(addresses))) {
-		list = append(list, resolver.Address{Addr: address})
+}
+
+func (s *service) add(addresses map[string]string, kv *mvccpb.KeyValue) {
+	address, err := parseAddress(kv.Value)
+	if err != nil {
+		logger(s.c).Warn("etcdx: the resolver skips a key", zap.String("key", string(kv.Key)), zap.Error(err))
+		return
 	}
+	addresses[string(kv.Key)] = address
+}
+
+func rosterOf(addresses map[string]string, revision int64) roster {
+	return roster{slices.Compact(slices.Sorted(maps.Values(addresses))), revision}
+}
+
+// publish does nothing once ctx has ended, so that a stand-in never replaces a listing.
+func (s *service) publish(ctx context.Context, r roster) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if ctx.Err() != nil {
+		return
+	}
+	s.builder.remember(s.prefix, r)
+	if len(r.addresses) == 0 {
+		logger(s.c).Warn("etcdx: the resolver has no address under its prefix", zap.String("prefix", s.prefix))
+		if s.told { // or else calls wait, for a server that may still be starting
+			s.fail(fmt.Errorf("recipe: etcd has no address under %q", s.prefix))
+		}
+		return
+	}
+	list := make([]resolver.Address, len(r.addresses))
 	// gRPC's default policy takes the first, which must not be the same for all clients.
-	rand.Shuffle(len(list), func(i, j int) { list[i], list[j] = list[j], list[i] })
-	s.told, s.serving = true, len(list) > 0
+	for i, from := range rand.Perm(len(list)) {
+		list[i].Addr = r.addresses[from]
+	}
+	s.told, s.serving = true, true
 	_ = s.conn.UpdateState(resolver.State{Addresses: list}) // asking etcd again would not mend an error
 }
 
 func (s *service) report(err error) {
 	logger(s.c).Warn("etcdx: the resolver's addresses may be stale", zap.Bool("transient", etcdx.IsTransient(err)), zap.Error(err))
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if !s.serving {
-		s.told = true
-		s.conn.ReportError(err)
+		s.fail(err)
 	}
+}
+
+// fail takes all addresses from gRPC, and has calls fail with err. It needs s.mu.
+func (s *service) fail(err error) {
+	if s.serving {
+		_ = s.conn.UpdateState(resolver.State{}) // gRPC objects to both states, as expected
+	}
+	// Workaround: gRPC's round_robin shows a resolver's error only through an endpoint, and
+	// with none says "no children to pick from". So it gets one that has no address.
+	_ = s.conn.UpdateState(resolver.State{Endpoints: []resolver.Endpoint{{}}})
+	s.conn.ReportError(err)
+	s.told, s.serving = true, false
 }
 
 // parseAddress never quotes the value, which may be someone's secret.

@@ -55,7 +55,7 @@ func gapFor(size int) func(time.Duration) time.Duration {
 	}
 }
 
-// race completes p with the failures that call for another attempt.
+// race is retry.Race with the recipes' rule for which failures call for another attempt.
 func race[T any](ctx context.Context, c *clientv3.Client, p retry.Policy, attempt func(context.Context) (T, error)) (T, error) {
 	askedAgain := false
 	p.Backoff.Max = maxRetryPause
@@ -82,8 +82,9 @@ func race[T any](ctx context.Context, c *clientv3.Client, p retry.Policy, attemp
 	return value, err
 }
 
-// A witness tells a request that is lost from one that waits with all others, as
-// on a slow link or with no quorum, where a copy would only add to the load.
+// A witness decides whether a late write is worth a copy. If a quorum read that was
+// sent later succeeds, the write is probably lost. If that read is late too, as on a
+// slow link or with no quorum, a copy would only add to the load.
 type witness struct {
 	c *clientv3.Client
 
@@ -131,7 +132,7 @@ func (p *pacer) wait(ctx context.Context, c *clientv3.Client) error {
 
 // sleep waits for d, and returns an error if ctx ends or c is closed.
 func sleep(ctx context.Context, c *clientv3.Client, d time.Duration) error {
-	open, cancel := until(ctx, lifetime(c))
+	open, cancel := whileOpen(ctx, c)
 	defer cancel()
 	retry.Sleep(open, d)
 	return ended(ctx, c)

@@ -42,6 +42,14 @@ func (t *Term) Fence() clientv3.Cmp { return unchanged(t.key, t.revision) }
 // a fencing token for other systems: they refuse one below the highest seen.
 func (t *Term) Revision() int64 { return t.revision }
 
+// Key returns the holder's key: the prefix, a slash and the lease's ID in hexadecimal.
+// A write to it ends the term.
+func (t *Term) Key() string { return t.key }
+
+// Lease returns the lease of the holder's key, for other keys that should go with the
+// term. The term renews it, and [Term.Resign] revokes it.
+func (t *Term) Lease() clientv3.LeaseID { return t.lease.id }
+
 // Resign ends the term's context, and then removes its key so that the next
 // candidate wins. It may be called again, and after the term has ended. If ctx
 // ends first it returns an error, and the removal goes on in the background.
@@ -54,72 +62,9 @@ func (t *Term) Resign(ctx context.Context) error {
 	return nil
 }
 
-// win takes one place in the queue, and waits until ctx ends for it to be the
-// first. The term lasts no longer than life.
-func (t *Term) win(ctx, life context.Context, value string) error {
-	life, t.end = context.WithCancelCause(life)
-	stopWaiting := context.AfterFunc(ctx, func() { t.end(context.Cause(ctx)) })
-	err := t.queue(life, value)
-	if inTime := stopWaiting(); !inTime {
-		err = context.Cause(ctx)
-	}
-	if err != nil {
-		t.end(err)
-	}
-	if t.ctx == nil {
-		return err
-	}
-	return context.Cause(t.ctx)
-}
-
-func (t *Term) queue(life context.Context, value string) (err error) {
-	t.ctx, _, err = etcdx.LeaseContext(life, t.c, t.lease.id) // t.end releases it
-	if err != nil {
-		return err
-	}
-	own, err := putIf(t.ctx, t.c, t.key, value, t.lease, 0)
-	if err != nil {
-		return err
-	}
-	t.revision = own.kv.CreateRevision
-	go func() {
-		t.end(fmt.Errorf("recipe: holding %q: %w", t.key, t.guardKey(own.revision)))
-	}()
-
-	var pause pacer
-	for {
-		ahead, err := t.nextAhead()
-		if err != nil || ahead.kv == nil {
-			return err
-		}
-		err = awaitChange(t.ctx, t.c, string(ahead.kv.Key), ahead.revision)
-		if errors.Is(err, errKeyChanged) {
-			continue
-		}
-		if err := pause.wait(t.ctx, t.c); err != nil {
-			return err
-		}
-	}
-}
-
-// nextAhead reads the candidate just ahead, at a revision at which t's own key
-// is there. It fails if that key is not.
-func (t *Term) nextAhead() (reading, error) {
-	resp, err := persist(t.ctx, t.c, func(ctx context.Context) (*clientv3.TxnResponse, error) {
-		opts := append(clientv3.WithLastCreate(), clientv3.WithMaxCreateRev(t.revision-1), clientv3.WithKeysOnly())
-		return t.c.Txn(ctx).If(t.Fence()).Then(clientv3.OpGet(t.prefix, opts...)).Commit()
-	})
-	switch {
-	case err != nil:
-		return reading{}, err
-	case !resp.Succeeded:
-		return reading{}, errKeyChanged
-	}
-	return readingOf(resp)
-}
-
-// guardKey returns when the key, which was there at revision, cannot be relied
-// on. Renewals would notice a revocation late, and a deletion never.
+// guardKey returns when the key, which was there at revision, is known to have changed.
+// Renewals would notice a revocation late, and a deletion never. A watch or a read that
+// fails ends no term, since the lease still holds the key.
 func (t *Term) guardKey(revision int64) error {
 	var pause pacer
 	for {
@@ -131,10 +76,15 @@ func (t *Term) guardKey(revision int64) error {
 		if err := pause.wait(t.ctx, t.c); err != nil {
 			return err
 		}
-		at, err := t.nextAhead()
-		if err != nil {
-			return err
+		ctx, cancel := sideCall(t.ctx, sideCallTimeout)
+		at, err := readKey(ctx, t.c, t.key)
+		cancel()
+		switch {
+		case err != nil:
+		case at.modRevision() != t.revision:
+			return errKeyChanged
+		default:
+			revision = at.revision
 		}
-		revision = at.revision
 	}
 }

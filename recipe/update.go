@@ -9,11 +9,13 @@ import (
 
 // Update reads key, and commits what change makes of its value, provided that the
 // key is still as it was read. Otherwise it calls change again with the newer value.
-// With a nil error, exactly one of change's results has taken effect. Other errors
-// are as from [Once.Commit].
+// If the outcome has Succeeded, exactly one of change's results has taken effect.
+// Errors are as from [Once.Commit].
 //
-// old is nil only for a missing key, and change may modify it. An error from change
-// ends Update with nothing written, and is returned as it is. The key keeps its lease.
+// old is nil only for a missing key, and change may modify it. If change returns nil,
+// nothing is written: Succeeded is false, and Revision is the one that was read. An
+// empty slice writes an empty value. An error from change ends Update with nothing
+// written, and is returned as it is. The key keeps its lease.
 func (o *Once) Update(ctx context.Context, key string, change func(old []byte) ([]byte, error)) (Outcome, error) {
 	switch {
 	case key == "":
@@ -28,7 +30,7 @@ func (o *Once) Update(ctx context.Context, key string, change func(old []byte) (
 	for !outcome.Succeeded {
 		at, err := o.current(ctx, key, outcome.Response)
 		if err != nil {
-			return Outcome{}, fmt.Errorf("recipe: reading %q: %w", key, err)
+			return Outcome{}, notApplied(fmt.Errorf("recipe: reading %q: %w", key, err))
 		}
 		var old []byte
 		var opts []clientv3.OpOption
@@ -42,26 +44,29 @@ func (o *Once) Update(ctx context.Context, key string, change func(old []byte) (
 		if err != nil {
 			return Outcome{}, err
 		}
-		put, get := clientv3.OpPut(key, string(value), opts...), clientv3.OpGet(key)
-		outcome, err = o.commit(ctx, []clientv3.Cmp{unchanged(key, at.modRevision())}, []clientv3.Op{put}, []clientv3.Op{get})
+		if value == nil {
+			return Outcome{Revision: at.revision}, nil
+		}
+		put, read := clientv3.OpPut(key, string(value), opts...), clientv3.OpGet(key)
+		outcome, err = o.commit(ctx, []clientv3.Cmp{unchanged(key, at.modRevision())}, []clientv3.Op{put}, []clientv3.Op{read})
 		if err != nil {
-			return Outcome{}, fmt.Errorf("recipe: updating %q: %w", key, err)
+			return Outcome{}, commitError(fmt.Sprintf("updating %q", key), err)
 		}
 	}
 	return outcome, nil
 }
 
 // current reads key, unless the reply to a commit that met a conflict has it.
-func (o *Once) current(ctx context.Context, key string, conflict *clientv3.TxnResponse) (reading, error) {
+func (o *Once) current(ctx context.Context, key string, conflict *clientv3.TxnResponse) (keyState, error) {
 	if conflict != nil {
-		return readingOf(conflict)
+		return keyStateOf(conflict)
 	}
 	if o.ctx.Err() != nil {
-		return reading{}, errOnceClosed
+		return keyState{}, errOnceClosed
 	}
-	resp, err := persist(ctx, o.c, func(ctx context.Context) (*clientv3.GetResponse, error) { return o.c.Get(ctx, key) })
+	resp, err := get(ctx, o.c, key)
 	if err != nil {
-		return reading{}, err
+		return keyState{}, err
 	}
-	return reading{firstOf(resp.Kvs), resp.Header.GetRevision()}, nil
+	return keyState{firstOf(resp.Kvs), resp.Header.GetRevision()}, nil
 }

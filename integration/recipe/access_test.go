@@ -142,15 +142,4 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 		e.check(err)
 		res.await("host:1")
 	})
-
-	t.Run("end a ListWatch once it is taken away", func(t *testing.T) {
-		e := newEnv(t, c.Cluster)
-		cli := e.newClientWith(c.For(t).AddUser("former", "password", e.name, cluster.Read))
-		r := e.newReader(e.ctx, cli, e.name)
-		r.next()
-		r.readTo(e.put(e.name+"a", ""))
-		_, err := e.admin.UserRevokeRole(e.ctx, "former", "former")
-		e.check(err)
-		r.wantEnd(etcdx.ClassDenied)
-	})
 }

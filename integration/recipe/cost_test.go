@@ -126,7 +126,7 @@ func TestManyReadersShareOneReadAndListNothingAfterAnOutage(t *testing.T) {
 	cli.setHook(func(_ context.Context, req any, send func() error) error {
 		if r, ok := req.(*pb.RangeRequest); ok && strings.HasPrefix(string(r.Key), e.name) {
 			reads.Add(1)
-			if r.Limit >= keys {
+			if r.Limit >= keys && !r.KeysOnly {
 				listings.Add(1)
 			}
 		}

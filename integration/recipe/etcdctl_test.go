@@ -109,3 +109,20 @@ func TestCampaignAndLeadersShareAQueueWithEtcdctl(t *testing.T) {
 	ours.want("third")
 	theirs.wantLeader("third")
 }
+
+func TestTryLockSharesAQueueWithEtcdctl(t *testing.T) {
+	e := onShared(t)
+	cli := e.newClient()
+	first := e.startEtcdctl("lock", "--ttl", "600", e.name)
+	first.wantKey()
+	e.wantLocked(cli)
+	e.check(first.process.Signal(os.Interrupt))
+	e.awaitKeys(e.name, 0)
+
+	term := e.tryLock(cli)
+	second := e.startEtcdctl("lock", "--ttl", "600", e.name)
+	e.awaitKeys(e.name, 2)
+	second.wantSilence()
+	e.check(term.Resign(e.ctx))
+	second.wantKey()
+}

@@ -86,3 +86,22 @@ func TestLeadersCarriesOnThroughACompactionAndAnOutage(t *testing.T) {
 	e.delete(e.name + "/b")
 	o.want("third")
 }
+
+func TestAnElectionIgnoresTheCandidatesOfOneNestedInIt(t *testing.T) {
+	e := onShared(t)
+	cli := e.newClient()
+	e.lock(cli, e.name+"/nested", longTTL)
+	o := e.observe(cli)
+	o.want(nobody)
+	first := e.lead(cli, longTTL)
+	o.want("leader")
+
+	// More of them than a candidate's first read takes stand between it and the leader.
+	e.fill(e.name+"/nested/", 100, "nested")
+	second := e.campaign(e.ctx, cli, "second", longTTL)
+	e.awaitKeys(e.name, 103)
+	e.wantNoWin(second, windDown)
+	e.check(first.Resign(e.ctx))
+	e.awaitWin(second)
+	o.want("second")
+}

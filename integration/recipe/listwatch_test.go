@@ -116,10 +116,16 @@ func (r *reader) wantOutage() {
 	}
 }
 
+// isHeartbeat reports whether req is one of the quorum reads that a client makes at rest.
+func isHeartbeat(req any) bool {
+	r, ok := req.(*pb.RangeRequest)
+	return ok && r.CountOnly && strings.Contains(string(r.Key), "etcdx")
+}
+
 // holdProbes leaves it to a reader's watch to hear from the cluster.
 func (c *client) holdProbes(prefix string) {
 	c.setHook(func(ctx context.Context, req any, send func() error) error {
-		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && strings.HasPrefix(string(r.Key), prefix) {
+		if r, ok := req.(*pb.RangeRequest); ok && isHeartbeat(r) && strings.HasPrefix(string(r.Key), prefix) {
 			<-ctx.Done()
 		}
 		return send()

@@ -37,9 +37,14 @@ type resolution struct {
 
 func (e *env) resolve(cli *client) *resolution {
 	e.Helper()
+	return e.resolveWith(recipe.NewResolver(cli.Client))
+}
+
+func (e *env) resolveWith(builder resolver.Builder) *resolution {
+	e.Helper()
 	r := &resolution{e: e, errs: make(chan error, 100)}
 	var err error
-	r.Resolver, err = recipe.NewResolver(cli.Client).Build(resolver.Target{URL: url.URL{Scheme: "etcd", Path: "/" + e.name}}, r, resolver.BuildOptions{})
+	r.Resolver, err = builder.Build(resolver.Target{URL: url.URL{Scheme: "etcd", Path: "/" + e.name}}, r, resolver.BuildOptions{})
 	e.check(err)
 	e.Cleanup(r.Close)
 	return r
@@ -179,4 +184,66 @@ func TestTheResolverOutlastsAnOutageWithACompaction(t *testing.T) {
 	e.check(cli.links[0].Accept())
 	r.await("host:2")
 	late.await("host:2")
+}
+
+func TestANewChannelGetsItsAddressesWithNoQuorum(t *testing.T) {
+	e, c := onOwn(t, cluster.Config{Size: 3})
+	e.put(e.name+"/a", "host:1")
+	cli := e.newClient()
+	for _, m := range c.Followers() {
+		m.Kill()
+	}
+	e.resolve(cli).await("host:1")
+}
+
+// gRPC closes the resolver of an idle channel, and builds another for the next call.
+func TestAChannelThatWakesWhileEtcdIsAwayGetsItsLastAddresses(t *testing.T) {
+	e := onShared(t)
+	e.put(e.name+"/a", "host:1")
+	cli := e.newClient()
+	builder := recipe.NewResolver(cli.Client)
+	before := e.resolveWith(builder)
+	before.await("host:1")
+	before.Close()
+
+	cli.cutOff()
+	e.put(e.name+"/a", "host:2")
+	after := e.resolveWith(builder)
+	after.await("host:1")
+	cli.reconnect()
+	after.await("host:2")
+}
+
+func TestCallsToAServiceWithNoServerLeftNameItsPrefix(t *testing.T) {
+	t.Parallel()
+	for _, policy := range []string{"pick_first", "round_robin"} {
+		t.Run(policy, func(t *testing.T) {
+			e := onShared(t)
+			cli, logs := e.newLoggingClient()
+			conn, err := grpc.NewClient("etcd:///"+e.name, grpc.WithResolvers(recipe.NewResolver(cli.Client)), grpc.WithNoProxy(),
+				grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultServiceConfig(`{"loadBalancingPolicy":"`+policy+`"}`))
+			e.check(err)
+			defer func() { _ = conn.Close() }()
+			call := func() error {
+				_, err := grpc_health_v1.NewHealthClient(conn).Check(e.ctx, &grpc_health_v1.HealthCheckRequest{})
+				return err
+			}
+			names := func(text string) error {
+				if !strings.Contains(text, "no address under") || !strings.Contains(text, e.name+"/") {
+					return fmt.Errorf("the empty prefix is not named in %q", text)
+				}
+				return nil
+			}
+
+			conn.Connect()
+			e.eventually(func() error { return names(fmt.Sprint(logs.All())) })
+			server := e.startServer()
+			e.put(e.name+"/a", server)
+			e.check(call())
+			e.delete(e.name + "/a")
+			e.eventually(func() error { return names(fmt.Sprint(call())) })
+			e.put(e.name+"/a", server)
+			e.eventually(call)
+		})
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,7 +15,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/recipe"
 )
 
 func increment(old []byte) ([]byte, error) {
@@ -35,7 +38,7 @@ func TestUpdateTellsAMissingKeyFromAnEmptyOneAndKeepsTheLease(t *testing.T) {
 			if (old == nil) != wantMissing || len(old) > 0 {
 				t.Errorf("the old value is %#v", old)
 			}
-			return nil, nil
+			return []byte{}, nil
 		})
 		if e.check(err); !got.Succeeded || got.Revision != e.get(key).ModRevision {
 			t.Fatalf("got %+v", got)
@@ -48,6 +51,53 @@ func TestUpdateTellsAMissingKeyFromAnEmptyOneAndKeepsTheLease(t *testing.T) {
 	update(false)
 	if kv := e.get(key); kv.Lease != int64(lease.ID) {
 		t.Fatalf("the key is %v", kv)
+	}
+}
+
+func TestUpdateLeavesTheKeyAloneIfChangeReturnsNil(t *testing.T) {
+	e := onShared(t)
+	once := e.newOnce(e.newClient())
+	key := e.name + "key"
+	leave := func() {
+		t.Helper()
+		got, err := once.Update(e.ctx, key, func([]byte) ([]byte, error) { return nil, nil })
+		if err != nil || got.Succeeded || got.Revision == 0 {
+			t.Fatalf("got %+v, %v", got, err)
+		}
+	}
+	leave()
+	e.wantNoKeys(key)
+	revision := e.put(key, "kept")
+	leave()
+	if kv := e.get(key); kv.ModRevision != revision {
+		t.Fatalf("the key is %v", kv)
+	}
+}
+
+func TestAnUpdateThatNeverSentItsWriteIsNotMaybeApplied(t *testing.T) {
+	t.Parallel()
+	for name, hangs := range map[string]func(req any) bool{
+		"reading":            func(req any) bool { _, ok := req.(*pb.RangeRequest); return ok },
+		"creating a receipt": func(req any) bool { _, ok := req.(*pb.LeaseGrantRequest); return ok },
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := onShared(t)
+			cli := e.newClient()
+			ctx, cancel := context.WithCancel(e.ctx)
+			defer cancel()
+			cli.setHook(func(call context.Context, req any, send func() error) error {
+				err := send()
+				if hangs(req) && !etcdx.IsProbe(call) {
+					cancel()
+					return errReplyLost
+				}
+				return err
+			})
+			_, err := recipe.NewOnce(cli.Client, e.receipts()).Update(ctx, e.name+"key", increment)
+			if !errors.Is(err, context.Canceled) || etcdx.MaybeApplied(err) || !strings.Contains(err.Error(), name) {
+				t.Fatalf("got %v, with MaybeApplied=%t", err, etcdx.MaybeApplied(err))
+			}
+		})
 	}
 }
 

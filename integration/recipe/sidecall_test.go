@@ -1,0 +1,122 @@
+package recipe_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/recipe"
+)
+
+// recordRanges records the reads from now on of keys under prefix.
+func (c *client) recordRanges(prefix string) *kit.Record[*pb.RangeRequest] {
+	var reads kit.Record[*pb.RangeRequest]
+	c.setHook(func(_ context.Context, req any, send func() error) error {
+		if r, ok := req.(*pb.RangeRequest); ok && strings.HasPrefix(string(r.Key), prefix) {
+			reads.Add(r)
+		}
+		return send()
+	})
+	return &reads
+}
+
+// loadingValues returns the reads for which etcd loads the values of a range.
+func loadingValues(reads []*pb.RangeRequest) []*pb.RangeRequest {
+	return slices.DeleteFunc(reads, func(r *pb.RangeRequest) bool { return r.CountOnly || r.KeysOnly || len(r.RangeEnd) == 0 })
+}
+
+func TestAnOutageHasEtcdLoadNoRangeOfValues(t *testing.T) {
+	t.Parallel()
+	for name, restart := range map[string]bool{"of the link": false, "with a restart": true} {
+		t.Run(name, func(t *testing.T) {
+			e, c := onOwn(t, cluster.Config{})
+			e.fill(e.name, 600, "value")
+			cli := e.newClient()
+			r := e.newReader(e.ctx, cli, e.name)
+			r.next()
+			r.readTo(e.put(e.name+"watched", ""))
+			reads := cli.recordRanges(e.name)
+
+			cli.cutOff()
+			r.wantOutage()
+			if restart {
+				c.Members[0].Kill()
+				c.Restart(c.Members[0])
+				c.Leader()
+			}
+			cli.reconnect()
+			if u := r.next(); u.Listed || len(u.Events) > 0 {
+				t.Fatalf("got %+v, want an empty update", u)
+			}
+			if loads := loadingValues(reads.All()); len(loads) > 0 {
+				t.Errorf("etcd was asked for %v", loads)
+			}
+			// Servers before 3.7 load the values for these too.
+			scans := slices.ContainsFunc(reads.All(), func(r *pb.RangeRequest) bool { return r.KeysOnly })
+			if scans && !restart && !cluster.ThroughGRPCProxy() {
+				t.Errorf("with no sign of a restore, etcd was asked for %v", reads.All())
+			}
+		})
+	}
+}
+
+type traceKey struct{}
+
+func TestWhatAReaderAsksAfterItsListingIsAProbeOutsideItsTrace(t *testing.T) {
+	e := onShared(t)
+	e.put(e.name+"a", "")
+	cli := e.newClient()
+	r := e.newReader(context.WithValue(e.ctx, traceKey{}, "a span"), cli, e.name)
+	r.next()
+	var faults kit.Record[string]
+	checked := make(chan struct{})
+	sawCheck := sync.OnceFunc(func() { close(checked) })
+	cli.setHook(func(ctx context.Context, req any, send func() error) error {
+		r, isRange := req.(*pb.RangeRequest)
+		if !etcdx.IsProbe(ctx) || isRange && ctx.Value(traceKey{}) != nil {
+			faults.Add(fmt.Sprintf("%v has IsProbe=%t, and the trace %v", req, etcdx.IsProbe(ctx), ctx.Value(traceKey{})))
+		}
+		if isRange && strings.HasPrefix(string(r.Key), e.name) {
+			sawCheck()
+		}
+		return send()
+	})
+	cli.cutOff()
+	r.wantOutage()
+	cli.reconnect()
+	r.next()
+	receive(e, checked, "a check of the copy")
+	if got := faults.All(); len(got) > 0 {
+		t.Fatal(got)
+	}
+}
+
+func TestAFreeLockAndItsReleaseTakeThreeCalls(t *testing.T) {
+	e := onShared(t)
+	cli := e.newClient()
+	// A loaded machine can have a call sent twice.
+	e.eventually(func() error {
+		var calls kit.Record[string]
+		cli.setHook(func(ctx context.Context, req any, send func() error) error {
+			if !etcdx.IsProbe(ctx) {
+				calls.Add(fmt.Sprintf("%T", req))
+			}
+			return send()
+		})
+		term, err := recipe.Lock(e.ctx, cli.Client, e.name, longTTL)
+		e.check(err)
+		e.check(term.Resign(e.ctx))
+		if got := calls.All(); len(got) != 3 {
+			return fmt.Errorf("the calls were %v", got)
+		}
+		return nil
+	})
+}

@@ -1,0 +1,52 @@
+package recipe
+
+import (
+	"context"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/errclass"
+	leaseengine "github.com/etcdx/etcdx/internal/lease"
+	"github.com/etcdx/etcdx/internal/watch"
+)
+
+// This file has all that the recipes take from etcdx past its public API, apart from
+// the race and the backoff.
+
+// sideCallTimeout is longer than an election takes.
+const sideCallTimeout = 4 * time.Second
+
+// traceHeaders carry a trace in gRPC metadata.
+var traceHeaders = []string{"traceparent", "tracestate", "grpc-trace-bin"}
+
+// sideCall returns the context for a check that a recipe makes for itself, and whose
+// failure must end nothing. It is etcdx.IsProbe, and no part of the caller's trace. Of
+// ctx it keeps the end, and the metadata, by which a gateway may route or admit it.
+func sideCall(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	for _, header := range traceHeaders {
+		md.Delete(header)
+	}
+	ctx = metadata.NewOutgoingContext(withoutValues{ctx}, md)
+	return context.WithTimeout(balancer.NewInternalCall(ctx), timeout)
+}
+
+type withoutValues struct{ context.Context }
+
+func (withoutValues) Value(any) any { return nil }
+
+// countGrant has etcdx.LeaseContext take the Grant of id for its first renewal.
+func countGrant(ctx context.Context, id clientv3.LeaseID) context.Context {
+	return leaseengine.CountGrant(ctx, id)
+}
+
+// A route tells whether a member serves a watch, and not a proxy.
+type route = *watch.Route
+
+func withRoute(ctx context.Context) (context.Context, route) { return watch.WithRoute(ctx) }
+
+// notApplied makes etcdx.MaybeApplied false for err, provided that nothing wraps it further.
+func notApplied(err error) error { return errclass.WrapNotApplied(err) }
