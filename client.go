@@ -31,8 +31,9 @@ func New(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	if ctx == nil {
 		ctx = context.Background()
 	}
-	c := &client{cfg: cfg, observer: o.observer}
-	c.Client = transport.New(cfg, o.Options, c)
+	c := &client{observer: o.observer}
+	c.cfg = c.bindTLSFiles(cfg)
+	c.Client = transport.New(c.cfg, o.Options, c)
 	cli, err := c.Start(context.WithValue(ctx, clientKey{}, c), c.wrap)
 	if err != nil {
 		return nil, c.ToUserError(err)

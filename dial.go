@@ -4,8 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -77,6 +81,23 @@ func (c *client) endpointError(ep balancer.Endpoint) EndpointError {
 	}
 	firstIsPlain := len(c.cfg.Endpoints) > 0 && cause.HasScheme(c.cfg.Endpoints[0], "http")
 	return EndpointError{name, err, ep.Hint(ep.Name, firstIsPlain && asksForTLS(c.cfg, ep.Name))}
+}
+
+// tlsFilesOption is the dial option that etcdconfig adds to a config.
+type tlsFilesOption interface {
+	ForClient(clientv3.Config, func(zapcore.Level, string, ...zap.Field)) grpc.DialOption
+}
+
+// bindTLSFiles tells that option of the endpoints, TLS settings and log that the client
+// ends up with. The program may have set them after the option was added.
+func (c *client) bindTLSFiles(cfg clientv3.Config) clientv3.Config {
+	cfg.DialOptions = slices.Clone(cfg.DialOptions)
+	for i, opt := range cfg.DialOptions {
+		if files, ok := opt.(tlsFilesOption); ok {
+			cfg.DialOptions[i] = files.ForClient(cfg, c.log)
+		}
+	}
+	return cfg
 }
 
 func asksForTLS(cfg clientv3.Config, endpoint string) bool {

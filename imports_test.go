@@ -20,7 +20,9 @@ const modulePath = "github.com/etcdx/etcdx"
 // layers has every package of the module. One may import only those in later rows.
 var layers = [][]string{
 	{"recipe", "cmd/etcdx-doctor"},
-	{"."},
+	{".", "etcdconfig"},
+	{"internal/etcdctl"},
+	{"internal/tlsfiles", "internal/tlsfiles/pemtest"},
 	{"internal/watch", "internal/lease", "internal/transport", "internal/forward", "internal/stream/streamtest"},
 	{"internal/balancer"},
 	{"internal/stream"},
@@ -128,21 +130,42 @@ func TestTheRulesForImportsRefuseWhatTheyShould(t *testing.T) {
 	}
 }
 
+func TestEtcdconfigAndTheClientLinkNothingOfEachOther(t *testing.T) {
+	reader := []string{modulePath + "/internal/etcdctl", modulePath + "/internal/tlsfiles"}
+	for _, path := range linked(t, ".") {
+		if isUnder(path, reader...) {
+			t.Errorf("the root links %s", path)
+		}
+	}
+	for _, path := range linked(t, "./etcdconfig") {
+		if path == modulePath || isUnder(path, modulePath+"/internal/transport", modulePath+"/internal/balancer") {
+			t.Errorf("etcdconfig links %s", path)
+		}
+	}
+	for _, pkg := range []string{"./etcdconfig", "./cmd/etcdx-doctor"} {
+		if !slices.Contains(linked(t, pkg), reader[0]) {
+			t.Errorf("%s does not use the one reader of settings", pkg)
+		}
+	}
+}
+
+func linked(t *testing.T, packages ...string) []string {
+	t.Helper()
+	out, err := exec.CommandContext(t.Context(), "go", append([]string{"list", "-deps"}, packages...)...).Output()
+	etcdtest.Check(t, err)
+	return strings.Fields(string(out))
+}
+
 // gRPC links text/tabwriter itself, so the measure is a program on clientv3.
 func TestAProgramLinksNothingOfTheDoctorsOrTheTests(t *testing.T) {
-	linked := func(packages ...string) []string {
-		out, err := exec.CommandContext(t.Context(), "go", append([]string{"list", "-deps"}, packages...)...).Output()
-		etcdtest.Check(t, err)
-		return strings.Fields(string(out))
-	}
-	already := linked("go.etcd.io/etcd/client/v3")
-	for _, path := range linked(".", "./recipe") {
+	already := linked(t, "go.etcd.io/etcd/client/v3")
+	for _, path := range linked(t, ".", "./recipe", "./etcdconfig") {
 		unwanted := isUnder(path, "github.com/spf13/pflag", "text/tabwriter", "testing", modulePath+"/internal/etcdtest")
 		if unwanted && !slices.Contains(already, path) {
 			t.Errorf("a program links %s", path)
 		}
 	}
-	if !slices.Contains(linked("./cmd/etcdx-doctor"), "github.com/spf13/pflag") {
+	if !slices.Contains(linked(t, "./cmd/etcdx-doctor"), "github.com/spf13/pflag") {
 		t.Error("the doctor does not link pflag, so this test looks for the wrong thing")
 	}
 }

@@ -9,10 +9,10 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/compat"
 )
 
 const (
@@ -55,7 +55,7 @@ func surveyCluster(s settings, cfg clientv3.Config) survey {
 
 func listMembers(ctx context.Context, cfg clientv3.Config, limit time.Duration) ([]*pb.Member, error) {
 	cfg.Context = ctx
-	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 0, maxListSize // clientv3 refuses a send limit above the other
+	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 0, 0 // the user's limits are not for the doctor's requests
 	cli, err := etcdx.New(cfg)
 	if err != nil {
 		return nil, err
@@ -63,11 +63,11 @@ func listMembers(ctx context.Context, cfg clientv3.Config, limit time.Duration) 
 	defer func() { _ = cli.Close() }()
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	resp, err := compat.LocalMemberList(ctx, cli)
-	if err != nil {
-		return nil, err
-	}
-	return resp.Members, nil
+	// This asks for the list as one member knows it, which takes no leader. clientv3
+	// 3.5's MemberList has no option for that.
+	resp, err := clientv3.RetryClusterClient(cli).MemberList(ctx, &pb.MemberListRequest{},
+		grpc.WaitForReady(true), grpc.MaxCallRecvMsgSize(maxListSize))
+	return resp.GetMembers(), clientv3.ContextError(ctx, err)
 }
 
 // failedSurvey gives the error's class and not its text, which is untrusted.

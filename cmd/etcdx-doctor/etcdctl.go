@@ -15,6 +15,8 @@ import (
 	"strings"
 
 	"go.etcd.io/etcd/client/pkg/v3/tlsutil"
+
+	"github.com/etcdx/etcdx/internal/tlsfiles"
 )
 
 const plainTextHint = "save it as plain ASCII, with no byte-order mark and no indentation, and start each block on a new line"
@@ -34,12 +36,27 @@ func etcdctlReads(list string, endpoints []string) bool {
 	})
 }
 
+// compareFiles warns where etcd's own loader would not find in the files what the doctor did.
+func (s *settings) compareFiles(files *tlsfiles.Set) {
+	if files.Roots != nil {
+		s.compareRoots(files.CA, files.Roots)
+	}
+	if files.Pair != nil {
+		s.comparePair(files.Cert, files.Key, files.Pair)
+	}
+	for _, f := range []tlsfiles.PEM{files.CA, files.Cert, files.Key} {
+		if err := f.Damage(); err != nil {
+			s.warn(err.Error(), "etcd and etcdctl skip that block too: copy the file again")
+		}
+	}
+}
+
 // compareRoots warns unless etcd's own loader finds roots in ca.
-func (s *settings) compareRoots(ca pemFile, roots *x509.CertPool) {
-	if !ca.regular {
+func (s *settings) compareRoots(ca tlsfiles.PEM, roots *x509.CertPool) {
+	if !ca.Regular {
 		return // a pipe cannot be read a second time
 	}
-	switch loaded, err := tlsutil.NewCertPool([]string{ca.path}); {
+	switch loaded, err := tlsutil.NewCertPool([]string{ca.Path}); {
 	case err != nil:
 		s.warn(fmt.Sprintf("%s was read here, but etcd and etcdctl would refuse it (%v)", ca, err),
 			"keep only plain certificates in it: no key, revocation list or trust settings")
@@ -49,13 +66,13 @@ func (s *settings) compareRoots(ca pemFile, roots *x509.CertPool) {
 }
 
 // comparePair warns unless etcd's own loader finds pair in cert and key.
-func (s *settings) comparePair(cert, key pemFile, pair tls.Certificate) {
+func (s *settings) comparePair(cert, key tlsfiles.PEM, pair *tls.Certificate) {
 	refused := fmt.Sprintf("%s and %s were read here, but etcd and etcdctl would refuse them", cert, key)
-	if !cert.regular || !key.regular {
+	if !cert.Regular || !key.Regular {
 		s.warn(refused, "they read both again for each connection, so give files and not pipes")
 		return
 	}
-	switch loaded, err := tlsutil.NewCert(cert.path, key.path, nil); {
+	switch loaded, err := tlsutil.NewCert(cert.Path, key.Path, nil); {
 	case err != nil:
 		s.warn(fmt.Sprintf("%s (%v)", refused, err), plainTextHint)
 	case !slices.EqualFunc(loaded.Certificate, pair.Certificate, bytes.Equal):

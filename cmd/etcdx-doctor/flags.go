@@ -1,18 +1,20 @@
 package main
 
-// This file reads etcdctl's global flags and their variables. pflag's errors
+// This file gives etcdctl's settings their flags. pflag's errors
 // repeat what they reject, and a slip can put a password anywhere, so none of
 // them is passed on.
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"github.com/etcdx/etcdx/internal/etcdctl"
 )
 
 const usageText = `Usage: etcdx-doctor [flags]
@@ -20,7 +22,7 @@ const usageText = `Usage: etcdx-doctor [flags]
 Checks etcd endpoints, and says what is wrong with each. It writes no key.
 
 %s
-Each flag but --cluster and --help has etcdctl's variable, which it overrides:
+Each flag but --help has etcdctl's variable, which it overrides:
 ETCDCTL_ENDPOINTS, ETCDCTL_DIAL_TIMEOUT and so on.
 
 Exit status: 0 if all endpoints are healthy, 1 if any is not, 2 if the call or
@@ -29,12 +31,39 @@ one of its files is wrong.
 
 func usage() string { return fmt.Sprintf(usageText, newParser().flags.FlagUsagesWrapped(pageWidth)) }
 
+// flagHelp has the flags in the order in which --help shows them. A word in backquotes
+// stands for the value, and a flag with none is true or false.
+var flagHelp = []struct{ name, short, text string }{
+	{"endpoints", "", "a comma-separated `LIST` (default " + etcdctl.DefaultEndpoint + ")"},
+	{"cluster", "", "also check the URLs that members advertise"},
+	{"discovery-srv", "d", "take the endpoints from the SRV records of `DOMAIN`"},
+	{"discovery-srv-name", "", "the suffix `NAME` of the SRV service"},
+	{"insecure-discovery", "", "if false, take only https records, and verify them against the domain (default true)"},
+	{"cacert", "", "a PEM `FILE` of the CAs to trust"},
+	{"cert", "", "a PEM `FILE` of the client certificate"},
+	{"key", "", "a PEM `FILE` of its private key"},
+	{"insecure-transport", "", "if false, use TLS even without those files (default true)"},
+	{"insecure-skip-tls-verify", "", "accept any server certificate"},
+	{"user", "", "the login, as `NAME[:PASSWORD]`"},
+	{"password", "", "the `PASSWORD`; all of --user is then the name"},
+	{"auth-jwt-token", "", "a `TOKEN`, in place of the user and password"},
+	{"dial-timeout", "", "the `TIME` to connect; 0 means the command timeout (default " + etcdctl.Defaults().DialTimeout.String() + ")"},
+	{"command-timeout", "", "the `TIME` to answer once connected (default " + etcdctl.DefaultCommandTimeout.String() + ")"},
+	{"write-out", "w", "the `FORMAT`: simple or json (default simple)"},
+	{"keepalive-time", "", "the `TIME` between gRPC's pings"},
+	{"keepalive-timeout", "", "the `TIME` to answer a ping"},
+	{"max-request-bytes", "", "the config's limit on the `SIZE` of a request"},
+	{"max-recv-bytes", "", "the config's limit on the `SIZE` of a reply"},
+	{"debug", "", "no effect, since gRPC's log shows passwords"},
+	{"hex", "", "no effect, since a report has no keys"},
+	{"help", "h", "show this text"},
+}
+
 // A parser fills in settings.
 type parser struct {
 	settings
-	flags *pflag.FlagSet
-	// origin names the flag or variable whose value is being set.
-	origin string
+	flags   *pflag.FlagSet
+	setters map[string]etcdctl.Setter // by the flag's name
 }
 
 func newParser() *parser {
@@ -42,37 +71,18 @@ func newParser() *parser {
 	f.SortFlags = false
 	f.SetInterspersed(false) // so that a stray argument's position is known
 	p := &parser{settings: defaultSettings(), flags: f}
-	withOrigin := func(set func(value, origin string) error) func(string) error {
-		return func(value string) error { return set(value, p.origin) }
+	p.setters = p.allSetters()
+	for _, h := range flagHelp {
+		define := f.BoolFuncP
+		if strings.Contains(h.text, "`") {
+			define = f.FuncP
+		}
+		define(h.name, h.short, h.text, func(value string) error { return p.setters[h.name](value, "--"+h.name) })
 	}
-
-	f.Func("endpoints", "a comma-separated `LIST` (default "+defaultEndpoint+")", withOrigin(p.addEndpoints))
-	f.BoolVar(&p.cluster, "cluster", false, "also check the URLs that members advertise")
-	f.FuncP("discovery-srv", "d", "take the endpoints from the SRV records of `DOMAIN`", p.setDomain)
-	f.StringVar(&p.srvName, "discovery-srv-name", "", "the suffix `NAME` of the SRV service")
-	f.BoolVar(&p.insecureDiscovery, "insecure-discovery", p.insecureDiscovery, "if false, take only https records, and verify them against the domain")
-	f.Func("cacert", "a PEM `FILE` of the CAs to trust", withOrigin(p.cacert.set))
-	f.Func("cert", "a PEM `FILE` of the client certificate", withOrigin(p.cert.set))
-	f.Func("key", "a PEM `FILE` of its private key", withOrigin(p.key.set))
-	f.BoolVar(&p.insecureTransport, "insecure-transport", p.insecureTransport, "if false, use TLS even without those files")
-	f.BoolVar(&p.skipVerify, "insecure-skip-tls-verify", false, "accept any server certificate")
-	f.StringVar(&p.user, "user", "", "the login, as `NAME[:PASSWORD]`")
-	f.StringVar(&p.password, "password", "", "the `PASSWORD`; all of --user is then the name")
-	f.StringVar(&p.token, "auth-jwt-token", "", "a `TOKEN`, in place of the user and password")
-	f.DurationVar(&p.dialTimeout, "dial-timeout", p.dialTimeout, "the `TIME` to connect; 0 means the command timeout")
-	f.Func("command-timeout", "the `TIME` to answer once connected (default "+p.commandTimeout.String()+")", withOrigin(p.setCommandTimeout))
-	f.FuncP("write-out", "w", "the `FORMAT`: simple or json (default simple)", withOrigin(p.setFormat))
-	f.DurationVar(&p.keepAliveTime, "keepalive-time", 0, "the `TIME` between gRPC's pings")
-	f.DurationVar(&p.keepAliveTimeout, "keepalive-timeout", 0, "the `TIME` to answer a ping")
-	f.IntVar(&p.maxSendBytes, "max-request-bytes", 0, "the config's limit on the `SIZE` of a request")
-	f.IntVar(&p.maxRecvBytes, "max-recv-bytes", 0, "the config's limit on the `SIZE` of a reply")
-	f.Bool("debug", false, "no effect, since gRPC's log shows passwords")
-	f.Bool("hex", false, "no effect, since a report has no keys")
-	f.BoolVarP(&p.help, "help", "h", false, "show this text")
 	return p
 }
 
-func parseSettings(args []string, lookupEnv func(string) (string, bool)) (settings, error) {
+func parseSettings(args []string, env etcdctl.Env) (settings, error) {
 	p := newParser()
 	if err := p.parseFlags(args); err != nil {
 		return settings{}, err
@@ -80,9 +90,10 @@ func parseSettings(args []string, lookupEnv func(string) (string, bool)) (settin
 	if p.help {
 		return p.settings, nil
 	}
-	var errs []error
-	p.flags.VisitAll(func(flag *pflag.Flag) { errs = append(errs, p.parseVariable(flag, lookupEnv)) })
-	err := cmp.Or(cmp.Or(errs...), p.complete())
+	if err := p.parseVariables(env); err != nil {
+		return settings{}, err
+	}
+	err := p.complete()
 	return p.settings, err
 }
 
@@ -95,7 +106,7 @@ func (p *parser) parseFlags(args []string) error {
 		if isNextFlag && flag.Name != "password" {
 			refused = needsValue(flag)
 		} else {
-			refused = p.set(flag, value, "--"+flag.Name)
+			refused = flag.Value.Set(value)
 		}
 		return refused
 	})
@@ -135,41 +146,42 @@ func withoutArgument(err error) error {
 
 func needsValue(flag *pflag.Flag) error { return fmt.Errorf("--%s needs a value", flag.Name) }
 
-// builtIn describes the types that pflag parses itself. zero is what etcdctl
-// silently uses if it cannot parse the variable.
-var builtIn = map[string]struct{ form, zero string }{
-	"bool":     {"true or false", "false"},
-	"duration": {"a time with its unit, such as 2s or 500ms", "0"},
-	"int":      {"a number of bytes", "0"},
-}
-
-func (p *parser) set(flag *pflag.Flag, value, origin string) error {
-	p.origin = origin
-	err := flag.Value.Set(value)
-	if kind, ok := builtIn[flag.Value.Type()]; ok && err != nil {
-		return fmt.Errorf("%s must be %s", origin, kind.form)
+// parseVariables sets each flag that was not given from its variable, and warns of the
+// variables that belong to no flag.
+func (p *parser) parseVariables(env etcdctl.Env) error {
+	unknown := maps.Clone(env)
+	delete(unknown, "ETCDCTL_API") // which etcdctl needed before 3.4, so many shells still set it
+	for _, h := range flagHelp {
+		if h.name == "help" {
+			continue
+		}
+		delete(unknown, etcdctl.Variable(h.name))
+		if err := p.parseVariable(h.name, env); err != nil {
+			return err
+		}
 	}
-	return err
+	for _, variable := range slices.Sorted(maps.Keys(unknown)) {
+		p.warn(fmt.Sprintf("%.60s is not a known variable, and has no effect", variable),
+			"check its spelling against the flags in --help, or unset it")
+	}
+	return nil
 }
 
-// parseVariable sets a flag from its variable, unless the flag was given.
-func (p *parser) parseVariable(flag *pflag.Flag, lookupEnv func(string) (string, bool)) error {
-	variable := "ETCDCTL_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
-	value, isSet := lookupEnv(variable)
-	switch {
-	case !isSet, flag.Name == "cluster", flag.Name == "help":
-		return nil
-	case flag.Changed:
-		p.warn(fmt.Sprintf("--%s overrides %s here, but etcdctl would refuse to have both", flag.Name, variable),
+func (p *parser) parseVariable(flag string, env etcdctl.Env) error {
+	variable := etcdctl.Variable(flag)
+	written, isSet := env[variable]
+	if isSet && p.flags.Changed(flag) {
+		p.warn(fmt.Sprintf("--%s overrides %s here, but etcdctl would refuse to have both", flag, variable),
 			"unset the variable, or drop the flag")
 		return nil
-	case value == "":
-		return nil
 	}
-	err := p.set(flag, value, variable)
-	if kind, ok := builtIn[flag.Value.Type()]; ok && err != nil {
-		p.warn(err.Error(), "until it is corrected it counts as "+kind.zero+", as it does in etcdctl")
-		return p.set(flag, kind.zero, variable)
+	if env.Value(flag) != written {
+		p.warn(variable+" was read here, but etcdctl would take the blanks or quotes around it for part of it", "remove them")
+	}
+	err := env.Set(flag, p.setters[flag])
+	if unparsed, ok := errors.AsType[*etcdctl.ValueError](err); ok {
+		p.warn(err.Error(), "until it is corrected it counts as "+unparsed.Zero+", as it does in etcdctl")
+		return nil
 	}
 	return err
 }

@@ -1,26 +1,23 @@
 package main
 
 import (
-	"reflect"
+	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/srv"
+
 	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdctl"
+	"github.com/etcdx/etcdx/internal/etcdtest"
+	"github.com/etcdx/etcdx/internal/tlsfiles"
 )
 
-// environment looks up variables in a list of NAME=value.
-func environment(list string) func(string) (string, bool) {
-	return func(name string) (string, bool) {
-		for pair := range strings.FieldsSeq(list) {
-			if value, ok := strings.CutPrefix(pair, name+"="); ok {
-				return value, true
-			}
-		}
-		return "", false
-	}
-}
+// environment reads a list of NAME=value.
+func environment(list string) etcdctl.Env { return etcdctl.ParseEnv(strings.Fields(list)) }
 
 // checkWarnings checks that the cause of each warning holds its part of want.
 func checkWarnings(t *testing.T, name string, s settings, want ...string) {
@@ -30,16 +27,25 @@ func checkWarnings(t *testing.T, name string, s settings, want ...string) {
 	}
 }
 
+// visible writes s out, less the origins that etcdctl.Settings keeps for its errors.
+func visible(s settings) string {
+	exported, _ := json.Marshal(s.Settings)
+	return fmt.Sprint(string(exported), s.commandTimeout, s.cluster, s.json, s.help)
+}
+
 func TestFlagsAndVariablesMeanWhatTheyDoInEtcdctl(t *testing.T) {
 	asJSON := func(s *settings) { s.json = true }
+	file := func(path, origin string) tlsfiles.File { return tlsfiles.File{Path: path, Origin: origin} }
 	login := func(user, password string) func(*settings) {
-		return func(s *settings) { s.user, s.password = user, password }
+		return func(s *settings) { s.User, s.Password = user, password }
 	}
 	tests := []struct {
 		args, env string
 		change    func(*settings)
 	}{
-		{"", "ETCDCTL_API=2 ETCDCTL_DEBUG=x ETCDCTL_CLUSTER=true ETCDCTL_HELP=true ETCDCTL_CACERT=", func(*settings) {}},
+		{"", "ETCDCTL_API=2 ETCDCTL_DEBUG=x ETCDCTL_HELP=true ETCDCTL_CACERT=", func(*settings) {}},
+		{"", "ETCDCTL_CLUSTER=true", func(s *settings) { s.cluster = true }},
+		{"--cluster=false", "ETCDCTL_CLUSTER=true", func(*settings) {}},
 		{"-w json", "", asJSON},
 		{"-w=json", "", asJSON},
 		{"-wjson", "", asJSON},
@@ -49,40 +55,38 @@ func TestFlagsAndVariablesMeanWhatTheyDoInEtcdctl(t *testing.T) {
 		{"-wjson -wfields -wprotobuf --debug --hex", "", func(*settings) {}},
 		{"", "ETCDCTL_WRITE_OUT=table", func(*settings) {}},
 		{"--insecure-transport", "", func(*settings) {}},
-		{"--insecure-transport=false", "", func(s *settings) { s.insecureTransport = false }},
-		{"", "ETCDCTL_INSECURE_TRANSPORT=0", func(s *settings) { s.insecureTransport = false }},
-		{"", "ETCDCTL_INSECURE_TRANSPORT=yes", func(s *settings) { s.insecureTransport = false }},
-		{"--auth-jwt-token t --user a", "ETCDCTL_PASSWORD=b", func(s *settings) { s.token = "t" }},
+		{"--insecure-transport=false", "", func(s *settings) { s.InsecureTransport = false }},
+		{"", "ETCDCTL_INSECURE_TRANSPORT=0", func(s *settings) { s.InsecureTransport = false }},
+		{"", "ETCDCTL_INSECURE_TRANSPORT=yes", func(s *settings) { s.InsecureTransport = false }},
+		{"--auth-jwt-token t --user a", "ETCDCTL_PASSWORD=b", func(s *settings) { s.Token = "t" }},
 		{"-d a.test --discovery-srv-name b", "ETCDCTL_INSECURE_DISCOVERY=false", func(s *settings) {
-			s.srvDomain, s.srvName, s.insecureDiscovery = "a.test", "b", false
+			s.Domain, s.SRVName, s.InsecureDiscovery = "a.test", "b", false
 		}},
-		{"--keepalive-time=1m --keepalive-timeout 1s", "", func(s *settings) { s.keepAliveTime, s.keepAliveTimeout = time.Minute, time.Second }},
-		{"--max-request-bytes=0x10", "ETCDCTL_MAX_RECV_BYTES=32", func(s *settings) { s.maxSendBytes, s.maxRecvBytes = 16, 32 }},
-		{"--dial-timeout=0", "", func(s *settings) { s.dialTimeout = s.commandTimeout }},
+		{"--keepalive-time=1m --keepalive-timeout 1s", "", func(s *settings) { s.KeepAliveTime, s.KeepAliveTimeout = time.Minute, time.Second }},
+		{"--max-request-bytes=0x10", "ETCDCTL_MAX_RECV_BYTES=32", func(s *settings) { s.MaxSendBytes, s.MaxRecvBytes = 16, 32 }},
+		{"--dial-timeout=0", "", func(s *settings) { s.DialTimeout = s.commandTimeout }},
 		{"--user=a:b:c", "", login("a", "b:c")},
 		{"--user a:b --password c", "", login("a:b", "c")},
 		{"--user a --password --b", "", login("a", "--b")},
 		{"--user a", "ETCDCTL_USER=x:y ETCDCTL_PASSWORD=b", login("a", "b")},
 		{"--user=--a:b -d=", "", login("--a", "b")},
 		{"--password=b", "", login("", "")},
-		{"--endpoints a:1,b:1 --endpoints=c:1", "ETCDCTL_ENDPOINTS=d:1", func(s *settings) { s.endpoints = []string{"a:1", "b:1", "c:1"} }},
-		{"", "ETCDCTL_ENDPOINTS=d:1", func(s *settings) { s.endpoints = []string{"d:1"} }},
-		{"--dial-timeout 1m", "ETCDCTL_COMMAND_TIMEOUT=1h", func(s *settings) { s.dialTimeout, s.commandTimeout = time.Minute, time.Hour }},
-		{"--insecure-skip-tls-verify --cluster", "", func(s *settings) { s.skipVerify, s.cluster = true, true }},
+		{"--endpoints a:1,b:1 --endpoints=c:1", "ETCDCTL_ENDPOINTS=d:1", func(s *settings) { s.Endpoints = []string{"a:1", "b:1", "c:1"} }},
+		{"", "ETCDCTL_ENDPOINTS=d:1", func(s *settings) { s.Endpoints = []string{"d:1"} }},
+		{"--dial-timeout 1m", "ETCDCTL_COMMAND_TIMEOUT=1h", func(s *settings) { s.DialTimeout, s.commandTimeout = time.Minute, time.Hour }},
+		{"--insecure-skip-tls-verify --cluster", "", func(s *settings) { s.SkipVerify, s.cluster = true, true }},
 		{"--insecure-skip-tls-verify=false", "ETCDCTL_INSECURE_SKIP_TLS_VERIFY=true", func(*settings) {}},
 		{"--cacert=a --cert b", "ETCDCTL_KEY=c", func(s *settings) {
-			s.cacert, s.cert, s.key = file{"a", "--cacert"}, file{"b", "--cert"}, file{"c", "ETCDCTL_KEY"}
+			s.CA, s.Cert, s.Key = file("a", "--cacert"), file("b", "--cert"), file("c", "ETCDCTL_KEY")
 		}},
 	}
 	for _, tt := range tests {
-		want := settings{
-			endpoints: []string{"127.0.0.1:2379"}, dialTimeout: 2 * time.Second, commandTimeout: 5 * time.Second,
-			insecureTransport: true, insecureDiscovery: true,
-		}
+		want := settings{commandTimeout: 5 * time.Second, Settings: etcdctl.Settings{
+			Endpoints: []string{"127.0.0.1:2379"}, DialTimeout: 2 * time.Second, InsecureTransport: true, InsecureDiscovery: true,
+		}}
 		tt.change(&want)
 		got, err := parseSettings(strings.Fields(tt.args), environment(tt.env))
-		got.warnings = nil
-		if err != nil || !reflect.DeepEqual(got, want) {
+		if err != nil || visible(got) != visible(want) {
 			t.Errorf("%s %s:\n got %+v, %v\nwant %+v", tt.env, tt.args, got, err, want)
 		}
 	}
@@ -106,7 +110,6 @@ func TestAWrongCallIsNamedWithoutRepeatingAPassword(t *testing.T) {
 		{"-w", "", "--write-out needs a value"},
 		{"-w hunter", "", "simple or json"},
 		{"--cert=", "", "--cert is empty"},
-		{"--key=-----BEGIN,hunter", "", "not its contents"},
 		{"--command-timeout=0", "", "above zero"},
 		{"--dial-timeout=2", "", "with its unit"},
 		{"--max-recv-bytes=hunter", "", "a number of bytes"},
@@ -144,21 +147,6 @@ func TestHelpRepeatsNoPassword(t *testing.T) {
 	}
 }
 
-func TestEndpointsAreReadAsPeopleWriteThem(t *testing.T) {
-	for list, want := range map[string][]string{
-		" a:1 , b:2,\r\n":                 {"a:1", "b:2"},
-		"a:1 b:2\nc:3":                    {"a:1", "b:2", "c:3"},
-		`"a:1/","HTTPS://B:2/"`:           {"a:1", "https://B:2"},
-		"[::1]:1,http://[::1]:2/":         {"[::1]:1", "http://[::1]:2"},
-		"UNIX:///run/my etcd@1.sock":      {"unix:///run/my etcd@1.sock"},
-		"https://root:p@ss@a:1,nonsense!": {"https://root:p@ss@a:1", "nonsense!"},
-	} {
-		if got, err := splitEndpoints(list); err != nil || !slices.Equal(got, want) {
-			t.Errorf("%q: got %q, %v, want %q", list, got, err, want)
-		}
-	}
-}
-
 func TestAListThatEtcdctlCannotReadDrawsAWarning(t *testing.T) {
 	for list, readable := range map[string]bool{
 		"a:1,b:2":                  true,
@@ -186,15 +174,52 @@ func TestAListThatEtcdctlCannotReadDrawsAWarning(t *testing.T) {
 
 func TestAVariableThatEtcdctlWouldTripOverDrawsAWarning(t *testing.T) {
 	for env, want := range map[string][]string{
-		"ETCDCTL_CLUSTER=true ETCDCTL_API=3": nil,
-		"ETCDCTL_USER=a:b":                   {"--user overrides ETCDCTL_USER here, but etcdctl would refuse"},
-		"ETCDCTL_USER=":                      {"--user overrides ETCDCTL_USER"},
-		"ETCDCTL_KEEPALIVE_TIME=30":          {"ETCDCTL_KEEPALIVE_TIME must be a time with its unit"},
+		"ETCDCTL_API=3 ETCD_NAME=a ETCDCTL_HEX=1": nil,
+		"ETCDCTL_CLUSTER=true":                    {"--cluster overrides ETCDCTL_CLUSTER"},
+		`ETCDCTL_DIAL_TIMEOUT="3s"`:               {"ETCDCTL_DIAL_TIMEOUT was read here, but etcdctl would"},
+		"ETCDCTL_ENDPOINT=a:1 ETCDCTL_CA_FILE=":   {"ETCDCTL_CA_FILE is not a known variable", "ETCDCTL_ENDPOINT is not a known variable"},
+		"ETCDCTL_USER=a:b":                        {"--user overrides ETCDCTL_USER here, but etcdctl would refuse"},
+		"ETCDCTL_USER=":                           {"--user overrides ETCDCTL_USER"},
+		"ETCDCTL_KEEPALIVE_TIME=30":               {"ETCDCTL_KEEPALIVE_TIME must be a time with its unit"},
 	} {
 		s, err := parseSettings([]string{"--user=c:d", "--cluster"}, environment(env))
 		if err != nil {
 			t.Errorf("%s: %v", env, err)
 		}
 		checkWarnings(t, env, s, want...)
+	}
+}
+
+func TestAnUnknownVariableIsNamedWithoutItsValue(t *testing.T) {
+	s, err := parseSettings(nil, etcdctl.Env{"ETCDCTL_PASSWD\x1b": "hunter"})
+	checkWarnings(t, "a misspelled password", s, `ETCDCTL_PASSWD\x1b is not`)
+	if text := fmt.Sprint(s.warnings, err); err != nil || strings.Contains(text, "hunter") {
+		t.Error(text)
+	}
+}
+
+func TestEachSettingOfTheReaderHasAFlag(t *testing.T) {
+	p := newParser()
+	for name := range p.setters {
+		if p.flags.Lookup(name) == nil {
+			t.Errorf("there is no --%s", name)
+		}
+	}
+}
+
+func TestSRVRecordsThatMayNotBeUsedDrawAWarning(t *testing.T) {
+	plain := func(_, _, _ string) (*srv.SRVClients, error) {
+		return &srv.SRVClients{Endpoints: []string{"http://found:1"}}, nil
+	}
+	for args, want := range map[string][]string{
+		"-d a.test":                            {"http://found:1"},
+		"-d a.test --insecure-discovery=false": {"given:1", "found no endpoint"},
+	} {
+		s, err := parseSettings(strings.Fields(args), environment("ETCDCTL_ENDPOINTS=given:1"))
+		etcdtest.Check(t, err)
+		if cfg, err := s.config(plain); err != nil || !slices.Equal(cfg.Endpoints, want[:1]) {
+			t.Errorf("%s: got %q, %v", args, cfg.Endpoints, err)
+		}
+		checkWarnings(t, args, s, want[1:]...)
 	}
 }

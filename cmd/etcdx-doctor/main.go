@@ -17,13 +17,12 @@ import (
 
 	"go.etcd.io/etcd/client/pkg/v3/srv"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/cause"
-	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdctl"
 )
 
 const (
@@ -34,15 +33,15 @@ const (
 
 func main() {
 	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard))
-	os.Exit(run(os.Args[1:], os.LookupEnv, os.Stdout, os.Stderr))
+	os.Exit(run(os.Args[1:], etcdctl.ParseEnv(os.Environ()), os.Stdout, os.Stderr))
 }
 
-func run(args []string, lookupEnv func(string) (string, bool), stdout, stderr io.Writer) int {
+func run(args []string, env etcdctl.Env, stdout, stderr io.Writer) int {
 	complain := func(code int, err error) int {
 		_, _ = fmt.Fprintln(stderr, "etcdx-doctor:", cause.Escape(err.Error()))
 		return code
 	}
-	s, err := parseSettings(args, lookupEnv)
+	s, err := parseSettings(args, env)
 	if err != nil {
 		return complain(exitWrongCall, fmt.Errorf("%w (see --help)", err))
 	}
@@ -50,27 +49,10 @@ func run(args []string, lookupEnv func(string) (string, bool), stdout, stderr io
 		_, _ = io.WriteString(stdout, usage())
 		return exitHealthy
 	}
-	tlsConfig, err := s.loadTLS(time.Now())
+	cfg, err := s.config(srv.GetClient)
 	if err != nil {
 		return complain(exitWrongCall, err)
 	}
-	if err := s.discover(srv.GetClient); err != nil {
-		return complain(exitWrongCall, err)
-	}
-
-	cfg := clientv3.Config{
-		Endpoints:            s.endpoints,
-		TLS:                  tlsConfig,
-		Username:             s.user,
-		Password:             s.password,
-		DialTimeout:          s.dialTimeout,
-		DialKeepAliveTime:    s.keepAliveTime,
-		DialKeepAliveTimeout: s.keepAliveTimeout,
-		MaxCallSendMsgSize:   s.maxSendBytes,
-		MaxCallRecvMsgSize:   s.maxRecvBytes,
-		Logger:               zap.NewNop(),
-	}
-	compat.SetToken(&cfg, s.token)
 	report := diagnose(s, cfg)
 	report.Warnings = append(report.Warnings, s.warnings...)
 

@@ -1,33 +1,24 @@
 package main
 
-// This file says what each of etcdctl's global flags means here.
+// This file holds what the doctor adds to etcdctl's settings: its own flags, and warnings.
 
 import (
-	"errors"
 	"fmt"
-	"strings"
 	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/etcdctl"
 )
-
-const defaultEndpoint = "127.0.0.1:2379"
 
 // settings is what the command line and the environment ask for.
 type settings struct {
-	endpoints          []string
-	srvDomain, srvName string
-	insecureDiscovery  bool
-
-	cacert, cert, key             file
-	insecureTransport, skipVerify bool
-	user, password, token         string
-
-	dialTimeout, commandTimeout     time.Duration
-	keepAliveTime, keepAliveTimeout time.Duration
-	maxSendBytes, maxRecvBytes      int
-	cluster, json, help             bool
+	etcdctl.Settings
+	commandTimeout      time.Duration
+	cluster, json, help bool
 
 	// warnings are about input that works here, and that etcdctl would refuse or
 	// misread.
@@ -35,12 +26,28 @@ type settings struct {
 }
 
 func defaultSettings() settings {
-	return settings{insecureDiscovery: true, insecureTransport: true, dialTimeout: 2 * time.Second, commandTimeout: 5 * time.Second}
+	s := settings{Settings: etcdctl.Defaults(), commandTimeout: etcdctl.DefaultCommandTimeout}
+	// A ping that failed would close the connection, and hide which request went unanswered.
+	s.KeepAliveTime, s.KeepAliveTimeout = 0, 0
+	return s
+}
+
+// allSetters returns the setter of each of the doctor's flags.
+func (s *settings) allSetters() map[string]etcdctl.Setter {
+	setters := s.Setters()
+	setters["endpoints"] = s.addEndpoints
+	setters["command-timeout"] = s.setCommandTimeout
+	setters["write-out"] = s.setFormat
+	setters["cluster"] = etcdctl.Bool(&s.cluster)
+	setters["help"] = etcdctl.Bool(&s.help)
+	setters["debug"] = etcdctl.Bool(new(bool))
+	setters["hex"] = etcdctl.Bool(new(bool))
+	return setters
 }
 
 // totalTimeout is the time to connect to the endpoints and ask them something.
 func (s *settings) totalTimeout() time.Duration {
-	return max(s.dialTimeout+s.commandTimeout, s.dialTimeout) // the sum may overflow
+	return max(s.DialTimeout+s.commandTimeout, s.DialTimeout) // the sum may overflow
 }
 
 func (s *settings) warn(why, hint string) {
@@ -49,51 +56,43 @@ func (s *settings) warn(why, hint string) {
 
 // complete fills in what depends on other settings, once all are read.
 func (s *settings) complete() error {
-	if s.endpoints == nil {
-		s.endpoints = []string{defaultEndpoint}
+	if s.DialTimeout <= 0 { // in etcdctl, only the command's timeout then limits dialing
+		s.DialTimeout = s.commandTimeout
 	}
-	if s.dialTimeout <= 0 { // in etcdctl, only the command's timeout then limits dialing
-		s.dialTimeout = s.commandTimeout
-	}
-	return s.splitLogin()
+	return s.Complete()
 }
 
-// splitLogin follows etcdctl: a token replaces the user, and the user is split at
-// its first colon unless there is a password already. Where etcdctl would prompt,
-// it fails.
-func (s *settings) splitLogin() error {
-	if s.user == "" || s.token != "" {
-		s.user, s.password = "", ""
-		return nil
+// config reads the files and the SRV records that s names.
+func (s *settings) config(lookup etcdctl.SRVLookup) (clientv3.Config, error) {
+	files, err := s.ReadFiles()
+	if err != nil {
+		return clientv3.Config{}, err
 	}
-	if s.password == "" {
-		s.user, s.password, _ = strings.Cut(s.user, ":")
-	}
+	s.compareFiles(files)
+	found, err := s.Discover(lookup, s.totalTimeout())
 	switch {
-	case s.user == "":
-		return errors.New("the user has no name before the colon")
-	case s.password == "":
-		return errors.New("the user has no password: give --user=name:password, --password or ETCDCTL_PASSWORD")
-	default:
-		return nil
+	case err != nil:
+		return clientv3.Config{}, err
+	case len(found) > 0:
+		s.Endpoints = found
+	case s.Domain != "":
+		s.warn("--discovery-srv found no endpoint that may be used, so --endpoints applies",
+			"with --insecure-discovery=false, only _etcd-client-ssl records count")
 	}
+	cfg := s.Config(files)
+	cfg.Logger = zap.NewNop()
+	return cfg, nil
 }
 
 func (s *settings) addEndpoints(list, origin string) error {
-	endpoints, err := splitEndpoints(list)
-	if err != nil {
-		return fmt.Errorf("%s %w", origin, err)
+	before := len(s.Endpoints)
+	if err := s.AddEndpoints(list, origin); err != nil {
+		return err
 	}
-	if !etcdctlReads(list, endpoints) {
+	if !etcdctlReads(list, s.Endpoints[before:]) {
 		s.warn(origin+" was read here, but etcdctl would refuse it or miss some of it",
 			"write it as host:port,host:port on one line, with no blanks, quotes, empty entry or slash after a port")
 	}
-	s.endpoints = append(s.endpoints, endpoints...)
-	return nil
-}
-
-func (s *settings) setDomain(domain string) error {
-	s.srvDomain = strings.TrimPrefix(domain, "=") // which is how pflag reads an empty -d=
 	return nil
 }
 

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/balancer"
@@ -175,19 +174,6 @@ func TestCheckVersionAgreesWithRejectOldCluster(t *testing.T) {
 		if got := compat.CheckVersion(version); fmt.Sprint(got) != fmt.Sprint(want) {
 			t.Errorf("%q: got %v, want %v", version, got, want)
 		}
-	}
-}
-
-func TestLocalMemberListAsksForNoQuorum(t *testing.T) {
-	cli := connect(t, etcdtest.StartInMemory(t, func(_ string, _ int, stream grpc.ServerStream) error {
-		var req pb.MemberListRequest
-		if err := stream.RecvMsg(&req); err != nil || req.Linearizable {
-			return rpctypes.ErrGRPCTimeoutWaitAppliedIndex
-		}
-		return stream.SendMsg(&pb.MemberListResponse{Members: []*pb.Member{{Name: "m"}}})
-	}).Config())
-	if resp, err := compat.LocalMemberList(t.Context(), cli); err != nil || len(resp.Members) != 1 {
-		t.Errorf("got %v, %v", resp, err)
 	}
 }
 

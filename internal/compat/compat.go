@@ -56,10 +56,3 @@ func Resends(method string, code codes.Code) bool {
 		return false
 	}
 }
-
-// LocalMemberList returns the members as one of them knows them, which takes no
-// leader. MemberList has no option for that in 3.5.
-func LocalMemberList(ctx context.Context, cli *clientv3.Client) (*pb.MemberListResponse, error) {
-	resp, err := clientv3.RetryClusterClient(cli).MemberList(ctx, &pb.MemberListRequest{}, CallOptions(cli)...)
-	return resp, clientv3.ContextError(ctx, err)
-}

@@ -1,4 +1,4 @@
-package main
+package tlsfiles
 
 import (
 	"encoding/pem"
@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,61 +23,65 @@ const (
 	maxShownPath = 150
 )
 
-// A file is a path, and the flag or variable that gave it.
-type file struct{ path, origin string }
+// A File is a path, and the flag, variable or field that gives it.
+type File struct{ Path, Origin string }
 
-func (f *file) set(path, origin string) error {
-	switch {
-	case path == "":
-		return fmt.Errorf("%s is empty", origin)
-	case strings.Contains(path, "-----BEGIN"):
-		return fmt.Errorf("%s takes the name of a file, not its contents", origin)
-	}
-	*f = file{path, origin}
-	return nil
-}
-
-func (f file) given() bool { return f.path != "" }
+// Given reports whether f has a path.
+func (f File) Given() bool { return f.Path != "" }
 
 // String leaves out a path so long that it may be a key.
-func (f file) String() string {
-	if len(f.path) > maxShownPath {
-		return "the file in " + f.origin
+func (f File) String() string {
+	if len(f.Path) > maxShownPath {
+		return "the file in " + f.Origin
 	}
-	return f.origin + " " + f.path
+	return f.Origin + " " + f.Path
 }
 
-// A pemFile is what a file holds.
-type pemFile struct {
-	file
-	text   []byte
-	blocks []*pem.Block
-	// damaged is set if a block begins that cannot be decoded.
-	damaged bool
-	// regular is false for a pipe or a device.
-	regular bool
+// A PEM is what a file held when it was read. It is empty if the file is not given.
+type PEM struct {
+	File
+	// Regular is false for a pipe or a device, which can be read only once.
+	Regular bool
+
+	absolute string // the path, which stays right if the program changes its folder
+	text     []byte
+	blocks   []*pem.Block
 }
 
-var blockStart = regexp.MustCompile(`(?m)^-----BEGIN `)
-
-// readPEM returns the zero pemFile for a file that was not given.
-func readPEM(f file) (pemFile, error) {
-	if !f.given() {
-		return pemFile{}, nil
+func readPEM(f File) (PEM, error) {
+	if !f.Given() {
+		return PEM{File: f}, nil
 	}
-	text, err := readText(f.path)
+	if strings.Contains(f.Path, "-----BEGIN") {
+		return PEM{}, fmt.Errorf("%s takes the name of a file, not its contents", f.Origin)
+	}
+	absolute, err := filepath.Abs(f.Path)
+	if err != nil {
+		return PEM{}, fmt.Errorf("cannot read %s: %w", f, err)
+	}
+	info, err := os.Stat(absolute)
+	return PEM{File: f, absolute: absolute, Regular: err == nil && info.Mode().IsRegular()}.read()
+}
+
+// again returns what the file holds now.
+func (f PEM) again() (PEM, error) {
+	if !f.Regular {
+		return f, nil
+	}
+	return f.read()
+}
+
+func (f PEM) read() (PEM, error) {
+	text, err := readText(f.absolute)
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathErr.Err
+		err = pathErr.Err // its own text repeats the path, however long
 	}
 	if err != nil {
-		return pemFile{}, fmt.Errorf("cannot read %s: %w", f, err)
+		return PEM{}, fmt.Errorf("cannot read %s: %w", f, err)
 	}
-	p := pemFile{file: f, text: tidyPEM(text)}
-	p.blocks = decodeAll(p.text)
-	p.damaged = len(blockStart.FindAllIndex(p.text, -1)) > len(p.blocks)
-	info, err := os.Stat(f.path)
-	p.regular = err == nil && info.Mode().IsRegular()
-	return p, nil
+	f.text = tidyPEM(text)
+	f.blocks = decodeAll(f.text)
+	return f, nil
 }
 
 // readText reads UTF-16 too, which is what Windows PowerShell's > writes.
@@ -114,7 +119,7 @@ func decodeAll(text []byte) []*pem.Block {
 }
 
 // first returns the first block that matches, or nil.
-func (f pemFile) first(matches func(*pem.Block) bool) *pem.Block {
+func (f PEM) first(matches func(*pem.Block) bool) *pem.Block {
 	if i := slices.IndexFunc(f.blocks, matches); i >= 0 {
 		return f.blocks[i]
 	}
@@ -122,16 +127,19 @@ func (f pemFile) first(matches func(*pem.Block) bool) *pem.Block {
 }
 
 // lacks returns the error for a file that does not hold what it should.
-func (f pemFile) lacks(what string) error {
+func (f PEM) lacks(what string) error {
 	if len(f.blocks) == 0 {
 		return fmt.Errorf("%s holds no %s in PEM form (-----BEGIN ...)", f, what)
 	}
 	return fmt.Errorf("%s holds no %s, but a block of type %.40q", f, what, f.blocks[0].Type)
 }
 
-// damage returns an error if the file has a block that cannot be decoded.
-func (f pemFile) damage() error {
-	if !f.damaged {
+// blockStart also matches a file that ends partway through "-----BEGIN ".
+var blockStart = regexp.MustCompile(`(?m)^-----BEGIN |^-{1,5}(B|BE|BEG|BEGI|BEGIN)?\n\z`)
+
+// Damage returns an error if the file has a block that cannot be decoded.
+func (f PEM) Damage() error {
+	if len(blockStart.FindAllIndex(f.text, -1)) <= len(f.blocks) {
 		return nil
 	}
 	return fmt.Errorf("%s has a PEM block that is cut short or damaged", f)

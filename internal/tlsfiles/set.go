@@ -1,6 +1,9 @@
-package main
+// Package tlsfiles reads a client's CA, certificate and key as people save them, and
+// reads them again for each new connection.
+package tlsfiles
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/tls"
 	"crypto/x509"
@@ -12,78 +15,77 @@ import (
 	"github.com/etcdx/etcdx/internal/cause"
 )
 
-// loadTLS returns the TLS config that s asks for, and adds warnings about its
-// files. As in etcdctl there is none unless a TLS flag is set, and an endpoint
-// with no scheme then stays plain.
-func (s *settings) loadTLS(now time.Time) (*tls.Config, error) {
-	switch {
-	case s.cert.given() && !s.key.given():
-		return nil, fmt.Errorf("%s needs --key as well", s.cert.origin)
-	case s.key.given() && !s.cert.given():
-		return nil, fmt.Errorf("%s needs --cert as well", s.key.origin)
-	case !s.wantsTLS():
-		return nil, nil
-	}
+// A Set is the three files at one moment. It never changes.
+type Set struct {
+	CA, Cert, Key PEM
+	Roots         *x509.CertPool   // nil unless CA is given
+	Pair          *tls.Certificate // nil unless Cert and Key are given
+}
 
-	ca, caErr := readPEM(s.cacert)
-	cert, certErr := readPEM(s.cert)
-	key, keyErr := readPEM(s.key)
+// Read returns what the files hold. Like etcd it skips a block that cannot be decoded,
+// if enough is left; Damage tells of that.
+func Read(ca, cert, key File) (*Set, error) {
+	const needs = "%s needs %s as well"
+	switch {
+	case cert.Given() && !key.Given():
+		return nil, fmt.Errorf(needs, cert.Origin, key.Origin)
+	case key.Given() && !cert.Given():
+		return nil, fmt.Errorf(needs, key.Origin, cert.Origin)
+	}
+	caPEM, caErr := readPEM(ca)
+	certPEM, certErr := readPEM(cert)
+	keyPEM, keyErr := readPEM(key)
 	if err := cmp.Or(caErr, certErr, keyErr); err != nil {
 		return nil, err
 	}
+	return parse(caPEM, certPEM, keyPEM)
+}
 
-	cfg := &tls.Config{InsecureSkipVerify: s.skipVerify, ServerName: s.serverName()}
-	if err := s.trust(cfg, ca); err != nil {
+// again returns what the files hold now, which is s if they have not changed. A damaged
+// block is an error here, since that is what a half-written file looks like.
+func (s *Set) again() (*Set, error) {
+	ca, caErr := s.CA.again()
+	cert, certErr := s.Cert.again()
+	key, keyErr := s.Key.again()
+	if err := cmp.Or(caErr, certErr, keyErr); err != nil {
 		return nil, err
 	}
-	if err := s.present(cfg, cert, key, now); err != nil {
+	if bytes.Equal(ca.text, s.CA.text) && bytes.Equal(cert.text, s.Cert.text) && bytes.Equal(key.text, s.Key.text) {
+		return s, nil
+	}
+	next, err := parse(ca, cert, key)
+	if err != nil {
 		return nil, err
 	}
-	for _, f := range []pemFile{ca, cert, key} {
-		if err := f.damage(); err != nil {
-			s.warn(err.Error(), "etcd and etcdctl skip that block too: copy the file again")
+	return next, next.Damage()
+}
+
+// Damage returns an error if one of the files has a block that cannot be decoded.
+func (s *Set) Damage() error { return cmp.Or(s.CA.Damage(), s.Cert.Damage(), s.Key.Damage()) }
+
+func parse(ca, cert, key PEM) (*Set, error) {
+	s := &Set{CA: ca, Cert: cert, Key: key}
+	if ca.Given() {
+		roots, err := ca.certificates(isRoot)
+		if err != nil {
+			return nil, cmp.Or(ca.Damage(), err)
+		}
+		s.Roots = x509.NewCertPool()
+		for _, root := range roots {
+			s.Roots.AddCert(root)
 		}
 	}
-	return cfg, nil
+	if cert.Given() {
+		pair, err := keyPair(cert, key, time.Now())
+		if err != nil {
+			return nil, cmp.Or(cert.Damage(), key.Damage(), err)
+		}
+		s.Pair = &pair
+	}
+	return s, nil
 }
 
-func (s *settings) wantsTLS() bool {
-	return s.cacert.given() || s.cert.given() || s.skipVerify || !s.insecureTransport || s.serverName() != ""
-}
-
-// trust has cfg trust the certificates in ca, if that was given.
-func (s *settings) trust(cfg *tls.Config, ca pemFile) error {
-	if !ca.given() {
-		return nil
-	}
-	roots, err := ca.certificates(isRoot)
-	if err != nil {
-		return cmp.Or(ca.damage(), err)
-	}
-	cfg.RootCAs = x509.NewCertPool()
-	for _, root := range roots {
-		cfg.RootCAs.AddCert(root)
-	}
-	s.compareRoots(ca, cfg.RootCAs)
-	return nil
-}
-
-// present has cfg present cert, if that was given.
-func (s *settings) present(cfg *tls.Config, cert, key pemFile, now time.Time) error {
-	if !cert.given() {
-		return nil
-	}
-	pair, err := keyPair(cert, key, now)
-	if err != nil {
-		return cmp.Or(cert.damage(), key.damage(), err)
-	}
-	// etcdctl too presents it whichever CAs the server asks for.
-	cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
-	s.comparePair(cert, key, pair)
-	return nil
-}
-
-func keyPair(cert, key pemFile, now time.Time) (tls.Certificate, error) {
+func keyPair(cert, key PEM, now time.Time) (tls.Certificate, error) {
 	var none tls.Certificate
 	if cert.first(isCertificate) == nil && cert.first(isKey) != nil && key.first(isCertificate) != nil {
 		return none, fmt.Errorf("%s holds a key and %s a certificate: they are swapped", cert, key)
@@ -126,7 +128,7 @@ func isRoot(b *pem.Block) bool {
 
 // certificates parses the blocks that match. It returns at least one certificate,
 // or an error.
-func (f pemFile) certificates(matches func(*pem.Block) bool) ([]*x509.Certificate, error) {
+func (f PEM) certificates(matches func(*pem.Block) bool) ([]*x509.Certificate, error) {
 	var certs []*x509.Certificate
 	for _, block := range f.blocks {
 		if !matches(block) {
