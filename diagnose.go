@@ -34,6 +34,7 @@ func Diagnose(ctx context.Context, cfg clientv3.Config) Report {
 
 	report := Report{Healthy: true}
 	for _, check := range checks {
+		check.warnOfLag(checks)
 		report.Endpoints = append(report.Endpoints, check.report)
 		report.Healthy = report.Healthy && check.report.Healthy
 		report.warn(check.warnings...)
@@ -71,10 +72,23 @@ type EndpointReport struct {
 	// MemberID and ClusterID are in hexadecimal, as etcd logs them.
 	MemberID  string `json:"member_id,omitempty"`
 	ClusterID string `json:"cluster_id,omitempty"`
+	// LeaderID is the member that this one takes for the leader, which may be itself.
+	LeaderID string `json:"leader_id,omitempty"`
 	// Version is the member's etcd release.
 	Version string `json:"version,omitempty"`
 	// RoundTrip is how long one request took on the open connection.
 	RoundTrip time.Duration `json:"round_trip_ns,omitempty"`
+	// QuorumRead is how long a linearizable read took: the best of three, if it was slow.
+	QuorumRead time.Duration `json:"quorum_read_ns,omitempty"`
+	// AppliedIndex is the last raft entry that the member has applied.
+	AppliedIndex uint64 `json:"applied_index,omitempty"`
+	// DBSize is the database's size in bytes, and DBInUse what defragmenting would leave.
+	DBSize  int64 `json:"db_size,omitempty"`
+	DBInUse int64 `json:"db_in_use,omitempty"`
+	// DBQuota is the DBSize at which writes are refused, or 0 if there is none. If the
+	// member does not give it, as before etcd 3.6, etcd's default is assumed.
+	DBQuota        int64 `json:"db_quota,omitempty"`
+	DBQuotaAssumed bool  `json:"db_quota_assumed,omitempty"`
 	// Alarms names the cluster's alarms, such as NOSPACE. Any alarm fails the
 	// etcd stage.
 	Alarms []string `json:"alarms,omitempty"`

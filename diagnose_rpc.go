@@ -1,6 +1,7 @@
 package etcdx
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"regexp"
@@ -37,8 +38,7 @@ const (
 // checkMember runs the stages that make requests. They use the generated gRPC clients,
 // since clientv3's Status dials a connection of its own.
 func (e *endpointCheck) checkMember(ctx context.Context) {
-	isEtcd := e.checkEtcd(ctx)
-	if !isEtcd {
+	if isEtcd := e.checkEtcd(ctx); !isEtcd {
 		return
 	}
 	readErr := e.read(ctx)
@@ -54,17 +54,14 @@ func (e *endpointCheck) checkMember(ctx context.Context) {
 	} else {
 		e.checkOtherLogin(readErr)
 	}
+	if e.token != "" && e.status == nil {
+		ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, e.token)
+		e.retryStatus(ctx)
+	}
 	if e.status == nil && e.report.Healthy {
 		e.listAlarms(ctx)
 	}
-}
-
-// withToken adds the login's token to ctx, if there was a login.
-func (e *endpointCheck) withToken(ctx context.Context) context.Context {
-	if e.token == "" {
-		return ctx
-	}
-	return metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, e.token)
+	e.warnOfSlowReads(ctx) // last, so that it uses no time that a stage needs
 }
 
 // answeredByEtcd reports whether etcd handled a request. A refusal of the user or
@@ -110,7 +107,11 @@ func (e *endpointCheck) recordStatus(resp *pb.StatusResponse) {
 	}
 	e.status = resp
 	e.recordHeader(resp.Header)
-	e.learner = resp.IsLearner
+	e.recordDatabase(resp)
+	e.learner, e.report.AppliedIndex = resp.IsLearner, resp.RaftAppliedIndex
+	if resp.Leader != 0 {
+		e.report.LeaderID = strconv.FormatUint(resp.Leader, 16)
+	}
 	e.report.Version = cause.Escape(cause.Truncate(resp.Version, maxQuoteLen))
 	if e.cfg.RejectOldCluster && compat.CheckVersion(resp.Version) != nil {
 		e.fail(stageEtcd, "the member is too old for RejectOldCluster", "upgrade etcd, or unset RejectOldCluster")
@@ -127,7 +128,7 @@ func (e *endpointCheck) recordStatus(resp *pb.StatusResponse) {
 // listAlarms is for a user who may not read the status. The status is preferred
 // because this call needs a quorum, and goes into the raft log.
 func (e *endpointCheck) listAlarms(ctx context.Context) {
-	resp, err := pb.NewMaintenanceClient(e.conn).Alarm(e.withToken(ctx), &pb.AlarmRequest{Action: pb.AlarmRequest_GET})
+	resp, err := pb.NewMaintenanceClient(e.conn).Alarm(ctx, &pb.AlarmRequest{Action: pb.AlarmRequest_GET})
 	switch {
 	case err == nil:
 		e.recordHeader(resp.Header)
@@ -170,17 +171,21 @@ func (e *endpointCheck) recordHeader(h *pb.ResponseHeader) {
 	}
 }
 
-// read makes a request that only a member with a leader serves. It is
-// linearizable, because a member that is cut off believes in its leader for a
-// while.
+// isMember is false for kine, which has no member ID, leader or quota.
+func (e *endpointCheck) isMember() bool { return e.status.GetHeader().GetMemberId() != 0 }
+
+// read makes and times a request that only a member with a leader serves. It is
+// linearizable, because a member that is cut off believes in its leader for a while.
 func (e *endpointCheck) read(ctx context.Context) error {
-	// kine has no members, and so names neither itself nor a leader.
-	isMember := e.status.GetHeader().GetMemberId() != 0
-	if isMember && e.status.Leader == 0 {
+	if e.isMember() && e.status.Leader == 0 {
 		return rpctypes.ErrNoLeader // grpc-proxy would let the request wait
 	}
 	ctx = clientv3.WithRequireLeader(ctx)
+	began := time.Now()
 	resp, err := pb.NewKVClient(e.conn).Range(ctx, &pb.RangeRequest{Key: []byte(healthKey), CountOnly: true})
+	if took := time.Since(began); answeredByEtcd(err) { // etcd asks the quorum before it refuses a user
+		e.report.QuorumRead = min(took, cmp.Or(e.report.QuorumRead, took))
+	}
 	e.recordHeader(resp.GetHeader())
 	if errclass.Is(err, rpctypes.Error(compat.ErrGRPCNotSupportedForLearner)) {
 		e.learner = true
@@ -214,13 +219,10 @@ func (e *endpointCheck) checkPassword(ctx context.Context) {
 		e.pass(stageLogin)
 		e.token = resp.Token
 		e.recordHeader(resp.Header)
-		if e.status == nil {
-			e.retryStatus(e.withToken(ctx))
-		}
 	case errclass.Is(err, rpctypes.ErrAuthNotEnabled):
 		e.record(stageLogin, StageNotChecked, "auth is off, so etcd ignores the user and password", "")
 	case errclass.Is(err, rpctypes.ErrAuthFailed):
-		hint := "check both; etcd does not say which is wrong"
+		hint := "check both, also for blanks or quotes around the password; etcd does not say which is wrong"
 		if strings.Contains(e.cfg.Username, ":") {
 			hint = "the user name holds a colon, and a password was given apart from it: give the password only once"
 		}

@@ -290,13 +290,15 @@ func TestReportKeepsItsJSONForm(t *testing.T) {
 		Endpoints: []etcdx.EndpointReport{{
 			Endpoint: "a:1", Stages: []etcdx.Stage{{Name: "tls", Result: etcdx.StageNotChecked, Cause: "c", Hint: "h"}},
 			MemberID: "a1", ClusterID: "c1", Version: "3.7.0", RoundTrip: time.Millisecond,
+			LeaderID: "b2", QuorumRead: 2, AppliedIndex: 3, DBSize: 4, DBInUse: 5, DBQuota: 6, DBQuotaAssumed: true,
 			Alarms: []string{"NOSPACE"}, CertNames: []string{"a"}, CertExpiry: time.Unix(0, 0).UTC(),
 		}, {}},
 		Warnings: []etcdx.Warning{{Endpoint: "a:1", Cause: "c", Hint: "h"}},
 	})
 	const want = `{"healthy":false,"endpoints":[{"endpoint":"a:1","healthy":false,` +
 		`"stages":[{"name":"tls","result":"not_checked","cause":"c","hint":"h"}],` +
-		`"member_id":"a1","cluster_id":"c1","version":"3.7.0","round_trip_ns":1000000,` +
+		`"member_id":"a1","cluster_id":"c1","leader_id":"b2","version":"3.7.0","round_trip_ns":1000000,` +
+		`"quorum_read_ns":2,"applied_index":3,"db_size":4,"db_in_use":5,"db_quota":6,"db_quota_assumed":true,` +
 		`"alarms":["NOSPACE"],"cert_names":["a"],"cert_expiry":"1970-01-01T00:00:00Z"},` +
 		`{"endpoint":"","healthy":false,"stages":null}],"warnings":[{"endpoint":"a:1","cause":"c","hint":"h"}]}`
 	if err != nil || string(got) != want {

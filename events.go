@@ -85,13 +85,13 @@ var troubleInLog = map[MemberState]string{
 // MemberChanged implements transport.Front.
 func (c *client) MemberChanged(ep balancer.Endpoint, was health.State) {
 	m := c.member(ep)
-	address, trouble := zap.String("address", m.Endpoint), troubleInLog[m.State]
+	where, trouble := zap.String("endpoint", m.Endpoint), troubleInLog[m.State]
 	switch {
 	case ep.Removed: // which is no news to the program that removed it
 	case trouble != "":
-		c.log(zap.WarnLevel, "etcdx: member is "+trouble, address, zap.NamedError("cause", m.Err))
+		c.log(zap.WarnLevel, "etcdx: member is "+trouble, where, zap.NamedError("cause", m.Err))
 	case was == health.Unreachable, m.State == MemberHealthy && was != health.Unknown:
-		c.log(zap.InfoLevel, "etcdx: member is back", address)
+		c.log(zap.InfoLevel, "etcdx: member is back", where)
 	}
 	c.observe(Event{Kind: EventMemberChanged, Endpoint: m.Endpoint, State: m.State, Err: m.Err})
 }

@@ -33,7 +33,7 @@ func writeJSON(w io.Writer, r etcdx.Report) error {
 
 // writeText prints a report whose text is escaped already.
 func writeText(w io.Writer, r etcdx.Report) error {
-	sections := []string{stageTable(r), memberTable(r)}
+	sections := []string{stageTable(r), memberTable(r), databaseTable(r)}
 	for i, ep := range r.Endpoints {
 		repeated := slices.ContainsFunc(r.Endpoints[:i], func(other etcdx.EndpointReport) bool { return other.Endpoint == ep.Endpoint })
 		notes := endpointNotes(ep)
@@ -72,7 +72,7 @@ func memberTable(r etcdx.Report) string {
 			continue
 		}
 		version := fmt.Sprintf("%.*s", versionWidth, cmp.Or(ep.Version, "-"))
-		rows = append(rows, []string{ep.Endpoint, cmp.Or(ep.MemberID, "-"), cmp.Or(ep.ClusterID, "-"), version, roundTrip(ep.RoundTrip)})
+		rows = append(rows, []string{ep.Endpoint, cmp.Or(ep.MemberID, "-"), cmp.Or(ep.ClusterID, "-"), version, duration(ep.RoundTrip)})
 	}
 	if len(rows) == 1 {
 		return ""
@@ -80,7 +80,57 @@ func memberTable(r etcdx.Report) string {
 	return table(rows)
 }
 
-func roundTrip(d time.Duration) string {
+// databaseTable also says which member leads, and how long a quorum read took.
+func databaseTable(r etcdx.Report) string {
+	rows := [][]string{{"ENDPOINT", "LEADS", "DB SIZE", "IN USE", "QUOTA", "QUORUM READ"}}
+	var assumed, elsewhere string
+	for _, ep := range r.Endpoints {
+		if ep.LeaderID == "" && ep.DBSize == 0 && ep.QuorumRead == 0 {
+			continue
+		}
+		quota, read := size(ep.DBQuota), "-"
+		if ep.DBQuotaAssumed {
+			quota, assumed = quota+"*", "* assumed: the member does not give its quota, so this is etcd's default\n"
+		}
+		if ep.QuorumRead > 0 {
+			read = duration(ep.QuorumRead)
+		}
+		if ep.LeaderID != "" && !slices.ContainsFunc(r.Endpoints, func(other etcdx.EndpointReport) bool { return other.MemberID == ep.LeaderID }) {
+			elsewhere = fmt.Sprintf("The leader is member %s, which is not among these.\n", ep.LeaderID)
+		}
+		rows = append(rows, []string{ep.Endpoint, leads(ep), size(ep.DBSize), size(ep.DBInUse), quota, read})
+	}
+	if len(rows) == 1 {
+		return ""
+	}
+	return table(rows) + assumed + elsewhere
+}
+
+func leads(ep etcdx.EndpointReport) string {
+	switch ep.LeaderID {
+	case "":
+		return "-"
+	case ep.MemberID:
+		return "yes"
+	default:
+		return "no"
+	}
+}
+
+func size(bytes int64) string {
+	switch {
+	case bytes <= 0:
+		return "-"
+	case bytes < 1<<20:
+		return fmt.Sprintf("%dKiB", bytes>>10)
+	case bytes < 1<<30:
+		return fmt.Sprintf("%.1fMiB", float64(bytes)/(1<<20))
+	default:
+		return fmt.Sprintf("%.1fGiB", float64(bytes)/(1<<30))
+	}
+}
+
+func duration(d time.Duration) string {
 	if d >= time.Second {
 		return fmt.Sprintf("%.1fs", d.Seconds())
 	}

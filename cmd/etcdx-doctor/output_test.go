@@ -39,6 +39,7 @@ func TestTextFitsThePageAndShortensNoEndpoint(t *testing.T) {
 			{
 				Endpoint: "https://10.0.0.1:2379", Healthy: true, Stages: stages(ok, ok, ok, ok, ok),
 				MemberID: "8e9e05c52164694d", ClusterID: "cdf818194e3a8c32", Version: "3.7.4", RoundTrip: 1234 * time.Microsecond,
+				LeaderID: "b2", DBSize: 1536 << 10, DBInUse: 20 << 10, DBQuota: 2 << 30, DBQuotaAssumed: true, QuorumRead: 2500 * time.Microsecond,
 				CertNames: []string{"etcd-0", "10.0.0.1"}, CertExpiry: time.Date(2030, 1, 2, 3, 4, 5, 0, time.UTC),
 			},
 			{Endpoint: long, Stages: down},
@@ -53,6 +54,11 @@ https://etcd-1.etcd-headless.storage.svc.cluster.local:2379
 
 ENDPOINT               MEMBER            CLUSTER           VERSION  RTT
 https://10.0.0.1:2379  8e9e05c52164694d  cdf818194e3a8c32  3.7.4    1.2ms
+
+ENDPOINT               LEADS  DB SIZE  IN USE  QUOTA    QUORUM READ
+https://10.0.0.1:2379  no     1.5MiB   20KiB   2.0GiB*  2.5ms
+* assumed: the member does not give its quota, so this is etcd's default
+The leader is member b2, which is not among these.
 
 https://10.0.0.1:2379
   certificate: for etcd-0, 10.0.0.1, until 2030-01-02 03:04:05 UTC
