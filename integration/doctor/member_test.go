@@ -43,7 +43,7 @@ func statusOf(t *testing.T, m *cluster.Member) *pb.StatusResponse {
 
 func TestHealthyMembersAreDescribedAndLeftAsTheyWere(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Config{Size: 3})
+	c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: cluster.Steady})
 	before := statusOf(t, c.Leader()).Header
 
 	expect(t, examine(t, reach(c)...), healthy)
@@ -54,6 +54,9 @@ func TestHealthyMembersAreDescribedAndLeftAsTheyWere(t *testing.T) {
 		ep := report.Endpoints[i]
 		if ep.MemberID != fmt.Sprintf("%x", m.ID) || ep.ClusterID != fmt.Sprintf("%x", before.ClusterId) ||
 			ep.Version != c.Version.String() || ep.RoundTrip <= 0 {
+			t.Errorf("%v: %+v", m, ep)
+		}
+		if ep.LeaderID != fmt.Sprintf("%x", c.Leader().ID) || ep.QuorumRead <= 0 || ep.DBInUse <= 0 || ep.AppliedIndex == 0 {
 			t.Errorf("%v: %+v", m, ep)
 		}
 	}
@@ -111,6 +114,15 @@ func TestAFrozenOrLeaderlessMemberIsToldFromTheRest(t *testing.T) {
 		if report := examine(t, endpoints(c.Endpoints()...), asRoot, "--command-timeout=1s"); report.Healthy {
 			t.Errorf("through grpc-proxy: %+v", report)
 		}
+	}
+}
+
+func TestClusterListsTheMembersWithoutAQuorum(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Config{Size: 2})
+	c.Members[1].Kill()
+	if report := examine(t, at(c.Members[0].Endpoint(), "--cluster", briefly)...); len(report.Endpoints) != 2 {
+		t.Errorf("got %+v", report)
 	}
 }
 
