@@ -42,8 +42,11 @@ import (
 // cannot be parsed, or a file that cannot be used, is an error, where etcdctl may go on
 // without it. The error names the variable, and holds no password.
 //
-// FromEnv connects to nothing, but may wait for the SRV records for the dial timeout
-// and 5 s more.
+// Under plain clientv3, the warning of files that have gone bad is written to clientv3's
+// default log, and not to a Logger that is set afterwards.
+//
+// FromEnv connects to no member, but may wait for the SRV records for the dial
+// timeout and 5 s more.
 func FromEnv() (clientv3.Config, error) {
 	cfg, err := fromEnv(etcdctl.ParseEnv(os.Environ()), srv.GetClient)
 	return cfg, forUser(err)
