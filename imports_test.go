@@ -24,6 +24,8 @@ var layers = [][]string{
 	{"internal/etcdctl"},
 	{"internal/tlsfiles", "internal/tlsfiles/pemtest"},
 	{"internal/watch", "internal/lease", "internal/transport", "internal/forward", "internal/stream/streamtest"},
+	{"internal/sidecall"},
+	{"internal/login"},
 	{"internal/balancer"},
 	{"internal/stream"},
 	{"internal/event", "internal/errclass"},
@@ -54,8 +56,8 @@ func objectionTo(pkg, path string) string {
 		return "that package is for tests"
 	case ours && pkg == "recipe" && target != "." && target != "internal/retry":
 		return "recipes are built on the public API, and the one race and backoff"
-	case ours && isUnder(pkg, "internal/watch", "internal/lease") && isUnder(target, "internal/balancer"):
-		return "the engines know nothing of members"
+	case ours && isUnder(pkg, "internal/watch", "internal/lease") && isUnder(target, "internal/balancer", "internal/login", "internal/sidecall"):
+		return "the engines know nothing of members or passwords"
 	case pkg != "cmd/etcdx-doctor" && isUnder(path, "github.com/spf13/pflag", "text/tabwriter"):
 		return "that is for the doctor alone"
 	case pkg != "internal/balancer" && isUnder(path, "google.golang.org/grpc/balancer"):
@@ -120,6 +122,7 @@ func TestTheRulesForImportsRefuseWhatTheyShould(t *testing.T) {
 		"internal/watch":     {modulePath + "/internal/transport", modulePath + "/internal/balancer", modulePath + "/internal/forward"},
 		"internal/lease":     {modulePath + "/internal/transport", modulePath + "/internal/balancer", modulePath},
 		"internal/transport": {modulePath + "/internal/watch", modulePath + "/internal/lease", "google.golang.org/grpc/balancer/base"},
+		"internal/login":     {modulePath + "/internal/sidecall", modulePath + "/internal/transport"},
 		"internal/health":    {"google.golang.org/grpc/codes", "sync", "sync/atomic", "context", modulePath + "/internal/errclass"},
 	} {
 		for _, path := range paths {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
@@ -127,8 +128,8 @@ func (a *autoSync) try(ctx context.Context, endpoints []string, clusterID uint64
 
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-	header, err := (&prober{c: trial}).emptyTxn(ctx, balancer.Route{})
-	if err == nil && !admits(clusterID, header.GetClusterId()) {
+	found, err := trial.ClusterID(ctx)
+	if err == nil && !health.Admits(clusterID, found) {
 		return errOtherCluster
 	}
 	return err

@@ -1,6 +1,6 @@
 // Package transport is what stands between clientv3 and gRPC in an etcdx client:
-// the interceptors, the login, the probes, auto-sync, and the opening of streams.
-// It knows nothing of resume points or lease deadlines.
+// the interceptors, the opening of streams, and what clientv3.New does besides dialing.
+// It wires up packages login and sidecall, and knows nothing of resume points or leases.
 package transport
 
 import (
@@ -18,6 +18,8 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
+	"github.com/etcdx/etcdx/internal/login"
+	"github.com/etcdx/etcdx/internal/sidecall"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -38,13 +40,16 @@ type Options struct {
 
 // A Client is etcdx's state for one clientv3.Client.
 type Client struct {
+	*sidecall.Caller
+	logins *login.Keeper
+
 	opts  Options
 	front Front
 	cfg   clientv3.Config // the caller's; zero for a plain clientv3 client
 	pool  *balancer.Pool
 	// balanced is set if the balancer is in place, and monitored if it checks health.
 	balanced, monitored bool
-	auth                clientv3.Auth // what etcdx has put in the client's field
+	adopted             bool // it stands in for a plain clientv3 client
 	exchanges           sync.Pool
 
 	// cli is nil until clientv3.New has returned, by when conn may have carried
@@ -60,28 +65,22 @@ type Client struct {
 
 	// freshRefusals counts the new tokens that were refused in a row.
 	freshRefusals atomic.Int32
-	// statusOwed is set if a member could not be asked for its status, for want of a token.
-	statusOwed atomic.Bool
-
-	tokens  tokenStore
-	hedges  stream.Budget
-	reading atomic.Pointer[stream.Cluster]
-	// listsFirst is set while a lease's quorum read is likely to need a MemberList, and no more.
-	listsFirst atomic.Bool
+	hedges        stream.Budget
 }
 
 // New returns the state for a client that Start will build.
 func New(cfg clientv3.Config, opts Options, front Front) *Client {
-	c := &Client{cfg: cfg, opts: opts, front: front, dialed: make(chan struct{}), tokens: tokenStore{turn: make(chan struct{}, 1)}}
+	c := &Client{cfg: cfg, opts: opts, front: front, dialed: make(chan struct{})}
 	c.lifetime, c.end = context.WithCancel(context.Background())
-	c.listsFirst.Store(cfg.Password != "")
+	c.initOwnCalls()
 	return c
 }
 
 // Adopt returns a stand-in for a plain clientv3 client. It has the default
 // options, and knows no members.
 func Adopt(cli *clientv3.Client, front Front) *Client {
-	c := &Client{front: front, pool: new(balancer.Pool), lifetime: context.Background()}
+	c := &Client{front: front, pool: new(balancer.Pool), lifetime: context.Background(), adopted: true}
+	c.initOwnCalls()
 	c.cli.Store(cli)
 	c.conn.Store(cli.ActiveConnection())
 	return c
@@ -96,12 +95,11 @@ func (c *Client) Start(ctx context.Context, wrap func(*clientv3.Client)) (*clien
 		// If neither is set, grpc.WithBlock is left to mean what it does to clientv3.
 		Held: c.cfg.DialTimeout > 0 || c.opts.LazyDial,
 	})
-	c.tokens.pool = c.pool
 	c.balanced = !balancer.ChoosesPolicy(c.cfg.DialOptions)
 	c.monitored = c.balanced && c.opts.HealthInterval > 0
 
 	cfg := c.cfg
-	cfg.Context, cfg.DialOptions = ctx, c.dialOptions()
+	cfg.Context, cfg.DialOptions = c.NewContext(ctx), c.dialOptions()
 	// Both of these would run before the wrappers are in place.
 	cfg.AutoSyncInterval, cfg.RejectOldCluster = 0, false
 	deadline := time.Now().Add(cfg.DialTimeout)
@@ -143,8 +141,8 @@ func (c *Client) dialOptions() []grpc.DialOption {
 		grpc.WithChainUnaryInterceptor(c.interceptUnary),
 		grpc.WithChainStreamInterceptor(c.interceptStream),
 	}
-	if c.cfg.Username != "" && c.cfg.Password != "" {
-		opts = append(opts, grpc.WithPerRPCCredentials(&c.tokens))
+	if c.logins.HasPassword() {
+		opts = append(opts, grpc.WithPerRPCCredentials(c.logins))
 	}
 	// The caller's come second, so that they override the backoff, and their
 	// chained interceptors run inside these.

@@ -14,18 +14,20 @@ func logins(calls []seenCall) (members string) {
 
 func TestALoginAsAnotherUserLeavesTheClientsTokenAlone(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
-		before := r.c.tokens.load()
+		before := r.c.logins.Token()
 		ctx := metadata.AppendToOutgoingContext(r.t.Context(), rpctypes.MetadataClientAPIVersionKey, "3.7")
 		resp, err := r.cli.Authenticate(ctx, "other", "password")
-		if err != nil || resp.Token == "" || r.c.tokens.load() != before {
-			r.t.Errorf("got %v and %v, and the client is %q", resp, err, r.c.tokens.load().name)
+		if err != nil || resp.Token == "" || r.c.logins.Token() != before {
+			r.t.Errorf("got %v and %v, and the token of login %d", resp, err, r.c.logins.Token().Serial())
 		}
 	}, withLogin)
 }
 
 func TestEachStreamLogsInWhileAuthIsOff(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
-		r.c.tokens.keep(token{name: "user", password: "secret"})
+		r.auth = false
+		r.set("a", refuseInTurn("Authenticate", rpctypes.ErrGRPCAuthNotEnabled, rpctypes.ErrGRPCAuthNotEnabled))
+		_, _ = r.cli.Authenticate(r.t.Context(), "user", "secret")
 		if got := logins(r.during(func() { r.watch(r.t.Context(), "a") })); got != "a" {
 			r.t.Errorf("logins went to %q", got)
 		}

@@ -1,8 +1,11 @@
 package transport
 
 import (
+	"context"
 	"errors"
 	"fmt"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/cause"
@@ -31,6 +34,31 @@ func withNames(eps []balancer.Endpoint, names []string) []balancer.Endpoint {
 		}
 	}
 	return eps
+}
+
+// CheckQuorum returns nil once a member has completed a quorum read that began
+// after it was called.
+func (c *Client) CheckQuorum(ctx context.Context) error {
+	if c.conn.Load() == nil {
+		return checkEmbedded(ctx, c.cli.Load())
+	}
+	switch proved, last := c.AwaitQuorum(ctx); {
+	case proved:
+		return nil
+	case errclass.Of(last) == errclass.Closed:
+		return c.quorumError(errclass.Heading{Stopped: errclass.ErrClientClosed}, nil)
+	default:
+		return c.quorumError(errclass.Heading{Stopped: ctx.Err()}, last)
+	}
+}
+
+// checkEmbedded is CheckQuorum for a client that calls its server directly.
+func checkEmbedded(ctx context.Context, cli *clientv3.Client) error {
+	_, err := cli.Get(ctx, string(errclass.ProbeRequest().Key), clientv3.WithCountOnly())
+	if errclass.RefusedForAuth(err) {
+		return nil
+	}
+	return errclass.Wrap(err)
 }
 
 // quorumError describes each member. last is the latest failure of a quorum read,

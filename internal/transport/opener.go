@@ -14,12 +14,16 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/login"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // An attempt implements stream.Attempt.
 type attempt struct {
-	ownStream
+	c       *Client
+	route   balancer.Route
+	ticket  *login.Ticket
 	req     stream.Request
 	cluster atomic.Uint64 // in which this attempt or an earlier one got a response
 
@@ -33,7 +37,7 @@ type attempt struct {
 
 // NewAttempt implements stream.Opener.
 func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	a := &attempt{ownStream: ownStream{c: c, route: balancer.Route{Kind: kindOf(req.Method, nil)}}, req: req}
+	a := &attempt{c: c, route: balancer.Route{Kind: kindOf(req.Method, nil)}, req: req}
 	if prev, ok := prev.(*attempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
@@ -43,7 +47,7 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 		a.route.AwaitLeader = prev.action == stream.NoLeader || prev.route.AwaitLeader && prev.Waiting()
 		a.cluster.Store(prev.cluster.Load())
 	}
-	a.route.Stream, a.login = a, &login{notify: req.Notify, awaitLeader: a.route.AwaitLeader}
+	a.route.Stream, a.ticket = a, c.logins.NewTicket(&login.Policy{Notify: req.Notify, AwaitLeader: a.route.AwaitLeader})
 	return a
 }
 
@@ -73,7 +77,7 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 	ctx, a.cancel = context.WithCancelCause(ctx)
 	call := balancer.NewCall(ctx)
 	a.call.Store(call)
-	s, err := a.open(call, a.req.Method)
+	s, err := a.ticket.Open(call, a.req.Method, &ownStream{route: a.route})
 	if err == nil {
 		err = a.checkCluster() // it may have changed during the wait for a connection
 	}
@@ -86,7 +90,7 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 
 // checkCluster fails if the client has left the attempt's cluster.
 func (a *attempt) checkCluster() error {
-	if own, current := a.cluster.Load(), a.c.pool.Cluster(); !admits(current, own) {
+	if own, current := a.cluster.Load(), a.c.pool.Cluster(); !health.Admits(current, own) {
 		return errLeftCluster(own, current)
 	}
 	return nil
@@ -118,7 +122,7 @@ func (a *attempt) admit(id uint64) error {
 	current := a.c.pool.Cluster()
 	own := cmp.Or(a.cluster.Load(), current, id)
 	switch {
-	case admits(own, id):
+	case health.Admits(own, id):
 		a.cluster.CompareAndSwap(0, own)
 		return a.checkCluster()
 	case own != current:
@@ -143,9 +147,9 @@ func (a *attempt) Version() string {
 }
 
 func (a *attempt) Failed(err error) stream.Action {
-	action := stream.ActionFor(err, a.c.needsLogin(err))
+	action := stream.ActionFor(err, a.c.logins.NeedsLogin(err))
 	if action == stream.Login {
-		a.c.tokens.expire(a.token.Load())
+		a.c.logins.Expire(a.ticket.Token().Serial())
 	}
 	if call := a.call.Load(); action == stream.NoLeader && call != nil {
 		call.Doubt()
@@ -157,8 +161,8 @@ func (a *attempt) Failed(err error) stream.Action {
 }
 
 func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
-	if t := a.c.tokens.load(); t.isSet() && t.needsRenewal() {
-		if err := a.c.ensureToken(ctx, login{name: t.name, password: t.password}); err != nil {
+	if t := a.c.logins.Token(); t.IsSet() && t.IsStale() {
+		if err := a.c.logins.Renew(ctx, t); err != nil {
 			return err
 		}
 	}

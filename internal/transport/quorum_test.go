@@ -59,9 +59,16 @@ func TestAQuorumReadTakesItsHeaderFromARequestThatProvesAQuorum(t *testing.T) {
 
 func TestAQuorumReadReplacesAStaleToken(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
-		r.c.tokens.current.Store(&token{name: "user", password: "secret", value: "expired"})
-		if reading, err := r.c.QuorumRead(r.t.Context()); err != nil || reading.ID != 1 || r.c.tokens.load().value != "1" {
-			r.t.Errorf("got %v, %v, with the token %q", reading, err, r.c.tokens.load().value)
+		r.set("a", func(m *member) {
+			m.refuse = func(method string, _ bool) error {
+				if method != "Authenticate" && r.c.logins.Token().Serial() == 1 {
+					return rpctypes.ErrGRPCInvalidAuthToken
+				}
+				return nil
+			}
+		})
+		if reading, err := r.c.QuorumRead(r.t.Context()); err != nil || reading.ID != 1 || r.c.logins.Token().Serial() != 2 {
+			r.t.Errorf("got %v and %v, after %d logins", reading, err, r.c.logins.Token().Serial())
 		}
 	}, withLogin)
 }

@@ -79,11 +79,8 @@ func hide(text, secret string) string {
 }
 
 func (c *Client) secrets() []string {
-	secrets := []string{compat.Token(c.cfg), c.cfg.Password}
-	if t := c.tokens.current.Load(); t != nil {
-		secrets = append(secrets, t.value, t.replaced, t.password)
-	}
-	if cli := c.cli.Load(); cli != nil && c.cfg.Endpoints == nil {
+	secrets := append(c.logins.Secrets(), compat.Token(c.cfg), c.cfg.Password)
+	if cli := c.cli.Load(); c.adopted {
 		secrets = append(secrets, compat.ClientToken(cli), cli.Password) // a plain client's Config is not known
 	}
 	return secrets

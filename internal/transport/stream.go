@@ -14,6 +14,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/login"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -31,17 +32,25 @@ var (
 	errTokenTooNew = status.Error(codes.Unavailable, "etcdx: the member does not know the new token yet")
 )
 
+// An ownStream is the option on a stream that etcdx opens.
+type ownStream struct {
+	grpc.EmptyCallOption
+	route balancer.Route
+}
+
 // interceptStream puts a stream under member health. Working at this level
 // reaches clientv3's own watcher and lessor too.
 func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	own := findOption[*ownStream](opts)
 	route := balancer.Route{Kind: kindOf(method, nil), Identified: true}
 	if own != nil {
-		if err := own.prepare(ctx); err != nil {
+		route = own.route
+	}
+	if ticket := findOption[*login.Ticket](opts); ticket != nil {
+		if err := ticket.Prepare(ctx); err != nil {
 			return nil, err
 		}
-		route = own.route
-		route.Identified = own.token.Load().isSet()
+		route.Identified = ticket.Token().IsSet()
 	}
 	ctx, call := balancer.Claim(ctx)
 	s := &observedStream{c: c, call: call, movable: route.Kind == balancer.Watch || route.Kind == balancer.KeepAlive}
@@ -102,7 +111,7 @@ func (s *observedStream) RecvMsg(m any) error {
 // watch that was moved to save it.
 func (s *observedStream) checkFreshToken(first *pb.WatchResponse) error {
 	refusal := errors.New(first.CancelReason)
-	if first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && s.c.needsLogin(refusal) {
+	if first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && s.c.logins.NeedsLogin(refusal) {
 		refusals := s.c.freshRefusals.Add(1)
 		if refusals <= maxFreshRefusals {
 			s.cancel(nil)

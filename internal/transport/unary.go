@@ -54,7 +54,7 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 	defer x.release()
 	x.method, x.req, x.reply, x.cc, x.invoker, x.opts = method, req, reply, cc, invoker, opts
 	x.begin(ctx)
-	token, picks := c.tokens.current.Load(), x.call.Picks()
+	token, picks := c.logins.Token().Serial(), x.call.Picks()
 	if err := x.run(); err != nil {
 		return x.conclude(err, token, picks)
 	}
@@ -72,22 +72,22 @@ func (x *exchange) begin(ctx context.Context) {
 		x.route = own.route
 	} else {
 		x.route = routeOf(x.method, x.req)
-		x.c.checkRefreshed(x.call)
+		x.c.logins.CheckRefreshed(x.call)
 	}
-	carriesToken := x.c.tokens.current.Load().isSet() && !x.route.Anonymous
+	carriesToken := x.c.logins.Token().IsSet() && !x.route.Anonymous
 	x.route.Identified = carriesToken || !x.route.Kind.Copied()
 }
 
 // conclude records that x has failed, and returns the error for clientv3. The client had
 // this token, and the call this many picks, when x began.
-func (x *exchange) conclude(err error, token *token, picks int) error {
+func (x *exchange) conclude(err error, token uint32, picks int) error {
 	err = x.c.withoutSecrets(err) // clientv3 logs it
 	if own := findOption[*ownCall](x.opts); own != nil && compat.InsideInterceptor(x.ctx) {
 		own.err = err
 		return nil
 	}
-	if token != nil && x.c.needsLogin(err) {
-		x.call.RefusedToken = token.serial
+	if x.c.logins.NeedsLogin(err) {
+		x.call.RefusedToken = token
 	}
 	sent := !x.call.Seen() || x.call.Picks() > picks
 	maybeApplied := sent && x.mayHaveApplied(err)

@@ -1,0 +1,87 @@
+package login
+
+import (
+	"context"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+// Auth returns the client's Auth field, given the service for the program's own calls, and
+// the function that gives their errors their final form. clientv3 logs in through that
+// field: before each stream, and after a call was refused for its token.
+func (k *Keeper) Auth(service clientv3.Auth, finish func(*balancer.Call, error) error) clientv3.Auth {
+	k.auth = &auth{service, k, finish}
+	return k.auth
+}
+
+type auth struct {
+	clientv3.Auth
+	k      *Keeper
+	finish func(*balancer.Call, error) error
+}
+
+// Authenticate cannot tell clientv3 from the program, except under a Ticket. So it goes
+// by the user: a login as the client's own gives the client its token, and the caller
+// too. Any other login is none of the client's business.
+func (a *auth) Authenticate(ctx context.Context, name, password string) (*clientv3.AuthenticateResponse, error) {
+	k, u := a.k, User{name, password}
+	if u != k.ownUser() || password == "" {
+		return a.Auth.Authenticate(ctx, name, password)
+	}
+	if ticket := k.unusedTicketIn(ctx); ticket != nil {
+		return new(clientv3.AuthenticateResponse), ticket.use(ctx, u) // the token stays with the Keeper
+	}
+
+	call := balancer.CallOf(ctx)
+	inner := call != nil // to a call, which will explain the error
+	if !inner {
+		call = balancer.NewCall(ctx)
+		ctx = call
+	}
+	p := Policy{GiveUp: time.Now().Add(Timeout)}
+	if stream.RequiresLeader(ctx) {
+		p.GiveUp = time.Now()
+	}
+	resp, err := k.logIn(ctx, u, p)
+	switch {
+	case err == nil:
+		k.lent.Store(true)
+		return (*clientv3.AuthenticateResponse)(resp), nil
+	case unlessAuthIsOff(err) == nil:
+		return nil, rpctypes.ErrAuthNotEnabled // clientv3 3.5 compares it with ==
+	case errclass.Is(err, rpctypes.ErrNoLeader) && stream.RequiresLeader(ctx):
+		return nil, rpctypes.ErrNoLeader // given a status, clientv3's own watcher would try again
+	case inner:
+		return nil, errclass.Wrap(clientv3.ContextError(ctx, err))
+	default:
+		return nil, a.finish(call, clientv3.ContextError(ctx, err))
+	}
+}
+
+// CheckRefreshed is for a call that may be making another attempt after its token was
+// refused. If no login has come through the Keeper since, clientv3 has got a token
+// elsewhere, and the Keeper's must not hide it.
+func (k *Keeper) CheckRefreshed(call *balancer.Call) {
+	if call.RefusedToken == 0 {
+		return
+	}
+	if t := k.current.Load(); t.Serial() == call.RefusedToken && k.authIsReplaced() {
+		k.current.CompareAndSwap(t, nil)
+	}
+	call.RefusedToken = 0
+}
+
+// The program may set the client's fields, so call these two only where clientv3 reads them too.
+
+func (k *Keeper) authIsReplaced() bool { return k.cfg.Client().Auth != k.auth }
+
+func (k *Keeper) ownUser() User {
+	cli := k.cfg.Client()
+	return User{cli.Username, cli.Password}
+}

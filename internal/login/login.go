@@ -1,0 +1,125 @@
+package login
+
+import (
+	"context"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/retry"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+const (
+	// Timeout is how long a refused login is retried when nothing else bounds
+	// that. It is how long etcd would have let the request wait.
+	Timeout = 7 * time.Second
+	// turnTimeout is how long a login waits for another, which may hang.
+	turnTimeout = time.Second
+)
+
+// A Policy says how to go about a login. The zero value retries for as long as that may help.
+type Policy struct {
+	// GiveUp, if set, is when to stop retrying.
+	GiveUp time.Time
+	// Notify, if set, is told of a success, and of each failure that may pass.
+	Notify func(error)
+	// AwaitLeader is set if the cluster is known to have had no leader.
+	AwaitLeader bool
+
+	only *balancer.Conn // if set, the one connection to use
+}
+
+func (p Policy) hasGivenUp() bool { return !p.GiveUp.IsZero() && time.Now().After(p.GiveUp) }
+
+func mayPass(err error) bool { return stream.ActionFor(err, false).Retries() }
+
+// Ensure logs in, unless u has a usable token or another's login brings one. It also
+// succeeds if auth is off.
+func (k *Keeper) Ensure(ctx context.Context, u User, p Policy) error {
+	if k.Token().serves(u) {
+		return nil
+	}
+	select {
+	case k.turn <- struct{}{}:
+		defer func() { <-k.turn }()
+	case <-time.After(turnTimeout):
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if k.Token().serves(u) {
+		return nil
+	}
+	_, err := k.logIn(ctx, u, p)
+	return unlessAuthIsOff(err)
+}
+
+// Renew is Ensure for the user who got t.
+func (k *Keeper) Renew(ctx context.Context, t *Token) error { return k.Ensure(ctx, t.user, Policy{}) }
+
+// Replace logs in on conn, where t hangs. conn leads to the given cluster. If etcd refuses
+// the login, t is void, so that calls fail with that refusal and do not hang.
+func (k *Keeper) Replace(ctx context.Context, t *Token, conn *balancer.Conn, cluster uint64) {
+	if !health.Admits(t.cluster, cluster) {
+		return // the password goes only to the cluster that has had it before
+	}
+	_, err := k.logIn(balancer.NewInternalCall(ctx), t.user, Policy{GiveUp: time.Now().Add(Timeout), only: conn})
+	if unlessAuthIsOff(err) != nil && !mayPass(err) {
+		k.void(t)
+	}
+}
+
+// logIn fails with rpctypes.ErrAuthNotEnabled if there is no token to be had.
+func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateResponse, error) {
+	var backoff retry.Backoff
+	// A member with no leader then refuses at once, and not after 7 s.
+	route := balancer.Route{Kind: balancer.Login, Only: p.only, RequireLeader: true, AwaitLeader: p.AwaitLeader}
+	for {
+		resp, conn, err := k.authenticate(ctx, route, u)
+		failure := unlessAuthIsOff(err)
+		if failure != nil && (ctx.Err() != nil || !mayPass(err)) {
+			return nil, err
+		}
+		if p.Notify != nil && !errclass.Inspect(err).Expired {
+			p.Notify(failure)
+		}
+		if failure == nil || p.hasGivenUp() {
+			return resp, err
+		}
+		if !retry.Sleep(ctx, backoff.Next()) {
+			return nil, ctx.Err()
+		}
+		// A wait with no end would outlast GiveUp.
+		route.Avoid, route.AwaitLeader = conn, p.GiveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
+	}
+}
+
+func unlessAuthIsOff(err error) error {
+	if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {
+		return nil
+	}
+	return err
+}
+
+// authenticate makes one attempt to log in, and keeps the token. Nothing else does.
+func (k *Keeper) authenticate(ctx context.Context, route balancer.Route, u User) (*pb.AuthenticateResponse, *balancer.Conn, error) {
+	// A login that is part of another call shares its record, so that a deadline
+	// which passes here gets its dial causes.
+	ctx, call := balancer.Claim(ctx)
+	call.Release()
+	req, resp := &pb.AuthenticateRequest{Name: u.Name, Password: u.Password}, new(pb.AuthenticateResponse)
+	err := k.cfg.Invoke(ctx, route, compat.MethodAuthenticate, req, resp)
+	conn := call.Conn()
+	call.Refused() // as far as the other call goes, nothing has been sent
+
+	if unlessAuthIsOff(err) == nil {
+		k.keep(u, resp.Token, resp.GetHeader().GetClusterId())
+		k.cfg.LoggedIn()
+	}
+	return resp, conn, err
+}

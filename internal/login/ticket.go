@@ -1,0 +1,92 @@
+package login
+
+import (
+	"context"
+	"path"
+	"slices"
+	"sync/atomic"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
+)
+
+// A Ticket gets one stream of etcdx's its token. It is a call option for the stream
+// interceptor, and a value in the context for Authenticate, to which clientv3 passes nothing else.
+type Ticket struct {
+	grpc.EmptyCallOption
+	k      *Keeper
+	policy *Policy               // nil if the stream needs no login
+	used   atomic.Bool           // the stream has had its chance to log in
+	token  atomic.Pointer[Token] // that the stream opened with; nil before Prepare
+}
+
+type ticketKey struct{}
+
+// NewTicket returns a ticket that logs in by p if there is no usable token. If p is nil, it never does.
+func (k *Keeper) NewTicket(p *Policy) *Ticket { return &Ticket{k: k, policy: p} }
+
+// Open opens the ticket's stream.
+func (t *Ticket) Open(ctx context.Context, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	cli := t.k.cfg.Client()
+	desc := &grpc.StreamDesc{StreamName: path.Base(method), ClientStreams: true, ServerStreams: true}
+	opts = append(slices.Concat(compat.CallOptions(cli), opts), t)
+	return cli.ActiveConnection().NewStream(context.WithValue(ctx, ticketKey{}, t), desc, method, opts...)
+}
+
+// Prepare is for the stream interceptor, by when clientv3 has usually called Authenticate.
+func (t *Ticket) Prepare(ctx context.Context) (err error) {
+	switch k := t.k; {
+	case ctx.Err() != nil:
+		return status.FromContextError(ctx.Err()).Err()
+	case t.used.Load(), !k.cfg.HasPassword, k.ownUser().Name == "":
+	case k.authIsReplaced():
+		k.current.Store(nil) // clientv3 has got a token elsewhere
+	default: // the program has displaced clientv3's interceptor
+		err = t.use(ctx, k.ownUser())
+	}
+	t.used.Store(true) // a login that an interceptor makes from here on is its own
+	t.token.Store(t.k.current.Load())
+	return err
+}
+
+// Token returns the token that the stream opened with, or nil.
+func (t *Ticket) Token() *Token { return t.token.Load() }
+
+func (k *Keeper) unusedTicketIn(ctx context.Context) *Ticket {
+	t, _ := ctx.Value(ticketKey{}).(*Ticket)
+	if t == nil || t.k != k || t.used.Load() {
+		return nil
+	}
+	return t
+}
+
+func (t *Ticket) use(ctx context.Context, u User) error {
+	t.used.Store(true)
+	if t.policy == nil {
+		return nil
+	}
+	return errclass.Wrap(clientv3.ContextError(ctx, t.k.Ensure(ctx, u, *t.policy)))
+}
+
+// TakeBack makes clientv3 forget a token that it has got from Authenticate, and would add
+// to a probe.
+//
+// Workaround: clientv3 has no way to clear its token. Opening a canceled stream makes it
+// call Authenticate, which returns "" under a ticket.
+func (k *Keeper) TakeBack() {
+	if !k.lent.Load() || k.current.Load() == nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	t := k.NewTicket(nil)
+	_, _ = t.Open(balancer.NewInternalCall(ctx), compat.MethodWatch)
+	if !t.used.Load() {
+		k.lent.Store(false) // the program's own parts have kept it from Authenticate
+	}
+}

@@ -1,0 +1,152 @@
+package sidecall
+
+import (
+	"context"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+// readQuorum is the quorum read of probes and of Reading. It needs no permission, since
+// a refusal proves as much as a result. But a refusal has no header, so a second request
+// follows it. The header is nil if that is refused too.
+func (q *inquiry) readQuorum(ctx context.Context) (*pb.ResponseHeader, stream.Cluster, error) {
+	header, err := q.readAnonymously(ctx)
+	if !wasServed(err) {
+		return nil, stream.Cluster{}, err
+	}
+	reading := q.provenReading(header)
+	if header.GetRevision() == 0 { // which is also so for a MemberList
+		header, err = q.touchBackend(ctx)
+		reading = q.readingOf(header)
+		// Unless it goes to the same member, it may reach one that lags.
+		reading.Linearizable = q.route.Only != nil && !q.route.Only.Gateway()
+	}
+	q.c.note(reading)
+	return header, reading, err
+}
+
+// readAnonymously as a rule sends no token. But under a client certificate such a request
+// runs as the user that the certificate names, and etcd logs an error if there is none.
+// There it lists the members, or else sends the token.
+func (q *inquiry) readAnonymously(ctx context.Context) (*pb.ResponseHeader, error) {
+	route := q.route
+	if q.c.cfg.HasTwoIdentities() {
+		if q.c.cfg.Logins.AwaitsFirstLogin() {
+			return q.listMembers(ctx, route) // only the login in New waits for this
+		}
+		if listsWithQuorum(route.Only) {
+			if header, err := q.listMembers(ctx, route); header != nil || err != nil {
+				return header, err
+			}
+		}
+		route.Anonymous = false
+	}
+	return q.countKeys(ctx, route)
+}
+
+// countKeys counts a range that is empty. If the token is refused, it has that renewed.
+func (q *inquiry) countKeys(ctx context.Context, route balancer.Route) (*pb.ResponseHeader, error) {
+	var resp pb.RangeResponse
+	logins := q.c.cfg.Logins
+	t := logins.Token()
+	err := q.send(ctx, route, compat.MethodRange, errclass.ProbeRequest(), &resp)
+	authWasTurnedOn := errclass.RefusedForAuth(err) && !t.IsSet()
+	if route.Anonymous || !(logins.NeedsLogin(err) || authWasTurnedOn) {
+		return resp.Header, err
+	}
+	if news := logins.Expire(t.Serial()); news {
+		go func() { _ = logins.Renew(q.c.cfg.Lifetime, t) }()
+	}
+	return nil, err
+}
+
+// listMembers needs no permission, but grpc-proxy answers it itself, with no header.
+func (q *inquiry) listMembers(ctx context.Context, route balancer.Route) (*pb.ResponseHeader, error) {
+	var resp pb.MemberListResponse
+	err := q.send(ctx, route, compat.MethodMemberList, &pb.MemberListRequest{Linearizable: true}, &resp)
+	return resp.Header, err
+}
+
+// listsWithQuorum reports whether conn's member is known to ask a quorum for a
+// linearizable MemberList, which etcd 3.4 does not. conn may be nil.
+func listsWithQuorum(conn *balancer.Conn) bool {
+	return conn != nil && compat.AtLeast(conn.Version(), 3, 5, 0)
+}
+
+// touchBackend goes as far as a read would have, so that a locked backend shows.
+func (q *inquiry) touchBackend(ctx context.Context) (*pb.ResponseHeader, error) {
+	header, err := q.emptyTxn(ctx, q.route)
+	if errclass.Of(err) == errclass.Denied || errclass.RefusedForAuth(err) {
+		return nil, nil // Config.Token is stale, or a gateway forbids transactions
+	}
+	return header, err
+}
+
+// readTerm gets a header from a request that proves a quorum by itself, so that its
+// term can be relied on. It sends the token.
+func (q *inquiry) readTerm(ctx context.Context) (*pb.ResponseHeader, error) {
+	// This skips a Range that the user is likely to be refused. A second round trip would
+	// halve the delay that a lease survives.
+	if q.c.listsFirst.Load() {
+		header, err := q.listMembers(ctx, q.route)
+		if proved := header != nil && listsWithQuorum(q.conn); proved || isOutage(err) {
+			return header, err
+		}
+		q.c.listsFirst.Store(false)
+		q.conn = nil
+	}
+	header, err := q.countKeys(ctx, q.route)
+	if errclass.RefusedForAuth(err) {
+		return q.readWithoutPermission(ctx)
+	}
+	return header, err
+}
+
+// readWithoutPermission follows a read that was refused, on the same connection. It lists
+// the members. On etcd 3.4 that counts only because of the refusal before it, provided that
+// the connection leads to one member.
+//
+// Where that cannot be trusted, is forbidden or has no header, it sends a Txn that holds
+// only an empty Txn. That needs no permission and changes nothing, but etcd takes it for
+// a write, so it is committed on every version and through any proxy.
+func (q *inquiry) readWithoutPermission(ctx context.Context) (*pb.ResponseHeader, error) {
+	route := balancer.Route{Only: q.conn, RequireLeader: true}
+	oneMember := q.conn != nil && !q.conn.Gateway()
+	if oneMember || listsWithQuorum(q.conn) {
+		header, err := q.listMembers(ctx, route)
+		q.c.listsFirst.Store(header != nil && listsWithQuorum(q.conn))
+		if mayPass := err != nil && !q.c.isRefusal(err); header != nil || mayPass {
+			return header, err
+		}
+	}
+	var resp pb.TxnResponse
+	nested := &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: new(pb.TxnRequest)}}
+	err := q.send(ctx, route, compat.MethodTxn, &pb.TxnRequest{Success: []*pb.RequestOp{nested}}, &resp)
+	return resp.Header, err
+}
+
+// isOutage reports whether err is about the member, and says nothing of the request.
+func isOutage(err error) bool {
+	return err != nil && stream.ActionFor(err, false).Retries()
+}
+
+// isRefusal reports whether err is about the request, and no login would mend it.
+func (c *Caller) isRefusal(err error) bool {
+	return stream.ActionFor(err, c.cfg.Logins.NeedsLogin(err)) == stream.Fatal
+}
+
+func (q *inquiry) readingOf(h *pb.ResponseHeader) stream.Cluster {
+	return stream.Cluster{ID: h.GetClusterId(), Term: h.GetRaftTerm(), Revision: h.GetRevision(), ReadAt: q.began}
+}
+
+// provenReading is for a header from the very request that took the quorum.
+func (q *inquiry) provenReading(h *pb.ResponseHeader) stream.Cluster {
+	reading := q.readingOf(h)
+	reading.Linearizable, reading.ProvesTerm = true, true
+	return reading
+}

@@ -1,0 +1,93 @@
+package sidecall
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/retry"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+const (
+	// readSpacing bounds the reads of any number of callers, while one is out, to 100 a second.
+	readSpacing = 10 * time.Millisecond
+	// AwaitQuorum asks again while it waits, since its first read may be on a member that
+	// hangs. The gaps grow between these limits.
+	minQuorumGap, maxQuorumGap = 100 * time.Millisecond, time.Second
+)
+
+// note keeps r, whoever has made it, if it is the latest from the client's cluster.
+func (c *Caller) note(r stream.Cluster) {
+	if r.Revision == 0 || r.ID != c.cfg.Cluster() {
+		return
+	}
+	if old := c.latest.Load(); old == nil || r.ReadAt.After(old.ReadAt) {
+		c.latest.CompareAndSwap(old, &r)
+	}
+}
+
+// Cluster returns the latest reading, or only the cluster's ID. It does no I/O.
+func (c *Caller) Cluster() stream.Cluster {
+	id := c.cfg.Cluster()
+	if r := c.latest.Load(); r != nil && r.ID == id {
+		return *r
+	}
+	return stream.Cluster{ID: id}
+}
+
+// Reading returns a reading that was sent after notBefore. It makes at most one attempt,
+// on any good member, which needs no login. If a gateway forbids transactions, only ReadAt
+// may be set.
+func (c *Caller) Reading(ctx context.Context, notBefore time.Time) (stream.Cluster, error) {
+	if r := c.Cluster(); r.ReadAt.After(notBefore) {
+		return r, nil
+	}
+	return c.reads.Do(ctx, notBefore, func(ctx context.Context) (stream.Cluster, error) {
+		c.cfg.Logins.TakeBack()
+		_, reading, err := c.newInquiry(balancer.Route{Kind: balancer.Read, Anonymous: true, RequireLeader: true}).readQuorum(ctx)
+		return reading, err
+	})
+}
+
+// QuorumRead is for a caller who needs a reading that proves its term, where the latest
+// does not or is too old. It makes one attempt now, and the reading may have no revision.
+//
+// The error matches stream.ErrReadRefused if it is about the request and not the member.
+// Only a refusal that lasts shows that there is no read to be had.
+func (c *Caller) QuorumRead(ctx context.Context) (stream.Cluster, error) {
+	q := c.newInquiry(balancer.Route{Kind: balancer.Read, RequireLeader: true})
+	q.invoke = c.cfg.InvokeAsStream
+	switch header, err := q.readTerm(ctx); {
+	case err == nil:
+		reading := q.provenReading(header)
+		c.note(reading)
+		return reading, nil
+	case c.isRefusal(err):
+		return stream.Cluster{}, fmt.Errorf("%w: %w", stream.ErrReadRefused, err)
+	default:
+		return stream.Cluster{}, err
+	}
+}
+
+// AwaitQuorum reports whether a quorum read that began after the call succeeds before ctx
+// ends or the client is closed. If not, it returns the latest failure, or nil.
+func (c *Caller) AwaitQuorum(ctx context.Context) (proved bool, last error) {
+	called := time.Now()
+	_, err := retry.Race(ctx, retry.Policy{
+		Gap:     func(elapsed time.Duration) time.Duration { return min(max(elapsed, minQuorumGap), maxQuorumGap) },
+		Backoff: retry.Backoff{Min: minQuorumGap, Max: maxQuorumGap},
+		Retryable: func(err error) bool {
+			if !errclass.Inspect(err).Expired {
+				last = err
+			}
+			return errclass.Of(err) != errclass.Closed
+		},
+	}, func(ctx context.Context) (stream.Cluster, error) {
+		// A copy may join another caller's, but not the read that it is a copy of.
+		return c.Reading(ctx, retry.Latest(called, time.Now().Add(-minQuorumGap/2)))
+	})
+	return err == nil, last
+}
