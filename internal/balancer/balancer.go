@@ -94,7 +94,7 @@ func (g *group) UpdateClientConnState(s gbalancer.ClientConnState) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if cfg, _ := s.BalancerConfig.(policyConfig); g.pool == nil && cfg.pool != nil {
-		g.pool, g.interval = cfg.pool, max(cfg.pool.cfg.Interval, 0)
+		g.pool, g.interval = cfg.pool, cfg.pool.cfg.Interval
 		g.pool.current.Store(g)
 		go g.reviewer()
 	}
@@ -197,12 +197,20 @@ func (g *group) describe() ([]Endpoint, <-chan struct{}) {
 	return eps, g.changed
 }
 
-// Close leaves the connections to gRPC, which closes them at once and not, as
-// Shutdown would, after their calls.
 func (g *group) Close() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.stop()
+	now := time.Now()
+	for _, e := range g.endpoints {
+		e.main.shutDown(now)
+		e.closeExtras(now)
+	}
+	for _, c := range g.conns {
+		if !c.retired.IsZero() {
+			c.sub.shutDown(now)
+		}
+	}
 	if g.pool != nil {
 		clusters := make(map[string]uint64)
 		for _, e := range g.endpoints {

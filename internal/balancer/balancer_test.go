@@ -28,9 +28,9 @@ func TestPickingAllocatesNothing(t *testing.T) {
 	g := &group{interval: time.Hour, pool: new(Pool)}
 	p := &picker{g: g, endpoints: 3}
 	for i := range p.endpoints {
-		c := &Conn{group: g, sub: new(subConn)}
+		c := &Conn{group: g, meter: new(meter)}
 		c.proved.store(time.Now())
-		p.all = append(p.all, choice{c, health.Rating{Near: true, Leads: i == 0}})
+		p.all = append(p.all, choice{c, health.Rating{Leads: i == 0}})
 	}
 	p.sort()
 	for kind := range kinds {

@@ -170,30 +170,41 @@ func (c *Call) picked(conn *Conn, now time.Time) {
 	c.conn.Store(conn)
 }
 
-// Answered notes the reply to the latest attempt. One that took a quorum to give shows
-// that the member is healthy, and spares it a probe.
+// Delivered notes that a whole message has arrived for the latest attempt.
+func (c *Call) Delivered() {
+	if conn := c.Conn(); conn != nil {
+		conn.meter.delivered.Store(conn.meter.received.Load())
+	}
+}
+
+// Heard is Delivered for a message with this header.
+func (c *Call) Heard(h health.Header) {
+	c.Delivered()
+	// The monitor keeps the record of its probes.
+	if conn := c.Conn(); conn != nil && conn.group.interval > 0 && c.route.Only == nil && h.Cluster != 0 {
+		conn.hear(h)
+	}
+}
+
+// Answered is Heard for the success of a unary call. One that took a quorum shows that
+// the member is healthy, and spares it a probe.
 func (c *Call) Answered(h health.Header, tookQuorum bool) {
+	c.Heard(h)
 	conn := c.Conn()
 	if conn == nil || conn.group.interval == 0 {
 		return
 	}
-	conn.meter.delivered.Store(conn.meter.received.Load())
-	if c.route.Only != nil {
-		return // the monitor keeps the record of its probes
-	}
-	if h.Cluster != 0 {
-		conn.hear(h)
-	}
-	sent := c.PickedAt()
-	took := time.Since(sent)
+	sent, now := c.PickedAt(), time.Now()
+	took := now.Sub(sent)
+	conn.paces[c.route.sort()].add(took, now)
 	if tookQuorum {
 		conn.proved.advance(sent)
-		conn.proofTook.Store(int64(took))
+		conn.proofTook.Store(int64(max(took, 1)))
 	}
 	// The wait for an election is no guide to the next call, which may go to the leader
 	// that has failed.
 	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 && !conn.newTerm.load().After(sent) {
-		conn.group.pool.usual[c.route.Kind].add(min(took, limit))
+		conn.group.pool.usual[c.route.Kind].add(min(took, limit), now)
 	}
 }
 

@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	gbalancer "google.golang.org/grpc/balancer"
+
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/retry"
 )
@@ -14,6 +16,7 @@ type Conn struct {
 	group     *group
 	endpoint  *endpoint
 	sub       *subConn
+	sc        gbalancer.SubConn
 	meter     *meter
 	handshake time.Duration
 	ctx       context.Context // ends when it takes no more requests
@@ -25,10 +28,11 @@ type Conn struct {
 	newTerm stamp                         // health.NewTerm, as of the latest call
 	heard   atomic.Pointer[health.Header] // a header that the record has taken in
 	version atomic.Pointer[string]
+	paces   [sorts]pace
 	// proofTook is the time of the latest call that took a quorum, or zero if there
-	// has been none since the probe began.
+	// has been none since the last review.
 	proofTook atomic.Int64
-	// probePicked is the meter's count of writes when the probe was picked, plus one.
+	// probePicked is the meter's count of flushed bytes when the probe was picked, plus one.
 	probePicked atomic.Int64
 
 	// The rest is guarded by group.mu.
@@ -38,8 +42,6 @@ type Conn struct {
 	retired  time.Time // when its endpoint gave it up, or zero
 
 	probing, awaitingLeader bool
-	awaited                 bool // a write is waiting for a routine probe
-	callsAtProbe            uint64
 	receivedAtProbe         int64
 
 	streams   map[Stream]struct{}
@@ -50,7 +52,7 @@ type Conn struct {
 }
 
 func (g *group) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
-	c := &Conn{group: g, endpoint: e, sub: sub, meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing)}
+	c := &Conn{group: g, endpoint: e, sub: sub, sc: sub.sc(), meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing)}
 	c.ctx, c.stop = context.WithCancel(g.ctx)
 	c.heard.Store(new(health.Header))
 	c.SetVersion("")
@@ -123,7 +125,7 @@ func (c *Conn) hear(h health.Header) {
 // set if this process has not run for a while, so that an answer may be waiting to be read.
 func (c *Conn) observe(paused bool, now time.Time) {
 	m := &c.health
-	m.Prove(c.proved.load(), now)
+	m.Prove(c.proved.load(), time.Duration(c.proofTook.Swap(0)), now)
 	m.Present, m.BulkUntil = retry.Latest(m.Present, c.meter.lastByte.load()), time.Time{}
 	if !c.probing && m.Present.After(m.Probed) {
 		m.Present = now // it owes no answer, and an idle client may not ask again for hours
@@ -136,7 +138,8 @@ func (c *Conn) observe(paused bool, now time.Time) {
 	}
 	// A probe that waits in an interceptor, or for a free stream, is no fault of the member.
 	picked := c.probePicked.Load()
-	m.Withheld = asked && (picked == 0 || !c.meter.wroteSince(picked-1))
+	m.Withheld = asked && (picked == 0 || c.meter.written.Load() < picked)
+	m.Written = c.meter.written.Load()
 	if m.Withheld || asked && paused && !c.verdict.Behind {
 		m.Asked = now
 	}

@@ -17,6 +17,14 @@ import (
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
+// gRPC logs a warning for each attempt to connect that fails. So while other members serve,
+// an endpoint that is not about to come back is redialed only every slowRedial. That is one
+// whose name does not resolve, or that has been down for longDown.
+const (
+	slowRedial = 20 * time.Second
+	longDown   = time.Minute
+)
+
 // Each try of a second connection has about twice as long as the one before.
 var spareBackoff = retry.Backoff{Min: 4 * time.Second, Max: 30 * time.Second}
 
@@ -26,6 +34,8 @@ type endpoint struct {
 	addrs   []resolver.Address
 	cluster uint64    // the ID that it last showed, or zero
 	down    time.Time // since when it has had no connection
+	// redialAt is zero unless the next attempt to connect has been put off.
+	redialAt time.Time
 
 	// main is its connection, and spare a second one that is being tried.
 	main, spare *subConn
@@ -37,9 +47,12 @@ type endpoint struct {
 	hangUps     int
 }
 
-// A subConn is a SubConn that reconnects whenever its connection has closed.
+// A subConn reconnects whenever its connection has closed.
 type subConn struct {
-	sc      gbalancer.SubConn
+	// scs has a SubConn for each address, of which there are several only behind an HTTP
+	// proxy. They take turns, and all but the current one are idle.
+	scs     []gbalancer.SubConn
+	current int
 	creds   meteredCreds
 	dialing time.Time
 	conn    *Conn // nil while it is not connected
@@ -59,29 +72,49 @@ func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
 	return e, err
 }
 
+func (sub *subConn) sc() gbalancer.SubConn { return sub.scs[sub.current] }
+
 func (g *group) newSubConn(e *endpoint) (*subConn, error) {
 	sub := &subConn{dialing: time.Now()}
 	sub.creds.TransportCredentials = g.creds
-	var err error
-	sub.sc, err = g.connect(e, &sub.creds, func(s gbalancer.SubConnState) { g.update(e, sub, s) })
-	return sub, err
+	for i, addr := range e.addrs {
+		sc, err := g.prepare(addr, &sub.creds, func(s gbalancer.SubConnState) {
+			if i == sub.current {
+				g.update(e, sub, s)
+			}
+		})
+		if err != nil {
+			return nil, err
+		}
+		sub.scs = append(sub.scs, sc)
+	}
+	sub.sc().Connect()
+	return sub, nil
 }
 
-// connect starts a SubConn, whose listener runs under g.mu.
-func (g *group) connect(e *endpoint, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
-	//nolint:staticcheck // There are several addresses only behind an HTTP proxy, and CredsBundle has no successor.
-	sc, err := g.cc.NewSubConn(e.addrs, gbalancer.NewSubConnOptions{CredsBundle: bundle{creds}, StateListener: func(s gbalancer.SubConnState) {
-		g.change(func() { listener(s) })
-	}})
-	if err == nil {
-		sc.Connect()
+// prepare returns an idle SubConn, whose listener runs under g.mu.
+func (g *group) prepare(addr resolver.Address, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
+	return g.cc.NewSubConn([]resolver.Address{addr}, gbalancer.NewSubConnOptions{
+		CredsBundle:   bundle{creds}, //nolint:staticcheck // It has no successor.
+		StateListener: func(s gbalancer.SubConnState) { g.change(func() { listener(s) }) },
+	})
+}
+
+// tryNextAddress follows a failure to connect, and reports whether all have now failed. An
+// address that gRPC is still backing off from is dialed when it says that it is idle.
+func (sub *subConn) tryNextAddress() (allFailed bool) {
+	if len(sub.scs) > 1 {
+		sub.current = (sub.current + 1) % len(sub.scs)
+		sub.sc().Connect()
 	}
-	return sc, err
+	return sub.current == 0
 }
 
 func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 	now := time.Now()
 	switch state := s.ConnectivityState; {
+	case g.ctx.Err() != nil:
+		return
 	case state == connectivity.Connecting:
 		sub.dialing = now
 		return
@@ -92,6 +125,8 @@ func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 	case state == connectivity.Ready:
 		sub.conn = g.newConn(e, sub, now)
 		e.Connected, e.HasWorked, e.WrongScheme, e.Err = true, true, false, nil
+	case state == connectivity.TransientFailure && !sub.tryNextAddress():
+		return
 	case sub == e.spare:
 		e.closeSpare(now) // the reviewer opens another in its own time
 	case state == connectivity.TransientFailure:
@@ -99,10 +134,19 @@ func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 		g.checkScheme(e)
 	case state == connectivity.Idle:
 		g.lose(e, now)
-		e.Since = now
-		sub.sc.Connect()
+		g.reconnect(e, now)
 	}
 	g.publish()
+}
+
+func (g *group) reconnect(e *endpoint, now time.Time) {
+	e.Since = now
+	notComingSoon := cause.KindOf(e.Err) == cause.UnknownHost || now.Sub(e.down) >= longDown
+	if g.pool != nil && notComingSoon {
+		e.redialAt = e.main.dialing.Add(slowRedial) // the reviewer dials sooner if no member serves
+		return
+	}
+	e.main.sc().Connect()
 }
 
 // lose takes note that e's connection has closed, or that the server is closing it.
@@ -128,7 +172,9 @@ func (sub *subConn) drain(now time.Time) {
 // shutDown closes sub's connection once the calls on it have ended.
 func (sub *subConn) shutDown(now time.Time) {
 	sub.drain(now)
-	go sub.sc.Shutdown() // with a member that has stopped reading, it takes seconds
+	for _, sc := range sub.scs {
+		go sc.Shutdown() // with a member that has stopped reading, it takes seconds
+	}
 }
 
 // retire gives sub no more calls. Its connection is monitored for as long as it is in use.
@@ -151,11 +197,15 @@ func (g *group) remove(e *endpoint) {
 	now := time.Now()
 	g.retire(e.main, now)
 	e.main = nil
+	e.closeExtras(now)
+	g.reportRemoved(e)
+}
+
+func (e *endpoint) closeExtras(now time.Time) {
 	e.closeSpare(now)
 	if e.schemeCheck != nil {
 		go e.schemeCheck.Shutdown()
 	}
-	g.reportRemoved(e)
 }
 
 func (g *group) reportRemoved(e *endpoint) {
@@ -213,16 +263,20 @@ func (g *group) checkScheme(e *endpoint) {
 	if !e.TLS {
 		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // any certificate is answer enough
 	}
-	var sc gbalancer.SubConn
-	sc, _ = g.connect(e, other, func(s gbalancer.SubConnState) {
-		if sc != e.schemeCheck || s.ConnectivityState == connectivity.Connecting {
+	done := false
+	sc, err := g.prepare(e.addrs[e.main.current], other, func(s gbalancer.SubConnState) {
+		if done || s.ConnectivityState == connectivity.Connecting {
 			return
 		}
+		done = true
+		go e.schemeCheck.Shutdown()
 		e.WrongScheme, e.schemeCheck = !e.HasWorked && e.speaksOtherScheme(s), nil
-		go sc.Shutdown()
 		g.broadcast()
 	})
-	e.schemeCheck = sc
+	if err == nil { // it fails only on a connection that is closing
+		e.schemeCheck = sc
+		sc.Connect()
+	}
 }
 
 func (e *endpoint) speaksOtherScheme(s gbalancer.SubConnState) bool {

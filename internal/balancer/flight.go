@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	gbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -27,6 +28,7 @@ type Flight struct {
 	call    *Call     // nil between attempts
 	conn    *Conn     // that got the attempt, or nil
 	late    bool      // it is among conn.lateCalls
+	flushed int64     // the bytes that conn had sent before the attempt
 
 	// While it is late, the reviewer uses these under group.mu.
 	owner  Owner
@@ -64,8 +66,8 @@ func (f *Flight) arm(call *Call, conn *Conn, now time.Time) {
 		return
 	}
 	f.leave() // an interceptor may make several attempts
-	f.conn, f.sent = conn, now
-	f.fireBy(now.Add(health.Timeout(conn.group.pool.usual[f.kind].get())), now)
+	f.conn, f.sent, f.flushed = conn, now, conn.meter.flushed.Load()
+	f.fireBy(now.Add(health.Timeout(conn.group.pool.usual[f.kind].at(f.sent))), now)
 }
 
 func (f *Flight) fireBy(t, now time.Time) {
@@ -89,7 +91,7 @@ func (f *Flight) expire() {
 	g := c.group
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	due := f.sent.Add(health.Timeout(max(g.pool.usual[f.kind].get(), c.health.RoundTrip())))
+	due := f.sent.Add(health.Timeout(max(g.pool.usual[f.kind].at(f.sent), c.health.RoundTrip())))
 	if now.Before(due) {
 		f.fireBy(due, now) // it was set for an earlier attempt, or calls take longer here
 		return
@@ -101,9 +103,9 @@ func (f *Flight) expire() {
 	g.called.advance(now)
 	unproved := !c.proved.load().After(f.sent)
 	if unproved {
-		c.health.Doubt(now)
+		c.health.CallIsLate(f.flushed, now)
 	}
-	if unproved && traitsOf[f.kind].prefers == nearLeader {
+	if unproved && traitsOf[f.kind].sort == writes {
 		g.doubtAll(now) // the leader may have failed, and then no member can take a write
 	}
 	if first || unproved && !c.probing || c.health.Gateway || c.verdict.Behind {
@@ -142,6 +144,31 @@ func (f *Flight) finished(info gbalancer.DoneInfo) {
 	f.serverTimeout.Store(info.BytesReceived && st.Code() == codes.DeadlineExceeded && st.Message() == context.DeadlineExceeded.Error())
 	if f.call != nil && f.kind == Write && errclass.Inspect(info.Err).MaybeApplied() {
 		f.call.MaybeApplied = true
+	}
+	if f.conn != nil {
+		f.conn.callFailed(f.call.route.sort(), f.sent, info.Err)
+	}
+}
+
+// callFailed takes the failure of a call as evidence, unless it is an answer like any other.
+func (c *Conn) callFailed(sort sort, sent time.Time, err error) {
+	now, v := time.Now(), errclass.Inspect(err)
+	// A proxy that fails in the member's place has its own words.
+	proxyFailed := v.ServerText() == "" && (v.Code == codes.Unavailable || v.Code == codes.Internal)
+	failed := proxyFailed || v.Class == errclass.LeaderChange
+	if failed || v.Class == errclass.Unavailable || v.Class == errclass.DeadlineExceeded {
+		c.paces[sort].add(max(now.Sub(sent), failureTime), now)
+	}
+	switch {
+	case errclass.Is(err, rpctypes.ErrNoLeader):
+		c.group.change(func() {
+			c.health.RefuseCall(errclass.Sentinel(err), now)
+			c.awaitLeader(now)
+		})
+	case failed:
+		c.group.change(func() { c.health.Doubt(now) })
+	case v.Expired && !c.proved.load().After(sent):
+		c.group.change(func() { c.health.MissCall(sent, now) })
 	}
 }
 

@@ -3,7 +3,6 @@ package balancer
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
@@ -20,9 +19,6 @@ const (
 	// at most a quarter of its deadline.
 	maxHold       = 3 * time.Second
 	deadlineShare = 4
-	// maxProofWait takes its place when there is no sign of trouble. A probe that is
-	// overdue is such a sign, so this matters only if the probe cannot leave the client.
-	maxProofWait = 250 * time.Millisecond
 	// maxQuorumWait is how long a write with no deadline waits for a quorum. It covers
 	// an election at k3s's timing.
 	maxQuorumWait = 15 * time.Second
@@ -68,10 +64,8 @@ func (k *pick) choose() (choice, error) {
 		return k.chooseUnidentified()
 	case route.AwaitLeader && k.leaderless():
 		return k.holdUntil(k.now.Add(maxRepick))
-	case !traitsOf[route.Kind].needsQuorum:
+	case !traitsOf[route.Kind].needsQuorum, k.best[0].Rank <= health.Degraded:
 		return k.route(), nil
-	case k.best[0].Rank <= health.Degraded:
-		return k.chooseProved()
 	default:
 		return k.chooseInTrouble()
 	}
@@ -95,27 +89,6 @@ func (k *pick) chooseUnidentified() (choice, error) {
 	return k.route(), nil
 }
 
-// chooseProved is for a write when there is no sign of trouble. After a pause, it waits
-// for a probe if that costs next to nothing.
-func (k *pick) chooseProved() (choice, error) {
-	c := k.route()
-	if k.g.fresh(c.Conn, k.now) || !c.Quick || k.endpoints == 1 {
-		return c, nil
-	}
-	k.g.change(func() {
-		for _, other := range k.near {
-			other.awaited = !k.g.fresh(other.Conn, k.now)
-		}
-	})
-	if i := slices.IndexFunc(k.near, func(other choice) bool { return k.g.fresh(other.Conn, k.now) }); i >= 0 {
-		return k.near[i], nil
-	}
-	if limit := k.limit(maxProofWait); k.now.Before(limit) {
-		return k.holdUntil(limit)
-	}
-	return c, nil
-}
-
 // chooseInTrouble is for a write when no member is known to have a quorum. A follower
 // would forward it to a failed leader, and the caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
@@ -128,7 +101,7 @@ func (k *pick) chooseInTrouble() (choice, error) {
 		return c, nil // which refuses it at once
 	case c.Prospect >= health.Stuck:
 		return k.holdForQuorum()
-	case c.Prospect == health.Checking && k.now.Before(limit):
+	case c.Prospect == health.Checking && k.now.Before(limit) && limit.Sub(k.call.began.load()) >= health.Timeout(0):
 		return k.holdUntil(limit)
 	default:
 		return k.route(), nil // the link may just be slow

@@ -26,7 +26,8 @@ type meter struct {
 	delivered atomic.Int64 // received, when the latest whole message was seen
 	lastByte  stamp
 	gap       atomic.Int64 // the longest wait for a recent large read
-	writes    atomic.Int64 // rises when a write begins, and when it ends
+	written   atomic.Int64 // the bytes of each write that has begun
+	flushed   atomic.Int64 // the bytes of each write that has ended
 	closed    atomic.Bool
 }
 
@@ -44,8 +45,7 @@ func (m *meter) Read(p []byte) (int, error) {
 }
 
 func (m *meter) Write(p []byte) (int, error) {
-	m.writes.Add(1)
-	defer m.writes.Add(1)
+	defer m.flushed.Store(m.written.Add(int64(len(p))))
 	return m.Conn.Write(p)
 }
 
@@ -53,10 +53,6 @@ func (m *meter) Close() error {
 	m.closed.Store(true)
 	return m.Conn.Close()
 }
-
-// wroteSince reports whether anything has been written since writes had this value,
-// or a write was under way then.
-func (m *meter) wroteSince(writes int64) bool { return writes%2 == 1 || m.writes.Load() != writes }
 
 // partial reports whether a large message has begun to arrive, and is not complete.
 func (m *meter) partial() bool { return m.received.Load()-m.delivered.Load() >= largeRead }

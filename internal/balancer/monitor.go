@@ -57,7 +57,7 @@ func (c *Conn) monitor() {
 
 // startProbe hands the monitor a question. The caller holds group.mu.
 func (c *Conn) startProbe(q Question, now time.Time) {
-	c.probing, c.health.Probed, c.callsAtProbe = true, now, c.group.calls()
+	c.probing, c.health.Probed = true, now
 	if c.health.Asked.IsZero() {
 		c.health.Asked, c.receivedAtProbe = now, c.meter.received.Load()
 		c.probePicked.Store(0)
@@ -82,22 +82,16 @@ func (c *Conn) probe(q Question) {
 		}
 		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()
 	}
-	c.proofTook.Store(0)
 	result := c.askWithCopies(ctx, q, timeout)
 	if ctx.Err() != nil {
 		return
-	}
-	// A member confirms its reads in rounds, so a probe that arrives just behind a call
-	// waits for two. The call then has the true time.
-	if took := time.Duration(c.proofTook.Load()); took > 0 {
-		result.Took = min(result.Took, took)
 	}
 
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	defer g.notify()
 	now, m := time.Now(), &c.health
-	c.probing, c.awaited = false, false
+	c.probing = false
 	if q == Status {
 		m.RecordStatus(result, term, now)
 	} else {
@@ -114,10 +108,7 @@ func (c *Conn) probe(q Question) {
 	if result.Outcome == health.Leaderless || result.Sent.Sub(began) > timeout {
 		m.LostProbe = now
 	}
-	if result.Outcome == health.Leaderless && !c.awaitingLeader && c.needed(now) {
-		c.awaitingLeader = true
-		go c.awaitLeader()
-	}
+	c.awaitLeader(now)
 }
 
 // askWithCopies leaves one request to run until it is answered, and sends brief ones beside it.
@@ -193,12 +184,20 @@ func (c *Conn) askBriefly(ctx context.Context, q Question, timeout time.Duration
 	return health.Result{}
 }
 
-func (c *Conn) awaitLeader() {
-	result := c.group.pool.cfg.Probe(c.ctx, c, AwaitLeader)
-	c.group.change(func() {
-		c.awaitingLeader = false
-		c.health.RecordWait(result, time.Now())
-	})
+// awaitLeader sends a read that returns when there is a leader, if the member has none.
+// The caller holds group.mu.
+func (c *Conn) awaitLeader(now time.Time) {
+	if c.health.Outcome != health.Leaderless || c.awaitingLeader || !c.needed(now) {
+		return
+	}
+	c.awaitingLeader = true
+	go func() {
+		result := c.group.pool.cfg.Probe(c.ctx, c, AwaitLeader)
+		c.group.change(func() {
+			c.awaitingLeader = false
+			c.health.RecordWait(result, time.Now())
+		})
+	}()
 }
 
 // needed reports whether c's health matters to the client. The caller holds group.mu.

@@ -44,9 +44,9 @@ type picker struct {
 	pending bool
 
 	// These follow from all. best has those of the best rank.
-	best, near, nearByLink []choice
-	leader                 *choice
-	telling                choice // whose prospect says most
+	best    []choice
+	leader  *choice
+	telling choice // whose prospect says most
 }
 
 type choice struct {
@@ -98,8 +98,6 @@ func (g *group) newPicker() *picker {
 func (p *picker) sort() {
 	p.best = bestOf(p.all)
 	p.telling = slices.MaxFunc(p.all, func(a, b choice) int { return int(a.Prospect - b.Prospect) })
-	p.near = orAll(p.best, func(c choice) bool { return c.Near })
-	p.nearByLink = orAll(p.best, func(c choice) bool { return c.NearByLink })
 	for i, c := range p.all {
 		if c.Leads && c.Rank <= health.Doubted {
 			p.leader = &p.all[i]
@@ -143,7 +141,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 		return gbalancer.PickResult{}, err
 	}
 
-	result := gbalancer.PickResult{SubConn: c.sub.sc}
+	result := gbalancer.PickResult{SubConn: c.sc}
 	// A write to a member that may have no leader requires one. It is then refused
 	// unread, and does not time out with its outcome unknown.
 	unproved := p.g.interval > 0 && traitsOf[call.route.Kind].needsQuorum && (c.Rank > health.Degraded || !p.g.fresh(c.Conn, now))
@@ -166,12 +164,12 @@ func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
 	if conn.ctx.Err() != nil {
 		return gbalancer.PickResult{}, errConnGone
 	}
-	conn.probePicked.CompareAndSwap(0, conn.meter.writes.Load()+1)
+	conn.probePicked.CompareAndSwap(0, conn.meter.flushed.Load()+1)
 	call.picked(conn, now)
 	if call.route.RequireLeader {
-		return gbalancer.PickResult{SubConn: conn.sub.sc, Metadata: leaderProbeHeader}, nil
+		return gbalancer.PickResult{SubConn: conn.sc, Metadata: leaderProbeHeader}, nil
 	}
-	return gbalancer.PickResult{SubConn: conn.sub.sc, Metadata: probeHeader}, nil
+	return gbalancer.PickResult{SubConn: conn.sc, Metadata: probeHeader}, nil
 }
 
 // fresh reports whether c has shown a quorum within the health interval.
@@ -179,29 +177,24 @@ func (g *group) fresh(c *Conn, now time.Time) bool {
 	return now.Sub(c.proved.load()) < g.interval+proofSlack
 }
 
-// route returns the connection that the call's kind prefers.
+// route returns the connection whose turn it is.
 func (k *pick) route() choice {
-	route := &k.call.route
-	switch prefers := traitsOf[route.Kind].prefers; {
+	switch route := &k.call.route; {
 	case route.Avoid != nil:
 		return k.avoiding(route.Avoid)
-	case prefers == anyLeader && k.leader != nil, prefers == nearLeader && k.leaderIsNear():
-		k.turn()
+	case traitsOf[route.Kind].toLeader && k.leaderWillDo():
 		return *k.leader
 	case route.Serializable && k.best[0].Rank == health.Silent:
 		return k.oneOf(orAll(k.all, func(c choice) bool { return c.Rank == health.NonVoter }))
-	case route.Serializable && prefers == nearMember:
-		return k.oneOf(k.nearByLink)
-	case prefers == nearMember, prefers == nearLeader:
-		return k.oneOf(k.near)
 	default:
 		return k.oneOf(k.best)
 	}
 }
 
-func (k *pick) leaderIsNear() bool {
-	l := k.leader
-	return l != nil && l.Near && l.Rank == k.best[0].Rank && k.g.fresh(l.Conn, k.now)
+// leaderWillDo reports whether the leader is known, and either nobody else can serve the
+// call or nobody is in better health.
+func (k *pick) leaderWillDo() bool {
+	return k.leader != nil && (k.call.route.Kind == MoveLeader || k.leader.Rank == k.best[0].Rank)
 }
 
 // avoiding returns the best connection but one, unless none of the others answers.
@@ -213,15 +206,38 @@ func (k *pick) avoiding(avoid *Conn) choice {
 	return k.oneOf(others)
 }
 
+// oneOf gives the choices turns, and passes over any that is clearly slower than another.
 func (k *pick) oneOf(choices []choice) choice {
-	turn := k.turn()
-	if kind := k.call.route.Kind; kind == Watch || kind == KeepAlive {
-		return choices[rand.IntN(len(choices))]
+	route, n := &k.call.route, uint64(len(choices))
+	switch {
+	case n == 1:
+		return choices[0]
+	case route.Kind == Watch, route.Kind == KeepAlive:
+		return choices[rand.N(n)]
+	}
+	turn := k.g.firstTurn + k.g.turns[route.Kind].Add(1)
+	if sort := route.sort(); sort != untimed && turn/n%openRound != 0 {
+		var room [8]choice // so that a pick allocates nothing
+		choices = k.notClearlySlower(room[:0], choices, sort)
 	}
 	return choices[turn%uint64(len(choices))]
 }
 
-func (k *pick) turn() uint64 { return k.g.firstTurn + k.g.turns[k.call.route.Kind].Add(1) }
+// notClearlySlower appends to kept at least one of choices.
+func (k *pick) notClearlySlower(kept, choices []choice, sort sort) []choice {
+	quickest, lowest := -1, time.Duration(0)
+	for i, c := range choices {
+		if average := c.paces[sort].averageTime(); average > 0 && (quickest < 0 || average < lowest) {
+			quickest, lowest = i, average
+		}
+	}
+	for i, c := range choices {
+		if quickest < 0 || i == quickest || !c.paces[sort].clearlySlower(lowest, k.now) {
+			kept = append(kept, c)
+		}
+	}
+	return kept
+}
 
 // connectError words a cause as gRPC does, for calls that do not wait for a
 // connection. It does not unwrap, since gRPC would end even a waiting call on

@@ -24,6 +24,9 @@ import (
 	"github.com/etcdx/etcdx/internal/health"
 )
 
+// maxInterval keeps multiples of the health interval from overflowing.
+const maxInterval = 24 * time.Hour
+
 // Config connects a Pool to the rest of the client. Its functions are called
 // under no lock.
 type Config struct {
@@ -51,7 +54,9 @@ type Pool struct {
 	held    atomic.Bool
 	current atomic.Pointer[group] // nil while the connection is idle
 	cluster atomic.Uint64
-	named   atomic.Bool // a probe has named a cluster
+	// home is the latest cluster that most endpoints were in, or else the first.
+	home  atomic.Uint64
+	named atomic.Bool // a probe has named a cluster
 	// clusters has the cluster that each address was last seen in, by the
 	// balancer before the current one.
 	clusters atomic.Pointer[map[string]uint64]
@@ -67,6 +72,7 @@ var (
 
 // New returns a Pool, which must be released once its connection has been made.
 func New(cfg Config) *Pool {
+	cfg.Interval = min(max(cfg.Interval, 0), maxInterval)
 	p := &Pool{cfg: cfg, id: lastID.Add(1)}
 	p.held.Store(cfg.Held)
 	pools.Store(p.id, p)

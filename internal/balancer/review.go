@@ -98,6 +98,7 @@ func (g *group) review(due, now time.Time) time.Time {
 		if c := e.main.conn; g.interval > 0 {
 			g.trySpare(e, c != nil && c.demand(r.demand).Needed(), now)
 		}
+		r.redial(e)
 		r.report(e)
 	}
 
@@ -127,9 +128,12 @@ func (r *review) chooseCluster() {
 	if was == 0 && r.hurried {
 		waited = time.Hour
 	}
-	cluster, settled := health.Choose(was, ballots, waited)
+	cluster, settled := health.Choose(was, r.pool.home.Load(), ballots, waited)
 	if settled {
 		r.choosing = time.Time{}
+	}
+	if was == 0 || health.HasMajority(cluster, ballots) {
+		r.pool.home.Store(cluster)
 	}
 	if cluster != was {
 		r.follow(was, cluster)
@@ -158,7 +162,7 @@ func (e *endpoint) ballot(now time.Time) health.Ballot {
 		e.cluster = c.health.Cluster
 	}
 	asking := !c.health.Identified && c.health.Outcome != health.Failed
-	return health.Ballot{Cluster: e.cluster, Away: c.health.AwayFor(now), Open: e.cluster == 0 && asking}
+	return health.Ballot{Cluster: e.cluster, Away: c.health.AwayFor(now), Open: e.cluster == 0 && asking, Quorum: c.health.HasQuorum(now)}
 }
 
 func (r *review) follow(from, to uint64) {
@@ -217,6 +221,25 @@ func (r *review) tend(c *Conn) {
 	r.wakeBy(c.health.NextReview(demand, r.now))
 }
 
+// redial ends e's pause when that is over, or when no other member is well.
+func (r *review) redial(e *endpoint) {
+	switch {
+	case e.redialAt.IsZero():
+	case r.now.Before(e.redialAt) && r.anyServing():
+		r.wakeBy(e.redialAt)
+	default:
+		e.redialAt = time.Time{}
+		e.main.sc().Connect()
+	}
+}
+
+func (g *group) anyServing() bool {
+	return slices.ContainsFunc(g.endpoints, func(e *endpoint) bool {
+		c := e.main.conn
+		return c != nil && c.standing == health.Admitted && c.verdict.Rank <= health.Doubted
+	})
+}
+
 func (r *review) report(e *endpoint) {
 	switch c := e.main.conn; {
 	case c == nil && e.schemeCheck != nil: // the report waits for the right hint
@@ -253,30 +276,23 @@ func (g *group) doubtAll(now time.Time) {
 	}
 }
 
-// demand returns what the client needs of all members. Its Calls is the total so far.
+// demand returns what the client needs of all members.
 func (g *group) demand(now time.Time) health.Demand {
 	stranded := slices.ContainsFunc(g.conns, func(c *Conn) bool {
 		return c.occupied() && c.health.Troubled(now) && !c.verdict.Behind
 	})
-	return health.Demand{Interval: g.interval, Calling: g.calling(now), Calls: g.calls(), Stranded: stranded, Term: health.HighestTerm(g.peers())}
+	return health.Demand{Interval: g.interval, Calling: g.calling(now), Stranded: stranded, Term: health.HighestTerm(g.peers())}
 }
 
 // demand returns c's share of what the client needs of all members.
 func (c *Conn) demand(d health.Demand) health.Demand {
-	d.Calls -= c.callsAtProbe
 	d.Occupied, d.Stray = c.occupied(), c.standing == health.Stray
-	d.Awaited = c.awaited
+	d.Degraded = c.verdict.Rank == health.Degraded
+	d.Home = c.group.pool.home.Load() == c.health.Cluster
 	if !c.serves() {
 		d.Calling, d.Stranded = false, false
 	}
 	return d
-}
-
-func (g *group) calls() (n uint64) {
-	for i := range g.turns {
-		n += g.turns[i].Load()
-	}
-	return n
 }
 
 // calling reports whether the client has lately made a call, or has one held.

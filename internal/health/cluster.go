@@ -1,6 +1,9 @@
 package health
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	// firstChoiceTimeout is how long a new client waits for endpoints that could
@@ -27,6 +30,8 @@ type Ballot struct {
 	Away time.Duration
 	// Open is set if it has shown no ID, but may soon.
 	Open bool
+	// Quorum is set if its member has just shown a quorum.
+	Quorum bool
 }
 
 // AwayFor returns for how long m has been silent, or has had a proxy fail in its place.
@@ -41,13 +46,18 @@ func (m *Member) AwayFor(now time.Time) time.Duration {
 // Choose returns the cluster that a client should use. current is the one that it has,
 // or zero, and waited is for how long the choice has been open. If the choice should
 // wait for more ballots, it returns current and false.
-func Choose(current uint64, ballots []Ballot, waited time.Duration) (cluster uint64, settled bool) {
+//
+// A tie goes to home, if that works: a client that has followed a stray for want of anything
+// else goes back as soon as it can.
+func Choose(current, home uint64, ballots []Ballot, waited time.Duration) (cluster uint64, settled bool) {
 	votes, best, open := count(ballots)
 	switch {
 	case best == 0:
 		return current, true
 	case 2*votes[best] > len(ballots):
 		return best, true
+	case votes[home] == votes[best] && slices.ContainsFunc(ballots, func(b Ballot) bool { return b.Cluster == home && b.Quorum }):
+		return home, true
 	case votes[current] > 0:
 		return current, true
 	}
@@ -65,6 +75,12 @@ func Choose(current uint64, ballots []Ballot, waited time.Duration) (cluster uin
 		return current, false
 	}
 	return best, true
+}
+
+// HasMajority reports whether most of the ballots are for cluster.
+func HasMajority(cluster uint64, ballots []Ballot) bool {
+	votes, _, _ := count(ballots)
+	return 2*votes[cluster] > len(ballots)
 }
 
 func count(ballots []Ballot) (votes map[uint64]int, best uint64, open int) {

@@ -107,12 +107,16 @@ type Member struct {
 	// large transfer counts as running, or zero.
 	Present, BulkUntil time.Time
 
+	// Written counts the bytes that have been sent to it. If hasLate is set, lateFrom is
+	// that count before the first call that has been late since a probe was answered.
+	Written, lateFrom int64
+	hasLate           bool
+
 	// Probation is how many good probes it still needs.
 	Probation int
 
 	samples [2]time.Duration // of the quorum reads' time, the latest first
 	sampled int
-	current bool          // the samples were taken under the present leader
 	link    time.Duration // the quickest that any request has been
 
 	rival      uint64 // another cluster, which has given the latest rivalCount answers
@@ -155,8 +159,48 @@ func (m *Member) Doubt(now time.Time) {
 	}
 }
 
-// Prove takes the success of a call that needs a quorum, and was sent at that time.
-func (m *Member) Prove(sent, now time.Time) {
+// CallIsLate takes a call that has outlasted its timeout. written is the count of bytes
+// that had been sent before it.
+func (m *Member) CallIsLate(written int64, now time.Time) {
+	m.Doubt(now)
+	if !m.hasLate || written < m.lateFrom {
+		m.hasLate, m.lateFrom = true, written
+	}
+}
+
+// MissCall takes a call that was given up before its answer came. With short deadlines,
+// no call lasts long enough to be late.
+func (m *Member) MissCall(sent, now time.Time) {
+	if now.Sub(sent) > m.RoundTrip() {
+		m.Doubt(now)
+	}
+}
+
+// RefuseCall takes a call that was refused for want of a leader.
+func (m *Member) RefuseCall(err error, now time.Time) {
+	// A refusal so soon after a proof may come from another member behind the same address.
+	mayBeAnother := m.Gateway || now.Sub(m.Proved) < time.Second
+	if mayBeAnother || m.Outcome == Unsupported || m.Outcome == Closing {
+		m.Doubt(now)
+		return
+	}
+	if m.Outcome != Leaderless {
+		m.Refusing, m.Probation = now, probationProbes
+	}
+	m.Outcome, m.Err, m.Checked, m.Echoed = Leaderless, err, now, now
+}
+
+// HasQuorum reports whether m has just shown one.
+func (m *Member) HasQuorum(now time.Time) bool {
+	return m.Outcome == Quorum && now.Sub(m.Proved) < answerLife
+}
+
+// Prove takes the success of a call that needs a quorum, and was sent at that time. If its
+// time is known, and shorter than the latest probe's, then that one is out of date.
+func (m *Member) Prove(sent time.Time, took time.Duration, now time.Time) {
+	if took > 0 && took < m.samples[0] {
+		m.samples = [2]time.Duration{took, min(took, m.samples[1])}
+	}
 	if !sent.After(m.Proved) {
 		return
 	}
@@ -213,7 +257,7 @@ func (m *Member) Record(r Result, now time.Time) {
 	case r.Outcome != m.Outcome:
 		m.Refusing, m.Probation = now, probationProbes
 	}
-	m.Outcome, m.Err, m.Checked, m.Asked = r.Outcome, r.Err, now, time.Time{}
+	m.Outcome, m.Err, m.Checked, m.Asked, m.hasLate = r.Outcome, r.Err, now, time.Time{}, false
 	switch r.Outcome {
 	case Answered:
 		m.link = min(m.link, r.Took)
@@ -221,7 +265,9 @@ func (m *Member) Record(r Result, now time.Time) {
 		m.Proved = retry.Latest(m.Proved, r.Sent)
 		m.link = min(m.link, r.Took)
 		m.Probation = max(m.Probation-1, 0)
-		m.sample(r.Took)
+		if !m.NewTerm.After(r.Sent) { // the wait for an election says nothing of the member
+			m.sample(r.Took)
+		}
 	}
 }
 
@@ -234,9 +280,6 @@ func (m *Member) RecordStatus(r Result, term uint64, now time.Time) {
 	m.Record(r, now)
 	if r.Outcome != Failed {
 		m.Identified = true
-	}
-	if !m.NewTerm.IsZero() {
-		m.current = false // another leader means other round trips
 	}
 	m.StatusTerm, m.LeadsIn = max(term, m.Term), 0
 	if r.Leads {
@@ -265,8 +308,8 @@ func (m *Member) RecordWait(r Result, now time.Time) {
 }
 
 func (m *Member) sample(took time.Duration) {
-	if !m.current {
-		m.samples[0], m.current = took, true
+	if m.sampled == 0 {
+		m.samples[0] = took
 	}
 	m.samples = [2]time.Duration{took, m.samples[0]}
 	m.sampled++

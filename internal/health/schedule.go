@@ -12,11 +12,8 @@ const (
 	streamIntervals = 2
 	// leaderlessIntervals can be long, since a read that waits for the leader is out too.
 	leaderlessIntervals = 2
-	// routeIntervals keeps the round trips current while calls flow.
-	routeIntervals = 5
-	// quietIntervals does so when calls are few. It also keeps Config.Token alive on the
-	// members that get no calls, since each times a simple token by its own use of it.
-	quietIntervals = 60
+	// slowIntervals is for a member that gets no calls because it is slow.
+	slowIntervals = 5
 	// rareIntervals is for a learner, a stray, and an endpoint that refuses probes.
 	rareIntervals = 15
 	// ticksPerInterval divides the wall clock. Probes that arrive together share one
@@ -25,8 +22,6 @@ const (
 )
 
 const (
-	// routeCalls is how many calls it takes for a better route to be worth a probe.
-	routeCalls = 50
 	// spareAfter is how long a connection is troubled before a second is tried.
 	spareAfter = 3 * time.Second
 	// The time between two reviews of a member that is unsettled grows with the age of
@@ -39,18 +34,18 @@ const (
 // Demand is what the client needs of one member.
 type Demand struct {
 	Interval time.Duration
-	// Calling is set while the client makes calls, and Calls is how many it has made
-	// since the member's latest probe.
+	// Calling is set while the client makes calls.
 	Calling bool
-	Calls   uint64
 	// Occupied is set if the member carries a stream or a late call.
 	Occupied bool
-	// Awaited is set if a write is waiting for a fresh proof from it.
-	Awaited bool
+	// Degraded is set if that is the member's rank.
+	Degraded bool
 	// Stranded is set if any member that is occupied is troubled, and not yet behind.
 	Stranded bool
 	// Stray is set if the member is in another cluster.
 	Stray bool
+	// Home is set if that is a cluster to which the client would go back.
+	Home bool
 	// Term is the highest that the client has seen.
 	Term uint64
 }
@@ -72,15 +67,15 @@ func (m *Member) NextProbe(d Demand, now time.Time) time.Time {
 	switch {
 	case m.Probed.IsZero():
 		return now
-	case m.Outcome == NotVoter, m.Outcome == Unsupported, d.Stray && !m.Disputed():
+	case m.Outcome == NotVoter, m.Outcome == Unsupported, d.Stray && !d.Home && !m.Disputed():
 		return m.again(d, rareIntervals)
 	case m.Outcome == Leaderless:
 		return m.again(d, leaderlessIntervals)
 	case m.Outcome == Failed, !m.Asked.IsZero():
 		return m.again(d, 1)
-	case m.Probation == probationProbes && !m.InDoubt() && !d.Awaited:
+	case m.Probation == probationProbes && !m.InDoubt():
 		return m.again(d, 1) // its probes fail, although calls may succeed
-	case !m.current, d.Awaited, m.NeedsStatus(d, now):
+	case m.sampled == 0, m.NeedsStatus(d, now):
 		return now
 	case m.InDoubt():
 		return m.Probed.Add(minTimeout)
@@ -97,10 +92,8 @@ func (m *Member) nextRoutineProbe(d Demand) time.Time {
 	case d.Occupied:
 		due := m.Checked.Add(streamIntervals * d.Interval)
 		return due.Add(-time.Duration(due.UnixNano()) % max(d.Interval/ticksPerInterval, 1))
-	case d.Calling && d.Calls >= routeCalls:
-		return m.again(d, routeIntervals)
-	case d.Calling:
-		return m.again(d, quietIntervals)
+	case d.Degraded && d.Calling, d.Stray:
+		return m.again(d, slowIntervals)
 	default:
 		return time.Time{}
 	}

@@ -7,12 +7,6 @@ import (
 )
 
 const (
-	// nearWindow is how much further away than the nearest a member may be, and still
-	// take its turn.
-	nearWindow = 15 * time.Millisecond
-	// quickProbe is the longest that a write waits for a probe when it is merely some
-	// time since any member has shown a quorum.
-	quickProbe = 10 * time.Millisecond
 	// answerLife is how long an answer shows that a member is there. It covers the
 	// time between two probes of one that has no leader.
 	answerLife = 3 * time.Second
@@ -25,6 +19,9 @@ const (
 	// DeadAfter is how long a member sends nothing at all before the calls on it that
 	// have no deadline are ended. Nothing else would ever end them.
 	DeadAfter = 20 * time.Second
+	// An upload of more than largeUpload bytes puts that off, as if the link carried only
+	// slowestLink bytes a second.
+	largeUpload, slowestLink = 16 << 10, 1 << 10
 	// laggingSamples is how many probes a member must have had to be called lagging.
 	// The first ones meet the rush of a start.
 	laggingSamples = 4
@@ -70,11 +67,6 @@ const (
 type Rating struct {
 	Rank     Rank
 	Prospect Prospect
-	// Near is set if its quorum reads are among the quickest, and NearByLink if its
-	// answers that take no quorum are.
-	Near, NearByLink bool
-	// Quick is set if a probe takes too little time to matter to a write.
-	Quick bool
 	// Leads is set if it is the leader.
 	Leads bool
 }
@@ -98,9 +90,8 @@ type Verdict struct {
 // among them.
 func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 	v := Verdict{
-		Rating: Rating{Near: true, NearByLink: true, Quick: m.quick()},
-		Dead:   m.SilentFor(now) >= DeadAfter,
-		Lossy:  m.Gateway && now.Sub(m.LostProbe) < lossyFor,
+		Dead:  m.SilentFor(now) >= DeadAfter+m.uploadTime(),
+		Lossy: m.Gateway && now.Sub(m.LostProbe) < lossyFor,
 	}
 	v.Leads = !m.Gateway && m.LeadsIn != 0 && m.LeadsIn >= HighestTerm(peers)
 	slow := false
@@ -113,8 +104,6 @@ func Judge(m *Member, peers []*Member, now time.Time) Verdict {
 			continue
 		}
 		v.Noise = max(v.Noise, min(peer.samples[0], maxNoise))
-		v.Near = v.Near && m.RoundTrip() <= peer.RoundTrip()+nearWindow
-		v.NearByLink = v.NearByLink && m.link <= peer.link+nearWindow
 		slow = slow || m.slowerThan(peer)
 		// The peer's figures must be the newer, or all may have become slow since.
 		v.Lagging = v.Lagging || m.lags(peer, now) && !peer.Checked.Before(m.Checked)
@@ -197,7 +186,14 @@ func (m *Member) lags(peer *Member, now time.Time) bool {
 	return m.sampled >= laggingSamples && m.slowerThan(peer) && !m.receiving(now)
 }
 
-func (m *Member) quick() bool { return m.RoundTrip() < quickProbe && m.Outcome != Unsupported }
+// uploadTime returns how long the requests that m has not answered may still be on their
+// way. Buffers can swallow megabytes, so the client cannot see them move.
+func (m *Member) uploadTime() time.Duration {
+	if unanswered := m.Written - m.lateFrom; m.hasLate && unanswered > largeUpload {
+		return time.Duration(unanswered/slowestLink) * time.Second
+	}
+	return 0
+}
 
 func (m *Member) receiving(now time.Time) bool { return now.Before(m.BulkUntil) }
 
@@ -210,8 +206,9 @@ func (m *Member) answers(now time.Time) bool {
 	return now.Sub(m.Checked) < answerLife+m.Timeout()
 }
 
+// stuck is never true of a gateway, where the next request may reach another member.
 func (m *Member) stuck(now time.Time) bool {
-	return m.overdue(now) && m.answers(now) && !m.receiving(now)
+	return !m.Gateway && m.overdue(now) && m.answers(now) && !m.receiving(now)
 }
 
 func (m *Member) silent(now time.Time) bool {

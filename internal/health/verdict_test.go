@@ -45,7 +45,7 @@ func TestAMemberIsBehindOnlyAPeerThatHasDoneBetterSince(t *testing.T) {
 		}, 2 * time.Second, false},
 		"a later call has succeeded on the member": {func(m, peer *Member) {
 			peer.proves(110*ms, 111*ms)
-			m.Prove(at(105*ms), at(111*ms))
+			m.Prove(at(105*ms), 0, at(111*ms))
 		}, 150 * ms, false},
 	} {
 		m, peer := healthy(ms), healthy(ms)
@@ -114,7 +114,7 @@ func TestChoose(t *testing.T) {
 		"but they get time to come back":      {ours, []Ballot{{Cluster: other}, gone, gone}, 0, ours},
 		"a majority elsewhere wins":           {ours, []Ballot{{Cluster: other}, {Cluster: other}, {Cluster: ours}}, 0, other},
 	} {
-		if got, _ := Choose(tc.current, tc.ballots, tc.waited); got != tc.want {
+		if got, _ := Choose(tc.current, tc.current, tc.ballots, tc.waited); got != tc.want {
 			t.Errorf("%s: got %d, want %d", name, got, tc.want)
 		}
 	}

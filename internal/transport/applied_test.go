@@ -16,7 +16,6 @@ import (
 
 func TestAPromotionThatIsHeldAfterARefusalIsMaybeApplied(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
-		r.set("a", slow(40*time.Millisecond)) // so that a write does not wait for a probe
 		r.load(put, time.Second)
 		aMinute()
 		r.set("a", func(m *member) {
@@ -32,10 +31,9 @@ func TestAPromotionThatIsHeldAfterARefusalIsMaybeApplied(t *testing.T) {
 
 func TestAWriteWhoseDeadlinePassesBetweenARefusalAndItsRetryWasNotApplied(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
-		r.set("a", slow(40*time.Millisecond)) // so that a write does not wait for a probe
 		r.load(put, time.Second)
 		aMinute()
-		r.set("a", func(m *member) { m.leader, m.delay = false, 0 })
+		r.set("a", loseLeader)
 		var res result
 		sent := tally(r.during(func() { res = r.do(put, 5*time.Millisecond) }), false) // less than any backoff
 		if sent != "a" || errclass.Inspect(res.err).MaybeApplied() {

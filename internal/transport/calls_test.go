@@ -46,14 +46,20 @@ func TestReadsMoveOffABadMemberAndReturnWhenItRecovers(t *testing.T) {
 	}
 }
 
-func TestTheFirstCallAfterAPauseAvoidsAMemberThatFailedMeanwhile(t *testing.T) {
-	for _, fault := range faults {
-		for _, call := range []op{get, put} {
+func TestAMemberThatFailsDuringAPauseCostsNoReadAndAtMostOneWrite(t *testing.T) {
+	for name, fault := range faults {
+		for kind, call := range map[string]op{"Get": get, "Put": put} {
 			withRig(t, "abc", func(r *rig) {
 				r.expectLoad(call, time.Second, "abc")
 				r.set("b", fault)
 				aMinute()
-				r.expectLoad(call, time.Second, "ac")
+				most := 0
+				if kind == "Put" && name != "leaderless" {
+					most = 1
+				}
+				if failed := r.failures(call, 10, 500*ms); failed > most {
+					r.t.Errorf("with a member %s, %d calls of %s failed", name, failed, kind)
+				}
 			})
 		}
 	}
@@ -68,40 +74,6 @@ func TestAMemberThatComesAndGoesStaysOut(t *testing.T) {
 			r.expectLoad(put, 1500*time.Millisecond, "bc")
 			r.set("a", loseLeader)
 		}
-	})
-}
-
-func TestCallsOfOneKeyGoToNearMembersAndScansToAllThatAreNotSlow(t *testing.T) {
-	for delay, want := range map[time.Duration]struct{ near, scans string }{
-		10 * time.Millisecond:  {"abc", "abc"},
-		30 * time.Millisecond:  {"bc", "abc"},
-		300 * time.Millisecond: {"bc", "bc"},
-	} {
-		withRig(t, "abc", func(r *rig) {
-			r.load(get, time.Second)
-			r.set("a", slow(delay))
-			r.load(get, 15*time.Second)
-			r.expectLoad(get, time.Minute, want.near)
-			r.expectLoad(put, time.Minute, want.near)
-			r.expectLoad(scan, time.Minute, want.scans)
-		})
-	}
-}
-
-func TestWritesGoToTheLeaderWhileItIsNear(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.elect("b")
-		r.load(put, time.Second)
-		r.expectLoad(put, time.Minute, "b")
-		r.expectLoad(get, time.Second, "abc")
-
-		r.elect("c")
-		r.load(put, time.Second)
-		r.expectLoad(put, time.Second, "c")
-
-		r.set("c", slow(30*time.Millisecond))
-		r.load(put, 15*time.Second)
-		r.expectLoad(put, time.Minute, "ab")
 	})
 }
 
@@ -336,28 +308,6 @@ func TestAReadThatIsSentAsAnElectionEndsSoonLeavesTheFailedLeader(t *testing.T) 
 				r.t.Errorf("read %d: %v", i, res.err)
 			}
 		}
-	})
-}
-
-func TestAMemberIsNearAlthoughItsProbesQueueBehindTheClientsReads(t *testing.T) {
-	const round = 20 * time.Millisecond
-	withRig(t, "abc", func(r *rig) {
-		r.set("a", slow(2*round))
-		r.set("bc", slow(3*round))
-		r.set("a", func(m *member) {
-			m.refuse = func(method string, probe bool) error {
-				if probe && method == "Range" {
-					time.Sleep(round + time.Millisecond) // so that the first reads end before it
-				}
-				return nil
-			}
-		})
-		for range 100 {
-			r.start(r.t.Context(), get, time.Second)
-			time.Sleep(time.Millisecond)
-		}
-		time.Sleep(time.Second)
-		r.expectLoad(get, time.Second, "a")
 	})
 }
 

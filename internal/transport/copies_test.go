@@ -37,16 +37,17 @@ func TestTheCopyOfAReadHasARequestOfItsOwn(t *testing.T) {
 }
 
 func TestOnlyAGrantWithNoIDIsCopied(t *testing.T) {
-	for id, want := range map[int64]int{0: 2, 7: 1} {
+	for id, want := range map[int64]int{0: 4, 7: 3} {
 		withRig(t, "abc", func(r *rig) {
-			r.elect("a")
 			r.load(put, time.Second)
 			r.set("a", func(m *member) { stick(m); slowCalls(5 * time.Second)(m) })
 			sent := tally(r.during(func() {
-				_, _ = clientv3.RetryLeaseClient(r.cli).LeaseGrant(r.t.Context(), &pb.LeaseGrantRequest{ID: id})
+				for range 3 {
+					_, _ = clientv3.RetryLeaseClient(r.cli).LeaseGrant(r.t.Context(), &pb.LeaseGrantRequest{ID: id})
+				}
 			}), false)
 			if len(sent) != want {
-				r.t.Errorf("a Grant with the ID %d went to %q", id, sent)
+				r.t.Errorf("three Grants with the ID %d went to %q", id, sent)
 			}
 			aMinute()
 		})

@@ -80,7 +80,7 @@ func (x *exchange) attempt() error {
 	x.call.Steer(x.route, x.began)
 	if x.route.Only != nil || !x.c.balanced || x.cc != x.c.conn.Load() {
 		err := x.invoker(x.ctx, x.method, x.req, x.reply, x.cc, x.opts...)
-		x.call.Answered(health.Header{}, false)
+		x.call.Delivered()
 		return err
 	}
 
@@ -129,12 +129,8 @@ func (x *exchange) failed(err error) error {
 	case x.flight.ServerTimeout() && !pastDeadline(x.ctx):
 		// This is the server's own limit on a proposal, which it usually words so.
 		return rpctypes.ErrGRPCTimeout
-	case v.Class == errclass.LeaderChange:
-		x.call.Doubt()
 	case v.ServerText() != "":
-		x.call.Answered(health.Header{}, false)
-	case v.Code == codes.Unavailable, v.Code == codes.Internal:
-		x.call.Doubt() // a proxy may have failed in the member's place
+		x.call.Delivered()
 	}
 	return err
 }

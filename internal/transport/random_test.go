@@ -76,7 +76,8 @@ func TestNoHistoryOfFaultsLeavesTheClientStuck(t *testing.T) {
 				r.elect("c")
 				keepCalling(time.Second)
 				r.expectLoad(get, time.Second, "abc")
-				r.expectLoad(put, time.Second, "c")
+				r.share("a", put, threeZones)
+				r.expectLoad(put, time.Second, "abc")
 
 				cancel()
 				time.Sleep(5 * time.Second)

@@ -70,6 +70,8 @@ type member struct {
 	gateway bool
 	// refuse, if set, may fail a call before anything else.
 	refuse func(method string, probe bool) error
+	// unreachable, if set, fails each dial.
+	unreachable error
 	// dials counts its connections, and those numbered below halfOpen are half-open.
 	dials, halfOpen int
 }
@@ -254,9 +256,12 @@ func (r *rig) dial(ctx context.Context, name string) (net.Conn, error) {
 	}
 	r.mu.Lock()
 	m := r.members[name]
-	number := m.dials
+	number, unreachable := m.dials, m.unreachable
 	m.dials++
 	r.mu.Unlock()
+	if unreachable != nil {
+		return nil, unreachable
+	}
 	conn, err := m.server.Dial(ctx, name)
 	if err != nil {
 		return nil, err

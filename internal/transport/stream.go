@@ -97,7 +97,7 @@ func (s *observedStream) RecvMsg(m any) error {
 	if err := s.ClientStream.RecvMsg(m); err != nil {
 		return s.ended(err)
 	}
-	s.call.Answered(headerOf(m), false)
+	s.call.Heard(headerOf(m))
 	first := !s.answered
 	s.answered = true
 	if resp, ok := m.(*pb.WatchResponse); ok && first && s.foreignWatch {

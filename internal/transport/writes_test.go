@@ -172,6 +172,7 @@ func TestAStuckMemberHoldsNoWriteFromOneThatCannotBeProbed(t *testing.T) {
 		})
 		r.load(put, time.Second)
 		r.set("a", stick)
+		r.failures(put, 2, time.Second) // by which the client finds out
 		aMinute()
 		if res := r.do(put, time.Minute); res.err != nil {
 			r.t.Errorf("b works, but: %v %v", res.took, res.err)
@@ -233,20 +234,6 @@ func TestWritesAreHardlyHeldWhenTheRoundTripGrows(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestAWriteAfterAPauseStillGoesToANearMember(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.set("ab", slow(time.Millisecond))
-		r.set("c", slow(150*time.Millisecond))
-		r.load(put, 3*time.Second)
-		for range 6 {
-			time.Sleep(3 * time.Second)
-			if res := r.do(put, time.Second); res.err != nil || res.took > 2*time.Millisecond {
-				r.t.Errorf("got %v", res)
-			}
-		}
-	})
 }
 
 func TestWritesStayHeldThroughALongOutage(t *testing.T) {

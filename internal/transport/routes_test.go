@@ -1,0 +1,143 @@
+package transport
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/stream"
+)
+
+const ms = time.Millisecond
+
+// threeZones is 16 rounds of turns among three members, of which one passes over nobody.
+const threeZones = 48
+
+// share makes n calls, and returns how many of them the named member answered.
+func (r *rig) share(name string, call op, n int) (answered int) {
+	r.t.Helper()
+	for range n {
+		res := r.do(call, time.Second)
+		if res.err != nil {
+			r.t.Fatal(res.err)
+		}
+		if res.member == name {
+			answered++
+		}
+	}
+	return answered
+}
+
+func serializableGet(ctx context.Context, kv clientv3.KV) (*pb.ResponseHeader, error) {
+	resp, err := kv.Get(ctx, "key", clientv3.WithSerializable())
+	return (*pb.RangeResponse)(resp).GetHeader(), err
+}
+
+func TestACallPassesOverOnlyAMemberThatIsClearlySlower(t *testing.T) {
+	for name, tc := range map[string]struct {
+		others, a time.Duration
+		want      int
+	}{
+		"within one zone":     {1 * ms, 5 * ms, threeZones / 3},
+		"a little further":    {60 * ms, 67 * ms, threeZones / 3},
+		"in another zone":     {1 * ms, 10 * ms, 1},
+		"a good deal further": {60 * ms, 70 * ms, 1},
+	} {
+		for kind, call := range map[string]op{"Put": put, "Get": get, "serializable Get": serializableGet} {
+			withRig(t, "abc", func(r *rig) {
+				r.elect("a")
+				r.set("a", slow(tc.a))
+				r.set("bc", slow(tc.others))
+				r.share("a", call, threeZones)
+				if got := r.share("a", call, threeZones); got != tc.want {
+					r.t.Errorf("%s, the leader got %d of %d calls of %s, want %d", name, got, threeZones, kind, tc.want)
+				}
+			})
+		}
+	}
+}
+
+func TestScansGoToAllMembersThatAreNotMuchSlower(t *testing.T) {
+	for delay, want := range map[time.Duration]string{30 * ms: "abc", 300 * ms: "bc"} {
+		withRig(t, "abc", func(r *rig) {
+			r.load(get, time.Second)
+			r.set("a", slow(delay))
+			r.load(get, 15*time.Second)
+			r.expectLoad(scan, time.Minute, want)
+			r.set("a", heal)
+			r.load(scan, 15*time.Second)
+			r.expectLoad(scan, time.Second, "abc")
+		})
+	}
+}
+
+func TestAFavouriteThatSlowsDownLosesItsPlaceInAFewCalls(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", slow(ms))
+		r.set("bc", slow(20*ms))
+		r.share("a", put, threeZones)
+		r.set("a", slow(60*ms))
+		r.share("a", put, 3)
+		if got := r.share("a", put, 30); got != 10 {
+			r.t.Errorf("it still got %d of 30 writes", got)
+		}
+	})
+}
+
+func TestAMemberThatHasBecomeQuickGetsItsTurnsBack(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.set("a", slow(50*ms))
+		r.set("bc", slow(ms))
+		r.share("a", put, threeZones)
+		r.set("a", slow(ms))
+		r.share("a", put, threeZones)
+		if got := r.share("a", put, 30); got != 10 {
+			r.t.Errorf("it got %d of 30 writes", got)
+		}
+	})
+}
+
+func TestCallsToAHealthyClusterGoOutAtOnceAndAlone(t *testing.T) {
+	for _, gap := range []time.Duration{10 * ms, 1500 * ms, time.Minute} {
+		withRig(t, "abc", func(r *rig) {
+			r.set("abc", slow(2*ms))
+			r.load(put, time.Second)
+			calls := r.during(func() {
+				for range 1000 * 10 * ms / min(gap, time.Second) {
+					time.Sleep(gap)
+					if res := r.do(put, time.Second); res.err != nil || res.took != 2*ms {
+						r.t.Errorf("one write every %v: got %v", gap, res)
+					}
+				}
+			})
+			if probes := tally(calls, true); probes != "" {
+				r.t.Errorf("one write every %v: probes went to %q", gap, probes)
+			}
+		})
+	}
+}
+
+func TestAKeepAliveStreamGoesToTheLeader(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		for _, leader := range []string{"b", "c"} {
+			r.elect(leader)
+			r.load(put, time.Second)
+			opened := tally(r.during(func() {
+				for range 10 {
+					req := stream.Request{Method: compat.MethodLeaseKeepAlive, Notify: func(error) {}}
+					if _, err := r.c.NewAttempt(nil, req).Open(r.t.Context()); err != nil {
+						r.t.Fatal(err)
+					}
+				}
+			}), false)
+			if opened != strings.Repeat(leader, 10) {
+				r.t.Errorf("%s leads, and the streams went to %q", leader, opened)
+			}
+		}
+	})
+}
