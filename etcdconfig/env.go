@@ -110,6 +110,9 @@ func isMalformed(endpoint string) bool {
 		}
 		return u.Host == ""
 	}
+	if strings.ContainsAny(endpoint, "#=;") { // a comment, a second variable or another separator
+		return true
+	}
 	_, _, err := net.SplitHostPort(endpoint)
 	return err != nil && strings.ContainsAny(endpoint, ":[]")
 }

@@ -137,6 +137,8 @@ func TestAnErrorNamesTheVariableAndNoPassword(t *testing.T) {
 		"ENDPOINTS=http://a:1;http://b:2":                   "entry 1 of ETCDCTL_ENDPOINTS",
 		`ENDPOINTS=["a:1","b:2"]`:                           "entry 1 of ETCDCTL_ENDPOINTS",
 		"ENDPOINTS=a:1,htps://root:hunter@b:2":              "entry 2 of ETCDCTL_ENDPOINTS",
+		"ENDPOINTS=a:1 # checked":                           "entry 2 of ETCDCTL_ENDPOINTS",
+		"ENDPOINTS=a:1\rETCDCTL_USER=a:hunter":              "entry 2 of ETCDCTL_ENDPOINTS",
 		"DISCOVERY_SRV=root:hunter":                         "ETCDCTL_DISCOVERY_SRV takes a domain",
 		"DISCOVERY_SRV=none.test":                           "SRV records for ETCDCTL_DISCOVERY_SRV: no such host",
 		"CACERT=absent.pem":                                 "cannot read ETCDCTL_CACERT absent.pem",
