@@ -51,7 +51,7 @@ type endpointCheck struct {
 	conn      *grpc.ClientConn
 	status    *pb.StatusResponse // nil until it could be read
 	token     string             // from the login
-	learner   bool
+	learner   bool               // from the status, or from a refusal that only a learner gives
 }
 
 // checkEndpoint runs the stages for endpoint, which is one of cfg's.
@@ -81,8 +81,7 @@ func (e *endpointCheck) run(ctx context.Context) {
 		return
 	}
 	defer closeWithTimeout(cli)
-	connected := e.connect(ctx, cli)
-	if !connected {
+	if connected := e.connect(ctx, cli); !connected {
 		return
 	}
 

@@ -72,15 +72,12 @@ func (e *endpointCheck) recordClientCert(cfg *tls.Config) *tls.Config {
 }
 
 func closeWithTimeout(cli *clientv3.Client) {
-	closed := make(chan struct{})
+	ctx, closed := context.WithTimeout(context.Background(), closeTimeout)
 	go func() {
-		defer close(closed)
+		defer closed()
 		_ = cli.Close()
 	}()
-	select {
-	case <-closed:
-	case <-time.After(closeTimeout):
-	}
+	<-ctx.Done()
 }
 
 // failConfig reports why no client can be made.

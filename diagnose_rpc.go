@@ -148,8 +148,7 @@ func (e *endpointCheck) recordAlarms(alarms []string) {
 	if len(alarms) == 0 {
 		return
 	}
-	slices.Sort(alarms)
-	alarms = slices.Compact(alarms) // each member may have raised it
+	alarms = slices.Compact(slices.Sorted(slices.Values(alarms))) // each member may have raised it
 	e.report.Alarms = alarms
 	e.fail(stageEtcd, "the cluster has raised an alarm: "+cause.Truncate(strings.Join(alarms, ", "), maxQuoteLen), alarmHint(alarms))
 }

@@ -86,40 +86,31 @@ func (e *endpointCheck) warnOfLag(all []*endpointCheck) {
 // mixedClusters warns if the endpoints belong to more than one cluster. If most
 // of those that told their cluster agree, it also names each of the others.
 func mixedClusters(reports []EndpointReport) []Warning {
-	var ids []string
+	// grpc-proxy leaves some headers without a cluster ID.
+	reports = slices.DeleteFunc(slices.Clone(reports), func(ep EndpointReport) bool { return ep.ClusterID == "" || ep.ClusterID == "0" })
 	endpoints := make(map[string][]string)
-	total := 0
 	for _, ep := range reports {
-		id := ep.ClusterID
-		if id == "" || id == "0" { // grpc-proxy leaves some headers without one
-			continue
-		}
-		if endpoints[id] == nil {
-			ids = append(ids, id)
-		}
-		endpoints[id] = append(endpoints[id], ep.Endpoint)
-		total++
+		endpoints[ep.ClusterID] = append(endpoints[ep.ClusterID], ep.Endpoint)
 	}
-	if len(ids) < 2 {
+	if len(endpoints) < 2 {
 		return nil
 	}
-	groups := make([]string, len(ids))
-	for i, id := range ids {
-		groups[i] = id + " at " + strings.Join(endpoints[id], ", ")
+	var groups []string
+	var majority string
+	for _, ep := range reports {
+		peers := endpoints[ep.ClusterID]
+		if group := ep.ClusterID + " at " + strings.Join(peers, ", "); !slices.Contains(groups, group) {
+			groups = append(groups, group)
+		}
+		if 2*len(peers) > len(reports) {
+			majority = ep.ClusterID
+		}
 	}
-	ws := []Warning{{
-		Cause: "the endpoints belong to different clusters: " + strings.Join(groups, "; "),
-		Hint:  "a client that does not check would spread its calls over all of them: keep the endpoints of one",
-	}}
-
-	i := slices.IndexFunc(ids, func(id string) bool { return 2*len(endpoints[id]) > total })
-	if i < 0 {
-		return ws
-	}
-	majority := ids[i]
-	for _, id := range slices.Delete(ids, i, i+1) {
-		for _, stray := range endpoints[id] {
-			ws = append(ws, Warning{stray, fmt.Sprintf("the member is a stray: it belongs to cluster %s, and the majority to cluster %s", id, majority),
+	ws := []Warning{{"", "the endpoints belong to different clusters: " + strings.Join(groups, "; "),
+		"a client that does not check would spread its calls over all of them: keep the endpoints of one"}}
+	for _, ep := range reports {
+		if majority != "" && ep.ClusterID != majority {
+			ws = append(ws, Warning{ep.Endpoint, fmt.Sprintf("the member is a stray: it belongs to cluster %s, and the majority to cluster %s", ep.ClusterID, majority),
 				"if it lost its data and started a cluster of its own, stop it, wipe it and add it again; otherwise leave it out of the endpoints"})
 		}
 	}

@@ -3,25 +3,16 @@ package cause
 import (
 	"strconv"
 	"strings"
-	"unicode"
-	"unicode/utf8"
 )
 
 // Escape makes text from a server or certificate safe for a terminal or a log,
 // and keeps it on one line.
 func Escape(s string) string {
-	var b strings.Builder
-	for len(s) > 0 {
-		r, n := utf8.DecodeRuneInString(s)
-		if unicode.IsPrint(r) && r != utf8.RuneError {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteToASCII(s[:n]), `"`))
-		}
-		s = s[n:]
-	}
-	return b.String()
+	quoted := strconv.Quote(s)
+	return unescapePrintable.Replace(quoted[1 : len(quoted)-1])
 }
+
+var unescapePrintable = strings.NewReplacer(`\"`, `"`, `\\`, `\`)
 
 const mask = "xxxxx"
 
