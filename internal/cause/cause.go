@@ -39,7 +39,7 @@ const (
 	NoTunnel         // an HTTP proxy was reached, and opened no tunnel
 )
 
-// Texts that crypto/tls and gRPC have no error values for.
+// crypto/tls has no error values for these, and gRPC may flatten its errors to text.
 const (
 	NotTLSText = "first record does not look like a TLS handshake"
 	AlertText  = "remote error: tls: "
@@ -54,7 +54,7 @@ func Original(err error) error {
 	return err
 }
 
-// KindOf returns the kind of err.
+// KindOf returns the kind of err. No error at all means that the attempt is still unanswered.
 func KindOf(err error) Kind {
 	if err == nil {
 		return NoAnswer
@@ -81,8 +81,7 @@ func KindOf(err error) Kind {
 	case has("connection refused", "actively refused"), errors.Is(err, os.ErrNotExist):
 		return Refused
 	case errors.Is(err, ErrNoAnswer), errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded),
-		// gRPC gives up on a silent server by closing the socket that it reads.
-		errors.Is(err, net.ErrClosed):
+		errors.Is(err, net.ErrClosed): // gRPC gives up on a silent server by closing the socket that it reads
 		return NoAnswer
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), strings.HasSuffix(text, "EOF"), strings.HasSuffix(text, `EOF"`),
 		has("connection reset", "broken pipe", "forcibly closed"):
@@ -102,11 +101,10 @@ func is[E error](err error) bool {
 	return ok
 }
 
-// Certificate reports whether k is a refused certificate, so that retrying
-// cannot help.
+// Certificate reports whether one side refused the other's certificate, which no retry mends.
 func (k Kind) Certificate() bool { return k == ServerCert || k == ClientCert }
 
-// TLS reports whether k is certainly a failure of TLS.
+// TLS reports whether k is certainly a failure of TLS. HungUp may be one too; see FailedTLS.
 func (k Kind) TLS() bool { return k.Certificate() || k == NotTLS || k == Handshake }
 
 // MoreTelling returns the more informative of two successive causes. That is the

@@ -23,7 +23,7 @@ type Failure struct {
 	// WrongScheme is set if the other kind of handshake, with TLS in place of
 	// plain text or the reverse, got an answer there.
 	WrongScheme bool
-	// Shared is set if Err may be about another endpoint.
+	// Shared is set if Err is the client's latest failure, which may be another endpoint's.
 	Shared bool
 }
 
@@ -45,14 +45,14 @@ func (f Failure) Hint(endpoint string, droppedTLS bool) string {
 	if f.Shared {
 		return SharedHint
 	}
-	return cmp.Or(f.slipHint(endpoint), f.proxyHint(endpoint), f.kindHint(droppedTLS))
+	return cmp.Or(f.typoHint(endpoint), f.proxyHint(endpoint), f.kindHint(droppedTLS))
 }
 
-// slipHint blames the way the endpoint is written, unless a server was reached there.
-func (f Failure) slipHint(endpoint string) string {
+// typoHint blames the way the endpoint is written, unless a server was reached there.
+func (f Failure) typoHint(endpoint string) string {
 	k := KindOf(f.Err)
 	reachedServer := k.TLS() || f.HasWorked
-	// A custom dialer may give any text a meaning, unless it says that it cannot.
+	// A custom dialer may accept any text, so only its own complaint shows a typo.
 	mayHaveMeaning := f.CustomDialer && k != BadAddress
 	if reachedServer || mayHaveMeaning {
 		return ""
@@ -60,7 +60,8 @@ func (f Failure) slipHint(endpoint string) string {
 	return addressHint(endpoint)
 }
 
-var plainHints = map[Kind]string{
+// fixedHints has the kinds whose hint depends on nothing else.
+var fixedHints = map[Kind]string{
 	BadAddress:  "write the endpoint as host:port, with an IPv6 address in brackets",
 	UnknownHost: "check the host name and DNS",
 	Refused:     "check that etcd is running and listens for clients there",
@@ -78,7 +79,7 @@ func (f Failure) kindHint(droppedTLS bool) string {
 	case HungUp:
 		return f.hungUpHint(droppedTLS)
 	default:
-		return plainHints[k]
+		return fixedHints[k]
 	}
 }
 
@@ -111,7 +112,7 @@ func certificateHint(err error) string {
 	}
 }
 
-// addressHint points out a slip in how an endpoint is written.
+// addressHint points out a typo in an endpoint, or returns "".
 func addressHint(endpoint string) string {
 	if IsSocket(endpoint) {
 		return ""

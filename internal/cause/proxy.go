@@ -10,7 +10,8 @@ import (
 	"strings"
 )
 
-// gRPC has no error values for a proxy, and quotes its answer whole.
+// Workaround: gRPC has no error values for a failed CONNECT. It gives these words, and
+// then the proxy's whole answer.
 var (
 	tunnelTexts  = []string{"failed to do connect handshake", "reading server HTTP response", "failed to write the HTTP request"}
 	tunnelStatus = regexp.MustCompile(`(?:HTTP/\d\.\d|status code:) (\d{3})`)
@@ -51,8 +52,8 @@ func proxyFor(endpoint string) *url.URL {
 // so that err says nothing about the endpoint.
 func ByProxy(err error, endpoint string) bool { return Failure{Err: err}.proxyHint(endpoint) != "" }
 
-// proxyHint says what to check if the failure is a proxy's, and is otherwise
-// empty. A dial option can turn the proxy off, so it takes the error to prove that.
+// proxyHint says what to check if the failure is a proxy's, or returns "". A dial option
+// can turn the proxy off, so the environment proves nothing: the error must fit as well.
 func (f Failure) proxyHint(endpoint string) string {
 	proxy := proxyFor(endpoint)
 	if proxy == nil || f.CustomDialer {
@@ -61,12 +62,13 @@ func (f Failure) proxyHint(endpoint string) string {
 	name := fmt.Sprintf("the proxy %s from HTTPS_PROXY", proxy.Host)
 	const bypass = ", or add the endpoint's host to NO_PROXY"
 	kind, text := KindOf(f.Err), cmp.Or(f.Err, ErrNoAnswer).Error()
+	dialedProxyPort := strings.Contains(text, "dial tcp ") && strings.Contains(text, ":"+cmp.Or(proxy.Port(), "443")+": ")
 	switch {
 	case kind == NoTunnel:
 		return "check that " + name + " allows and reaches this endpoint" + bypass
 	case ContainsAny(text, noAddressText, "lookup "+proxy.Hostname()+":", "lookup "+proxy.Hostname()+" "):
 		return name + " cannot be looked up: check its name" + bypass
-	case strings.Contains(text, "dial tcp ") && strings.Contains(text, ":"+cmp.Or(proxy.Port(), "443")+": "):
+	case dialedProxyPort:
 		return name + " cannot be reached: check that it is running" + bypass
 	case kind == NoAnswer:
 		return "check the member, and " + name + bypass

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// CallOptions returns the options that clientv3 passes with each call, such as
-// the message size limits. It keeps them private, but shows them to any stub.
+// CallOptions returns the options that clientv3 passes with each call, such as size limits.
+// Workaround: they are private, so this makes a call on a stub that only records them.
 func CallOptions(cli *clientv3.Client) []grpc.CallOption {
 	var spy optionSpy
 	_, _ = clientv3.NewKVFromKVClient(&spy, cli).Compact(context.Background(), 0)

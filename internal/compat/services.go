@@ -13,12 +13,12 @@ import (
 // The wrappers are generic, so that the compiler infers the types that an older
 // release has no name for.
 
-// A Hook begins a call. It returns the context to make the call with, and the
-// function through which its errors, nil included, pass.
+// A Hook begins a call. It returns the context to make the call with, and a function
+// that ends the call: it takes the call's error or nil, and returns the one to report.
 type Hook func(context.Context) (call context.Context, end func(error) error)
 
-// absent stands in for those methods. Nothing calls it, since a wrapper is seen
-// only through clientv3's interface.
+// absent stands in for the methods that this release lacks. Nothing calls it, since a
+// wrapper is seen only through clientv3's interface, which lacks them too.
 type (
 	absent        struct{ absentMethods }
 	absentMethods struct{}
@@ -103,13 +103,14 @@ func (w *maintenance[_, _, Snapshot]) SnapshotWithVersion(ctx context.Context) (
 	if err != nil {
 		return nil, end(err)
 	}
+	// 3.5 has no name for the response's type, so only reflection reaches its field.
 	body := reflect.ValueOf(resp).Elem().FieldByName("Snapshot").Addr().Interface().(*io.ReadCloser)
 	*body = w.wrapBody(*body, end)
 	return resp, nil
 }
 
 // HookCluster returns next with hook round MemberList, which takes no options in
-// 3.5. Of the two wrappers, one is a Cluster.
+// 3.5. There is a wrapper for each signature, and only one is this release's Cluster.
 func HookCluster(next clientv3.Cluster, hook Hook) clientv3.Cluster {
 	if w, ok := any(&cluster{next, hook}).(clientv3.Cluster); ok {
 		return w

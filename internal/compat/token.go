@@ -9,7 +9,8 @@ import (
 	"google.golang.org/grpc"
 )
 
-// noToken stands in for the field Token, which 3.7 added to Config and Client.
+// noToken stands in for the field Token, which 3.7 added to Config and Client. It takes
+// two types to lie one level deeper than the real field.
 type (
 	noToken    struct{ tokenField }
 	tokenField struct{ Token string }
@@ -43,11 +44,12 @@ func ClientToken(cli *clientv3.Client) string {
 func SetToken(cfg *clientv3.Config, token string) {
 	c := configWithToken{Config: cfg}
 	c.Token = token
-	if c.tokenField.Token != "" { //nolint:staticcheck // In 3.7 these are two fields.
+	if c.tokenField.Token != "" { //nolint:staticcheck // The stand-in got the token only if Config has no such field.
 		cfg.DialOptions = append(slices.Clip(cfg.DialOptions), tokenOption{grpc.WithPerRPCCredentials(fixedToken(token)), token})
 	}
 }
 
+// A tokenOption is the dial option from SetToken, in which Token finds the token again.
 type tokenOption struct {
 	grpc.DialOption
 	token string

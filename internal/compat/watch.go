@@ -48,16 +48,16 @@ func ParseWatch(key string, opts ...clientv3.OpOption) WatchOptions {
 	return WatchOptions{Request: req, CreatedNotify: createdNotify.in(&op), LogBacklog: logBacklog.in(&op)}
 }
 
-// closedWatcher does the work of OpWatch, which 3.7 added: its Watch builds and
-// checks the Op, and goes no further.
+// closedWatcher is a workaround for OpWatch, which only 3.7 has. The Watch of a closed
+// watcher builds and checks the Op, and goes no further.
 var closedWatcher = sync.OnceValue(func() clientv3.Watcher {
 	w := clientv3.NewWatchFromWatchClient(nil, nil)
 	_ = w.Close()
 	return w
 })
 
-// An opFlag is the index of a private bool in an Op, or nil if this release lacks
-// it. These have no getters before 3.7, and the last has none there either.
+// An opFlag is the index of a private bool in an Op, or nil if this release lacks it.
+// Workaround: these have no getters before 3.7, and logBacklog has none there either.
 type opFlag []int
 
 var (
@@ -132,8 +132,8 @@ func FailedWatchResponse(err error) clientv3.WatchResponse {
 			return resp.WatchResponse
 		}
 	}
-	// Any other error lives in a private field, which only clientv3's watcher
-	// can fill. One whose stream does not open does so at once.
+	// Workaround: Err takes any other error from a private field, which only clientv3's
+	// watcher sets. So have one fail to open its stream with err, and take its response.
 	w := clientv3.NewWatchFromWatchClient(&failingWatchClient{err}, nil)
 	defer func() { _ = w.Close() }()
 	return <-w.Watch(context.Background(), "")
@@ -143,7 +143,7 @@ type failingWatchClient struct{ err error }
 
 func (f *failingWatchClient) Watch(context.Context, ...grpc.CallOption) (pb.Watch_WatchClient, error) {
 	err := f.err
-	f.err = errors.New(err.Error()) // should clientv3 try again, it will not on this
+	f.err = errors.New(err.Error()) // clientv3 retries some statuses, but never a plain error
 	return nil, err
 }
 

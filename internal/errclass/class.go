@@ -74,8 +74,8 @@ func (c Class) Transient() bool {
 	}
 }
 
-// weight orders the classes by how much they explain, for an error with
-// several parts. A cause such as "no leader" outweighs "deadline exceeded".
+// weight orders the classes by how much they explain. An error with several parts gets the
+// class of the heaviest, so a cause such as "no leader" outweighs "deadline exceeded".
 func (c Class) weight() int {
 	switch c {
 	case OK:

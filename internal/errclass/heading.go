@@ -31,8 +31,8 @@ type Heading struct {
 	TLS bool
 	// Sent is set if an attempt at the call may have reached etcd.
 	Sent bool
-	// Stopped is what ended the wait. It is nil if etcdx gave up early, as it
-	// does for a refused certificate.
+	// Stopped is the context's error or ErrClientClosed, whichever ended the wait. It is
+	// nil if etcdx gave up early, as it does for a refused certificate.
 	Stopped error
 }
 

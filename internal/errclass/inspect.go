@@ -15,7 +15,7 @@ type Classification struct {
 	Expired bool
 
 	effect effect
-	known  *knownError // the row that decided the class, if one did
+	known  *knownError // the row that decided the class; nil if none did
 }
 
 // MaybeApplied reports whether a write that failed with this error may have
@@ -51,7 +51,8 @@ func (k *knownError) classification() Classification {
 func (v Classification) fromServer() bool { return v.known != nil && v.known.fromServer }
 func (v Classification) isPreface() bool  { return v.known != nil && v.known.preface }
 
-// join returns the classification of an error that has v and then w as its parts.
+// join returns the classification of an error that has v and then w as its parts. The
+// heavier gives the class. It is maybe applied, or expired, if either part is.
 func (v Classification) join(w Classification) Classification {
 	if v.isPreface() && w.Class.weight() > Unknown.weight() {
 		return w
@@ -110,7 +111,7 @@ func inspectMessage(code codes.Code, msg string) Classification {
 		return k.classification()
 	}
 	v := noError
-	inList := false
+	inList := false                        // under a Heading, whose indented lines add nothing to it
 	for line := range strings.Lines(msg) { // errors.Join puts each part on a line
 		if inList && strings.HasPrefix(line, Indent) {
 			continue

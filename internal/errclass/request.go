@@ -51,8 +51,8 @@ func opWrites(op *pb.RequestOp) bool {
 	return op.GetRequestRange() == nil
 }
 
-// The probe's range is empty as a rule. It has an end, which takes it past the cache of
-// grpc-proxy's leasing, and it is a folder with a printable name, which kine needs.
+// The probe counts a range that normally holds no key. It is a range because grpc-proxy's
+// leasing answers a single key from its cache, and a printable folder because kine needs one.
 const probeKey, probeEnd = "etcdx-probe/", "etcdx-probe0"
 
 // ProbeRequest returns the read with which etcdx checks for a quorum.

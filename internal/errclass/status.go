@@ -33,8 +33,8 @@ func Wrap(err error) error {
 	return &statusError{err: err, class: v}
 }
 
-// WrapMaybeApplied is Wrap for a call that may have taken effect, whatever err says. An
-// earlier attempt may even be why etcd refused the last.
+// WrapMaybeApplied is Wrap for a call of which an earlier attempt may have taken effect,
+// whatever err says of the last. That effect may even be why etcd refused the last.
 func WrapMaybeApplied(err error) error {
 	v := Inspect(err)
 	if v.MaybeApplied() {
@@ -64,7 +64,7 @@ func (e *statusError) GRPCStatus() *status.Status { return Status(e.err) }
 // Code is the method that programs look for on an EtcdError.
 func (e *statusError) Code() codes.Code { return e.class.Code }
 
-// Is and As supply the sentinel where err holds only its text.
+// Is and As let errors.Is and errors.As find the rpctypes value, even if err has only its text.
 func (e *statusError) Is(target error) bool { return errors.Is(Sentinel(e.err), target) }
 
 func (e *statusError) As(target any) bool {

@@ -34,8 +34,8 @@ type knownError struct {
 	// sentinel is what clientv3 returns for this error: an EtcdError, or the
 	// ErrGRPC value where rpctypes has no other. It is nil for the rest.
 	sentinel error
-	// preface marks an error that is usually followed by its cause, which then
-	// counts in its place.
+	// preface marks an error that is usually followed by its cause, as in "lease can no
+	// longer be relied on: lease not found". A known cause then decides the class.
 	preface bool
 }
 
@@ -175,9 +175,9 @@ var knownErrors = []knownError{
 	local("RST_STREAM with error code: REFUSED_STREAM", codes.Unavailable, Unavailable, notApplied),
 
 	local(TooLargeText, codes.ResourceExhausted, Invalid, notApplied),
-	// The rest may be about the reply to a write that was applied. A server that
-	// cannot send a reply starts with "grpc: ", but in gRPC 1.85 it uses the client's
-	// words. The text then tells it only by etcd's limit, math.MaxInt32.
+	// The rest may be about the reply to a write that was applied. A server that cannot
+	// send its reply puts "grpc: " before the text above. Workaround: gRPC 1.85 drops that,
+	// so a server's message is also known by the limit that it quotes, etcd's math.MaxInt32.
 	local("grpc: trying to send message larger than max", codes.ResourceExhausted, Invalid, maybeApplied),
 	local(" vs. 2147483647)", codes.ResourceExhausted, Invalid, maybeApplied),
 	local("grpc: message too large", codes.ResourceExhausted, Invalid, maybeApplied),

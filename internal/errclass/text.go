@@ -18,7 +18,7 @@ func inspectLine(code codes.Code, line string) Classification {
 		code = flattened
 	}
 	known := knownIn(line)
-	if known.Class.weight() > DeadlineExceeded.weight() {
+	if namesCause := known.Class.weight() > DeadlineExceeded.weight(); namesCause {
 		return known
 	}
 	byCode := inspectCode(code)
@@ -26,7 +26,7 @@ func inspectLine(code codes.Code, line string) Classification {
 		v.Expired = byCode.Expired || known.Expired
 		return v
 	}
-	if known.Class == OK || byCode.Class == Unavailable {
+	if known.Class == OK || byCode.Class == Unavailable { // which explains more than a context's error
 		return byCode
 	}
 	return known
@@ -85,7 +85,7 @@ func inspectNetworkText(line string) (Classification, bool) {
 	switch {
 	case cause.ContainsAny(line, "x509: ", cause.NotTLSText, "server gave HTTP response to HTTPS client"), refusedHandshake:
 		v.Class = TLS
-	case neverSent, cause.ContainsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"):
+	case neverSent, cause.ContainsAny(line, "connection refused", "no such host", "dial tcp", "dial unix"): // stays Unavailable
 	default:
 		return Classification{}, false
 	}

@@ -1,5 +1,5 @@
-// Package event names what can happen in a client, and has the queue in which the
-// news waits for the log or the observer.
+// Package event names what can happen in a client, and has the queue in which
+// events wait for the log or the observer.
 package event
 
 // Kind says what happened.

@@ -12,11 +12,12 @@ const queueSize = 1024
 // only while some are waiting. The zero value is ready for use.
 type Queue struct {
 	mu      sync.Mutex
-	waiting []delivery
-	running bool
+	waiting []delivery // oldest first; only a gap is added beyond queueSize
+	running bool       // set while the goroutine exists, so always if waiting is not empty
 }
 
-// A delivery hands over events, or else tells of a gap where some were dropped.
+// A delivery hands over events with deliver. If dropped is above zero it is a gap, and
+// calls tellGap instead.
 type delivery struct {
 	deliver func()
 	tellGap func(error)

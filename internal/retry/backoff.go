@@ -18,10 +18,10 @@ const (
 
 // A Backoff spaces out attempts. The zero value waits from 20 ms up to 500 ms.
 type Backoff struct {
-	// Min and Max, if set, are the first and the highest ceiling.
+	// Min and Max, if set, replace those two figures.
 	Min, Max time.Duration
 
-	ceiling time.Duration
+	ceiling time.Duration // of the latest wait; zero before the first
 }
 
 // Next returns a random wait in the upper half of a ceiling that doubles each time.

@@ -13,8 +13,8 @@ const maxCopies = 3
 
 // A Policy says when Race starts another attempt.
 type Policy struct {
-	// Gap returns how long the latest attempt may go unanswered, elapsed after the
-	// first began, before a copy is sent beside it.
+	// Gap returns how long the latest attempt may go unanswered before a copy is sent
+	// beside it. elapsed is the time since the first attempt began.
 	Gap func(elapsed time.Duration) time.Duration
 	// Wanted, if set, is asked before each such copy. If it says no, it is asked
 	// again after another gap.
@@ -26,9 +26,9 @@ type Policy struct {
 	Backoff Backoff
 }
 
-// Race calls attempt until it succeeds or fails for good, or ctx ends. In the last
-// case it returns the latest failure from before that, if there was one, and
-// otherwise the first attempt's error.
+// Race calls attempt until it succeeds or fails for good, or ctx ends. If ctx ends,
+// it returns the latest failure that ctx did not cause. With no such failure it returns
+// the first attempt's error.
 //
 // Attempts overlap, and one that was canceled may still reach the server, so
 // attempt must be safe to repeat at any later time. No attempt outlives Race. The
@@ -38,7 +38,8 @@ func Race[T any](ctx context.Context, p Policy, attempt func(context.Context) (T
 	defer cancel()
 	r := &race[T]{Policy: p, attempt: attempt, began: time.Now(), cancel: cancel, results: make(chan result[T], 1), running: 1}
 
-	// The first attempt runs here, so one that goes well starts no goroutine.
+	// The first attempt runs on the caller's goroutine, so a quick success starts no other.
+	// If it is late, the timer's goroutine runs the race. If it fails in time, this one does.
 	winner := make(chan result[T], 1)
 	late := time.AfterFunc(p.Gap(0), func() { winner <- r.run(ctx, 0) })
 	first := r.try(ctx)
@@ -74,7 +75,7 @@ type race[T any] struct {
 	results chan result[T]
 	running int                  // how many results are still to come
 	copies  []context.CancelFunc // of the latest attempts, oldest first
-	failure error                // the latest that was not canceled
+	failure error                // the latest that came while its context was alive; nil if none did
 }
 
 func (r *race[T]) try(ctx context.Context) result[T] {
@@ -85,7 +86,7 @@ func (r *race[T]) try(ctx context.Context) result[T] {
 // run returns the result that ends the race, once all attempts have returned. A
 // success that arrives meanwhile outranks a failure.
 func (r *race[T]) run(ctx context.Context, firstCopyIn time.Duration) result[T] {
-	won := r.settle(ctx, firstCopyIn)
+	won := r.awaitWinner(ctx, firstCopyIn)
 	r.cancel()
 	for ; r.running > 0; r.running-- {
 		if res := <-r.results; res.err == nil && (won.canceled || won.err != nil) {
@@ -95,17 +96,18 @@ func (r *race[T]) run(ctx context.Context, firstCopyIn time.Duration) result[T] 
 	return won
 }
 
-func (r *race[T]) settle(ctx context.Context, firstCopyIn time.Duration) result[T] {
+// awaitWinner starts copies as the policy says, until a result is final or ctx ends.
+func (r *race[T]) awaitWinner(ctx context.Context, firstCopyIn time.Duration) result[T] {
 	next := time.NewTimer(firstCopyIn)
 	defer next.Stop()
-	failed := false // since the latest attempt began
+	failed := false // an attempt has failed since the timer last fired
 	for {
 		select {
 		case <-ctx.Done():
 			return result[T]{canceled: true}
 		case <-next.C:
 			if failed || r.Wanted == nil || r.Wanted() {
-				r.launch(ctx)
+				r.startCopy(ctx)
 			}
 			failed = false
 			next.Reset(r.Gap(time.Since(r.began)))
@@ -123,7 +125,7 @@ func (r *race[T]) settle(ctx context.Context, firstCopyIn time.Duration) result[
 	}
 }
 
-func (r *race[T]) launch(ctx context.Context) {
+func (r *race[T]) startCopy(ctx context.Context) {
 	if len(r.copies) == maxCopies {
 		r.copies[0]()
 		r.copies = r.copies[1:]

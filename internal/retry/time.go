@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// Earliest returns the earlier of two times, of which zero means never.
+// Earliest returns the earlier of two times. The zero time stands for never.
 func Earliest(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
+	if bIsSooner := !b.IsZero() && b.Before(a); a.IsZero() || bIsSooner {
 		return b
 	}
 	return a
