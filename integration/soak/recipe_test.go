@@ -25,7 +25,7 @@ type recipes struct {
 	election election
 	tally    tally
 
-	commits, receiptsRead, gaps, waitsGivenUp atomic.Int64
+	commits, receiptsRead, gaps, waitsGivenUp, triesRefused atomic.Int64
 
 	mu       sync.Mutex
 	problems []error
@@ -72,7 +72,8 @@ func (s *recipes) check(history []event) {
 		{"terms", len(s.election.terms), 5},
 		{"fenced writes", len(s.election.writes), 5},
 		{"locks", len(s.r.recipeLock.terms), 5},
-		{"waits for a lock given up", int(s.waitsGivenUp.Load()), min(5, 1)},
+		{"waits for a lock given up", int(s.waitsGivenUp.Load()), 1},
+		{"tries of a lock refused", int(s.triesRefused.Load()), 1},
 		{"updates", len(s.tally.values), 100},
 		{"commits", int(s.commits.Load()), 100},
 		{"outcomes read from a receipt", int(s.receiptsRead.Load()), 1},
