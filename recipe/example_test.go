@@ -3,6 +3,7 @@ package recipe_test
 import (
 	"context"
 	"errors"
+	"errors"
 	"log"
 	"strconv"
 	"time"
@@ -135,6 +136,24 @@ func ExampleLock() {
 		_ = term.Resign(ctx)
 	}()
 
+	backUp(term.Context(), term.Revision())
+}
+
+func ExampleTryLock() {
+	term, err := recipe.TryLock(ctx, cli, "locks/backup", 10*time.Second)
+	if errors.Is(err, recipe.ErrLocked) {
+		return // another program is making the backup
+	}
+	if err != nil {
+		log.Print(err)
+		return
+	}
+	defer func() { _ = term.Resign(ctx) }()
+
+	if _, err := cli.Put(term.Context(), "status/backup", "running", clientv3.WithLease(term.Lease())); err != nil {
+		log.Print(err)
+		return
+	}
 	backUp(term.Context(), term.Revision())
 }
 

@@ -17,7 +17,8 @@ type Update struct {
 	// Revision goes back only if the cluster was restored or replaced.
 	Revision int64
 	// Listed is set if the events come from a listing, not from history. They
-	// are then the difference from the previous update, and may be none.
+	// are then the difference from the previous update, and may be none. Its
+	// deletes carry the listing's revision.
 	Listed bool
 }
 

@@ -46,6 +46,7 @@ func TestBadInputIsRefusedBeforeAnyCall(t *testing.T) {
 		{errOf(Campaign(ctx, c, "prefix", "value", 999*time.Millisecond)), "the TTL is 999ms"},
 		{errOf(Lock(ctx, c, "", time.Second)), "the lock's prefix is empty"},
 		{errOf(Lock(ctx, c, "prefix", 0)), "the TTL is 0s"},
+		{errOf(TryLock(ctx, c, "", time.Second)), "the lock's prefix is empty"},
 		{errOf(Lock(ctx, nil, "prefix", time.Second)), "the client is nil"},
 		{lastErr(Leaders(ctx, c, "")), "the election's prefix is empty"},
 		{lastErr(ListWatchKey(ctx, c, "")), "the key to follow is empty"},
