@@ -3,9 +3,11 @@ package recipe_test
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
@@ -28,7 +30,9 @@ func TestListWatchStaysRightThroughGRPCProxy(t *testing.T) {
 		e.fill(e.name, 3, "old")
 		cli := e.newClientThrough(front)
 		m := e.startMirror(cli)
-		kit.Watch(t, e.newClientThrough(front), e.name, clientv3.WithPrefix())
+		cfg := c.ClientConfig()
+		cfg.Endpoints = []string{front.Endpoint()}
+		kit.Watch(t, kit.Clientv3.Start(t, cfg), e.name, clientv3.WithPrefix())
 		e.put(e.name+"0002", "watched")
 		m.awaitCurrent()
 		return e, c, cli, m
@@ -41,7 +45,7 @@ func TestListWatchStaysRightThroughGRPCProxy(t *testing.T) {
 		c.Members[0].Kill()
 		c.Restart(c.Members[0])
 		c.Leader()
-		for i := range 2 { // the first may come with a listing, and the second needs the watch
+		for i := range 2 { // the first may come with a listing, and the second needs the new watch
 			e.put(e.name+"0000", fmt.Sprint(i))
 			m.awaitCurrent()
 		}
@@ -65,12 +69,30 @@ func TestListWatchStaysRightThroughGRPCProxy(t *testing.T) {
 	})
 }
 
-// With auth on, grpc-proxy renews no lease. A lock that is held briefly needs no renewal.
-func TestLockAndRegisterWaitForNoRenewal(t *testing.T) {
+// With auth on, grpc-proxy renews no lease that has a key. One that is held briefly needs no renewal.
+func TestLockAndRegisterWorkThroughGRPCProxyWithAuth(t *testing.T) {
 	e, c := onOwn(t, cluster.Config{Auth: true})
-	cli := e.newClientThrough(c.StartGRPCProxy())
-	ctx, cancel := context.WithTimeout(e.ctx, kit.Patience)
-	defer cancel()
+	cfg := c.AddUser("app", "password", e.name, cluster.ReadWrite)
+	cfg.Endpoints = []string{c.StartGRPCProxy().Endpoint()}
+	e.holdBriefly(e.newClientWith(cfg))
+}
+
+func TestLockAndRegisterWaitForNoRenewal(t *testing.T) {
+	e := onShared(t)
+	cfg := e.cluster.ClientConfig()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainStreamInterceptor(
+		func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+			if strings.HasSuffix(method, "/LeaseKeepAlive") {
+				return nil, errUnheardOf
+			}
+			return open(ctx, desc, cc, method, opts...)
+		}))
+	e.holdBriefly(e.newClientWith(cfg))
+}
+
+func (e *env) holdBriefly(cli *client) {
+	e.Helper()
+	ctx := kit.Bounded(e.T)
 	term, err := recipe.Lock(ctx, cli.Client, e.name+"lock", longTTL)
 	e.check(err)
 	e.check(term.Resign(ctx))

@@ -336,6 +336,23 @@ func TestListWatchFollowsARestoredCluster(t *testing.T) {
 		cli.reconnect()
 		r.wantListing("PUT a", "PUT b")
 	})
+	t.Run("that has overwritten a key older than the newest", func(t *testing.T) {
+		e, c := onOwn(t, cluster.Config{})
+		e.put(e.name+"old", "")
+		e.put(e.name+"newest", "")
+		backup := c.CopyFolders()
+		e.put("elsewhere", "")
+		cli := e.newClient()
+		r := e.newReader(e.ctx, cli, e.name)
+		r.next()
+		cli.cutOff()
+		c.RestoreFolders(backup)
+		c.Leader()
+		e.put(e.name+"old", "after") // at a revision that the watch will not ask for
+		r.wantOutage()
+		cli.reconnect()
+		r.wantListing("PUT old")
+	})
 	t.Run("while events from before wait for a slow reader", func(t *testing.T) {
 		e, c := onOwn(t, cluster.Config{})
 		cli := e.newClient()
