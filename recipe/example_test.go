@@ -3,7 +3,6 @@ package recipe_test
 import (
 	"context"
 	"errors"
-	"errors"
 	"log"
 	"strconv"
 	"time"
