@@ -19,8 +19,8 @@ const modulePath = "github.com/etcdx/etcdx"
 
 // layers has every package of the module. One may import only those in later rows.
 var layers = [][]string{
-	{"recipe", "cmd/etcdx-doctor"},
-	{".", "etcdconfig"},
+	{"recipe", "etcdxtest", "cmd/etcdx-doctor"},
+	{".", "etcdconfig", "internal/testbed"},
 	{"internal/etcdctl"},
 	{"internal/tlsfiles", "internal/tlsfiles/pemtest"},
 	{"internal/watch", "internal/lease", "internal/transport", "internal/forward", "internal/stream/streamtest"},
@@ -31,8 +31,8 @@ var layers = [][]string{
 	{"internal/event", "internal/errclass"},
 	{"internal/health", "internal/cause", "internal/compat"},
 	{"internal/retry", "internal/etcdtest"},
-	{"internal/testbed/program"},
-	{"internal/testbed/child"},
+	{"internal/testbed/program", "internal/testbed/proxy"},
+	{"internal/testbed/child", "internal/testbed/port", "internal/testbed/certs"},
 }
 
 func layerOf(pkg string) int {
@@ -54,6 +54,10 @@ func objectionTo(pkg, path string) string {
 		return "imports point down the layers"
 	case ours && target == "internal/etcdtest" && pkg != "internal/stream/streamtest":
 		return "that package is for tests"
+	case ours && isUnder(target, "internal/testbed") && !isUnder(pkg, "etcdxtest", "internal/testbed"):
+		return "the testbed is for etcdxtest"
+	case isUnder(path, "go.etcd.io/etcd/server", "go.etcd.io/etcd/etcdutl"):
+		return "every user would inherit the etcd server"
 	case ours && pkg == "recipe" && target != "." && target != "internal/retry":
 		return "recipes are built on the public API, and the one race and backoff"
 	case ours && isUnder(pkg, "internal/watch", "internal/lease") && isUnder(target, "internal/balancer", "internal/login", "internal/sidecall"):
@@ -117,7 +121,8 @@ func TestImportsPointOneWay(t *testing.T) {
 
 func TestTheRulesForImportsRefuseWhatTheyShould(t *testing.T) {
 	for pkg, paths := range map[string][]string{
-		".":                  {modulePath + "/recipe", "google.golang.org/grpc/balancer"},
+		".":                  {modulePath + "/recipe", "google.golang.org/grpc/balancer", modulePath + "/internal/testbed/proxy"},
+		"etcdxtest":          {"go.etcd.io/etcd/server/v3/embed"},
 		"recipe":             {modulePath + "/internal/errclass", "github.com/spf13/pflag", "text/tabwriter"},
 		"internal/watch":     {modulePath + "/internal/transport", modulePath + "/internal/balancer", modulePath + "/internal/forward"},
 		"internal/lease":     {modulePath + "/internal/transport", modulePath + "/internal/balancer", modulePath},
@@ -163,7 +168,7 @@ func linked(t *testing.T, packages ...string) []string {
 func TestAProgramLinksNothingOfTheDoctorsOrTheTests(t *testing.T) {
 	already := linked(t, "go.etcd.io/etcd/client/v3")
 	for _, path := range linked(t, ".", "./recipe", "./etcdconfig") {
-		unwanted := isUnder(path, "github.com/spf13/pflag", "text/tabwriter", "testing", modulePath+"/internal/etcdtest")
+		unwanted := isUnder(path, "github.com/spf13/pflag", "text/tabwriter", "testing", modulePath+"/internal/etcdtest", modulePath+"/internal/testbed")
 		if unwanted && !slices.Contains(already, path) {
 			t.Errorf("a program links %s", path)
 		}

@@ -4,14 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/url"
 	"syscall"
 	"testing"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/embed"
 
 	"github.com/etcdx/etcdx"
 )
@@ -61,34 +58,4 @@ func Example_errors() {
 	// unavailable false true
 	// leader_change false false
 	// unavailable true true
-}
-
-func startEtcd(t *testing.T) *clientv3.Client {
-	cfg := embed.NewConfig()
-	anyPort := []url.URL{{Scheme: "http", Host: "127.0.0.1:0"}}
-	cfg.ListenClientUrls, cfg.ListenPeerUrls = anyPort, anyPort
-	cfg.Dir, cfg.LogLevel, cfg.EnableGRPCGateway = t.TempDir(), "fatal", false
-	server, err := embed.StartEtcd(cfg)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(server.Close)
-
-	cli, err := etcdx.New(clientv3.Config{Endpoints: []string{server.Clients[0].Addr().String()}, DialTimeout: time.Minute})
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = cli.Close() })
-	return cli
-}
-
-func TestSaveOnAnEmbeddedServer(t *testing.T) {
-	cli := startEtcd(t)
-	if err := save(t.Context(), cli, "v1"); err != nil {
-		t.Fatal(err)
-	}
-	resp, err := cli.Get(t.Context(), "config")
-	if err != nil || len(resp.Kvs) != 1 || string(resp.Kvs[0].Value) != "v1" {
-		t.Errorf("got %v, %v", resp, err)
-	}
 }

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 
+	"github.com/etcdx/etcdx/internal/testbed"
 	"github.com/etcdx/etcdx/internal/testbed/program"
 )
 
@@ -18,7 +19,7 @@ import (
 // CopyFolders copies every voter's data folder, and returns the path to give to
 // RestoreFolders. The members are frozen meanwhile, so connections stay open.
 func (c *Cluster) CopyFolders() (path string, err error) {
-	if path, err = os.MkdirTemp(c.dir, "backup-"); err != nil {
+	if path, err = os.MkdirTemp(c.Path(""), "backup-"); err != nil {
 		return "", err
 	}
 	if _, err := c.Leader(); err != nil {
@@ -28,7 +29,7 @@ func (c *Cluster) CopyFolders() (path string, err error) {
 		m.Freeze()
 	}
 	for _, m := range c.Members {
-		err = errors.Join(err, os.CopyFS(filepath.Join(path, m.Name), os.DirFS(m.dataDir())))
+		err = errors.Join(err, os.CopyFS(filepath.Join(path, m.Name), os.DirFS(m.DataDir())))
 	}
 	for _, m := range c.Members {
 		m.Thaw()
@@ -43,7 +44,7 @@ func (c *Cluster) CopyFolders() (path string, err error) {
 // RestoreFolders kills the members, and restarts them on what CopyFolders copied.
 func (c *Cluster) RestoreFolders(path string) error {
 	return c.restore(func(m *Member) error {
-		return os.CopyFS(m.dataDir(), os.DirFS(filepath.Join(path, m.Name)))
+		return os.CopyFS(m.DataDir(), os.DirFS(filepath.Join(path, m.Name)))
 	})
 }
 
@@ -54,14 +55,14 @@ func (c *Cluster) SaveSnapshot() (path string, err error) {
 	if err != nil {
 		return "", err
 	}
-	ctx, cancel := patiently()
+	ctx, cancel := c.Patiently()
 	defer cancel()
-	stream, err := leader.client.Snapshot(ctx) //nolint:staticcheck // clientv3 3.5 has no other.
+	stream, err := leader.Client().Snapshot(ctx) //nolint:staticcheck // clientv3 3.5 has no other.
 	if err != nil {
 		return "", fmt.Errorf("saving a snapshot: %w", err)
 	}
 	defer func() { _ = stream.Close() }()
-	file, err := os.CreateTemp(c.dir, "snapshot-")
+	file, err := os.CreateTemp(c.Path(""), "snapshot-")
 	if err != nil {
 		return "", err
 	}
@@ -85,10 +86,10 @@ func (c *Cluster) RestoreSnapshot(path string, bump uint64) error {
 	return c.restore(func(m *Member) error {
 		said, err := exec.Command(etcdutl, "snapshot", "restore", path,
 			"--name="+m.Name,
-			"--data-dir="+m.dataDir(),
-			"--initial-advertise-peer-urls="+m.peerURL(),
-			"--initial-cluster="+initialCluster(c.Members),
-			"--initial-cluster-token="+c.token(),
+			"--data-dir="+m.DataDir(),
+			"--initial-advertise-peer-urls="+m.PeerURL(),
+			"--initial-cluster="+testbed.InitialCluster(c.Voters),
+			"--initial-cluster-token="+c.token,
 			fmt.Sprint("--bump-revision=", bump),
 			fmt.Sprint("--mark-compacted=", bump > 0),
 		).CombinedOutput()
@@ -103,5 +104,5 @@ func (c *Cluster) restore(fill func(*Member) error) error {
 	if err := c.restartOn(fill); err != nil {
 		return fmt.Errorf("restoring the cluster: %w", err)
 	}
-	return c.admitClients()
+	return c.AdmitClients()
 }

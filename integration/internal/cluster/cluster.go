@@ -1,183 +1,84 @@
-// Package cluster runs real etcd clusters on loopback, and breaks them on request.
-//
-// Each member is a child process, so that it can be killed and frozen. The child
-// is the binary that ETCD_BIN names, or one that is built once into the user's cache
-// folder. Members advertise proxies that stand before their client and peer ports.
+// Package cluster adds to the testbed what only etcdx's own tests need: rarer faults,
+// changes of membership, restores, metrics, and proxies of other kinds.
 //
 // Programs call [New] and get errors. Tests call [Start], which cleans up and
 // fails the test instead.
 package cluster
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
+	"log"
 	"slices"
-	"strings"
 	"sync"
+	"time"
 
-	"github.com/coreos/go-semver/semver"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/integration/internal/certs"
-	"github.com/etcdx/etcdx/integration/internal/port"
-	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/internal/testbed"
 )
 
-// A Cluster is a set of running etcd members. Its fields never change. Its
-// methods are safe for concurrent use, except Close and those that change the
-// membership or replace the data.
+// A Cluster is a set of running etcd members. Its exported fields never change. Its
+// methods are safe for concurrent use, except those that change the membership or
+// replace the data.
 type Cluster struct {
+	*testbed.Cluster
 	// Members are the voting members that the cluster started with.
 	Members []*Member
-	// Version is the members' etcd release.
-	Version semver.Version
 	// GRPCProxy is what Endpoints leads to if ThroughGRPCProxy, and otherwise nil.
 	GRPCProxy *GRPCProxy
 
-	// CA signs all of the cluster's certificates, and CAFile is its PEM file.
-	CA     *certs.CA
-	CAFile string
-	// ClientCert names the root user, and ClientFiles are its PEM files.
-	ClientCert  *certs.Cert
-	ClientFiles certs.Files
-
-	cfg         Config
-	dir         string
-	serverFiles certs.Files
-	admin       *clientv3.Client
-	rebuilds    int
-
-	steering sync.Mutex // orders the changes to admin's endpoints
+	token string // what the cluster was last founded with
 
 	mu       sync.Mutex
 	learners []*Member
-	auth     bool
-	logins   []*rootLogin
-	logs     []string // paths
-	cleanups []func()
 }
 
 // New starts a cluster, and returns once every member serves and knows the
 // leader. The caller must call Close.
 func New(cfg Config) (*Cluster, error) {
-	dir, err := os.MkdirTemp("", "etcdx-cluster-")
+	cfg.ElectionTimeout = cmp.Or(cfg.ElectionTimeout, ElectionTimeout())
+	bed, err := testbed.New(cfg, log.Printf)
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{cfg: cfg.withDefaults(), dir: dir}
-	c.onClose(func() { _ = os.RemoveAll(dir) })
-	if err := c.start(); err != nil {
-		err = fmt.Errorf("starting etcd: %w\n%s", err, c.LogTails())
-		c.Close()
-		return nil, err
+	c := &Cluster{Cluster: bed, token: testbed.FirstToken}
+	for _, m := range bed.Voters {
+		c.Members = append(c.Members, &Member{Member: m, cluster: c})
+	}
+	if ThroughGRPCProxy() {
+		if c.GRPCProxy, err = c.StartGRPCProxy(); err != nil {
+			err = fmt.Errorf("starting grpc-proxy: %w\n%s", err, c.LogTails())
+			c.Close()
+			return nil, err
+		}
 	}
 	return c, nil
 }
 
-func (c *Cluster) start() error {
-	if err := c.writeCerts(); err != nil {
-		return err
-	}
-	for i := range c.cfg.Size {
-		m, err := c.newMember(fmt.Sprintf("m%d", i))
-		if err != nil {
-			return err
-		}
-		c.Members = append(c.Members, m)
-	}
-	for _, m := range c.Members {
-		m.args = m.flags(initialCluster(c.Members), "new")
-		if err := m.launch(); err != nil {
-			return err
-		}
-	}
-	for _, m := range c.Members {
-		if err := m.open(); err != nil {
-			return err
-		}
-	}
-	for _, m := range c.Members {
-		if err := m.connect(); err != nil {
-			return err
-		}
-		if err := m.identify(); err != nil {
-			return err
-		}
-	}
+// Main does nothing, and need not be called.
+func Main() {}
 
-	var err error
-	if c.admin, err = c.dial(directEndpoints(c.Members)); err != nil {
-		return err
-	}
-	if _, err := c.Leader(); err != nil {
-		return err
-	}
-	if c.cfg.Auth {
-		if err := c.EnableAuth(); err != nil {
-			return err
-		}
-	}
-	if ThroughGRPCProxy() {
-		c.GRPCProxy, err = c.StartGRPCProxy()
-	}
-	return err
+// Wait is [testbed.Wait].
+func Wait(timeout time.Duration, condition func() error) error {
+	return testbed.Wait(timeout, condition)
 }
 
-func (c *Cluster) writeCerts() (err error) {
-	if c.CA, err = certs.NewCA(); err != nil {
-		return err
+// Endpoints returns the URLs for the client under test: each voter's proxy in
+// the order of Members, or the one grpc-proxy if ThroughGRPCProxy.
+func (c *Cluster) Endpoints() []string {
+	if c.GRPCProxy != nil {
+		return []string{c.GRPCProxy.Endpoint()}
 	}
-	caFiles, err := c.CA.Write(c.dir, "ca")
-	if err != nil {
-		return err
-	}
-	c.CAFile = caFiles.Cert
-	if _, c.serverFiles, err = c.issue("server", *c.cfg.ServerCert); err != nil {
-		return err
-	}
-	c.ClientCert, c.ClientFiles, err = c.issue("client", certs.Spec{CommonName: RootUser})
-	return err
+	return c.Cluster.Endpoints()
 }
 
-func (c *Cluster) issue(name string, spec certs.Spec) (*certs.Cert, certs.Files, error) {
-	cert, err := c.CA.Issue(spec)
-	if err != nil {
-		return nil, certs.Files{}, err
-	}
-	files, err := cert.Write(c.dir, name)
-	return cert, files, err
-}
-
-func (c *Cluster) path(name string) string { return filepath.Join(c.dir, name) }
-
-func (c *Cluster) reservePort() (*port.Port, error) {
-	p, err := port.Reserve()
-	if err != nil {
-		return nil, err
-	}
-	c.onClose(p.Release)
-	return p, nil
-}
-
-// adopt takes what a proxy's constructor returns. The proxy closes with the
-// cluster, and refuses until there is a process behind it.
-func (c *Cluster) adopt(p *proxy.Proxy, err error) (*proxy.Proxy, error) {
-	if err != nil {
-		return nil, err
-	}
-	p.Refuse()
-	c.onClose(p.Close)
-	return p, nil
-}
-
-func initialCluster(members []*Member) string {
-	var pairs []string
-	for _, m := range members {
-		pairs = append(pairs, m.Name+"="+m.peerURL())
-	}
-	return strings.Join(pairs, ",")
+// ClientConfig is [testbed.Cluster.ClientConfig], with [Cluster.Endpoints].
+func (c *Cluster) ClientConfig() clientv3.Config {
+	cfg := c.Cluster.ClientConfig()
+	cfg.Endpoints = c.Endpoints()
+	return cfg
 }
 
 // all returns the voters and the learners.
@@ -185,6 +86,14 @@ func (c *Cluster) all() []*Member {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return slices.Concat(c.Members, c.learners)
+}
+
+// peers is all, as the testbed knows them.
+func (c *Cluster) peers() (peers []*testbed.Member) {
+	for _, m := range c.all() {
+		peers = append(peers, m.Member)
+	}
+	return peers
 }
 
 // Member returns the voter or learner with this ID, as found in a response
@@ -203,22 +112,53 @@ func (c *Cluster) AtLeast(major, minor, patch int64) bool {
 	return slices.Compare(c.Version.Slice(), []int64{major, minor, patch}) >= 0
 }
 
-// AddLearner starts a learner and waits until it serves. It becomes part of
-// neither Members nor Endpoints. By default etcd allows one learner at a time.
-func (c *Cluster) AddLearner() (*Member, error) {
-	others := c.all()
-	if slices.ContainsFunc(others, (*Member).faulted) {
-		return nil, errors.New("adding a learner: a member is under a fault")
-	}
-	m, err := c.newMember(fmt.Sprintf("m%d", len(others)))
+// Leader is [testbed.Cluster.Leader].
+func (c *Cluster) Leader() (*Member, error) {
+	leader, err := c.Cluster.Leader()
 	if err != nil {
 		return nil, err
 	}
-	m.learner = true
+	return c.Member(leader.ID), nil
+}
 
-	ctx, cancel := patiently()
+// Followers waits as Leader does, and returns the other voters that agreed.
+func (c *Cluster) Followers() ([]*Member, error) {
+	leader, err := c.Leader()
+	if err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(slices.Clone(c.Members), func(m *Member) bool { return m == leader || m.faulted() }), nil
+}
+
+// MoveLeader hands the leadership to m, and waits as Leader does.
+func (c *Cluster) MoveLeader(m *Member) error {
+	leader, err := c.Leader()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := c.Patiently()
 	defer cancel()
-	resp, err := c.admin.MemberAddAsLearner(ctx, []string{m.peerURL()})
+	if _, err := leader.Client().MoveLeader(ctx, m.ID); err != nil {
+		return fmt.Errorf("moving the leadership from %v to %v: %w", leader, m, err)
+	}
+	_, err = c.Leader()
+	return err
+}
+
+// AddLearner starts a learner and waits until it serves. It becomes part of
+// neither Members nor Endpoints. By default etcd allows one learner at a time.
+func (c *Cluster) AddLearner() (*Member, error) {
+	if slices.ContainsFunc(c.all(), (*Member).faulted) {
+		return nil, errors.New("adding a learner: a member is under a fault")
+	}
+	m, err := c.NewMember()
+	if err != nil {
+		return nil, err
+	}
+
+	ctx, cancel := c.Patiently()
+	defer cancel()
+	resp, err := c.Admin().MemberAddAsLearner(ctx, []string{m.PeerURL()})
 	if err != nil {
 		return nil, fmt.Errorf("adding a learner: %w", err)
 	}
@@ -228,35 +168,17 @@ func (c *Cluster) AddLearner() (*Member, error) {
 	if _, err := c.Leader(); err != nil {
 		return nil, err
 	}
-	m.args = m.flags(initialCluster(append(others, m)), "existing")
+	m.Bootstrap(c.token, append(c.peers(), m), "existing")
 	if err := m.Restart(); err != nil {
 		return nil, err
 	}
-	if err := m.connect(); err != nil {
+	if err := m.Connect(); err != nil {
 		return nil, err
 	}
 
+	learner := &Member{Member: m, cluster: c}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.learners = append(c.learners, m)
-	return m, nil
-}
-
-func (c *Cluster) onClose(f func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.cleanups = append(c.cleanups, f)
-}
-
-// Close ends the cluster's processes, proxies and clients, and deletes its
-// files. It may be called twice.
-func (c *Cluster) Close() {
-	c.mu.Lock()
-	cleanups := c.cleanups
-	c.cleanups = nil
-	c.mu.Unlock()
-
-	for _, f := range slices.Backward(cleanups) {
-		f()
-	}
+	c.learners = append(c.learners, learner)
+	return learner, nil
 }

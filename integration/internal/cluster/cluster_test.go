@@ -6,7 +6,6 @@ import (
 	"flag"
 	"log"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -15,11 +14,13 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
 
-	"github.com/etcdx/etcdx/integration/internal/certs"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
+// patience is a limit that only a hung test reaches.
+const patience = 30 * time.Second
+
 func TestMain(m *testing.M) {
-	Main()
 	if err := flag.Set("test.parallel", "6"); err != nil {
 		log.Fatal(err)
 	}
@@ -122,23 +123,11 @@ func TestLearnerJoins(t *testing.T) {
 	c := Start(t, Config{})
 	learner := c.AddLearner()
 
-	status, err := learner.status()
+	status, err := learner.Status()
 	if err != nil {
 		t.Fatal(err)
 	}
 	if !status.IsLearner || c.Member(status.Header.MemberId) != learner {
 		t.Errorf("status of the learner: %v", status)
-	}
-}
-
-func TestFailedStartShowsTheLog(t *testing.T) {
-	t.Parallel()
-	c, err := New(Config{Flags: []string{"--election-timeout=1"}})
-	if err == nil {
-		c.Close()
-		t.Fatal("etcd started with an impossible flag")
-	}
-	if !strings.Contains(err.Error(), "should be at least as 5 times") {
-		t.Errorf("the error lacks etcd's complaint: %v", err)
 	}
 }

@@ -2,69 +2,34 @@ package cluster
 
 import (
 	"cmp"
-	"fmt"
 	"os"
 	"strconv"
 	"time"
 
-	"github.com/etcdx/etcdx/integration/internal/certs"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/testbed"
+)
+
+// Config describes a cluster. The zero value is one member, with neither TLS nor auth.
+type Config = testbed.Config
+
+// The login that EnableAuth creates.
+const (
+	RootUser     = testbed.RootUser
+	RootPassword = testbed.RootPassword
+)
+
+// Permissions for AddUser.
+const (
+	Read      = clientv3.PermissionType(clientv3.PermRead)
+	Write     = clientv3.PermissionType(clientv3.PermWrite)
+	ReadWrite = clientv3.PermissionType(clientv3.PermReadWrite)
 )
 
 // Steady is an ElectionTimeout for a test that counts on the leader staying who it is.
 // A busy machine can hold up heartbeats for longer than the default allows.
 const Steady = 5 * time.Second
-
-// Config describes a cluster. The zero value is one member, with neither TLS
-// nor auth.
-type Config struct {
-	// Size is the number of voting members. The default is 1.
-	Size int
-
-	// TLS serves clients over TLS, with a certificate from Cluster.CA.
-	TLS bool
-	// ClientCertAuth also demands a client certificate from Cluster.CA. It
-	// implies TLS.
-	ClientCertAuth bool
-	// ServerCert replaces certs.Loopback as the members' certificate, and
-	// implies TLS. Admin and Member.Client work however flawed it is.
-	ServerCert *certs.Spec
-
-	// Auth calls EnableAuth once the cluster is up.
-	Auth bool
-	// JWT makes the members issue signed tokens instead of simple ones.
-	JWT bool
-	// TokenTTL is a token's life, in whole seconds. The default is etcd's, five
-	// minutes. A simple token's life starts again with each use.
-	TokenTTL time.Duration
-
-	// AdvertiseClientURL is what every member advertises in place of its proxy.
-	AdvertiseClientURL string
-
-	// Fsync has the members sync what they write, which HangDisk needs.
-	Fsync bool
-
-	// ElectionTimeout is the members'. The heartbeat is a tenth of it. The default is
-	// $ETCDX_TEST_ELECTION_TIMEOUT, or else etcd's 1 s.
-	ElectionTimeout time.Duration
-
-	// Flags are passed to every member last, so they override the harness's own.
-	Flags []string
-}
-
-func (cfg Config) withDefaults() Config {
-	cfg.Size = max(cfg.Size, 1)
-	cfg.TLS = cfg.TLS || cfg.ClientCertAuth || cfg.ServerCert != nil
-	if cfg.ServerCert == nil {
-		cfg.ServerCert = new(certs.Loopback())
-	}
-	if cfg.TokenTTL == 0 {
-		cfg.TokenTTL = 5 * time.Minute
-	}
-	if cfg.ElectionTimeout == 0 {
-		cfg.ElectionTimeout = ElectionTimeout()
-	}
-	return cfg
-}
 
 // ElectionTimeout returns that of a cluster whose Config has none: the duration in
 // ETCDX_TEST_ELECTION_TIMEOUT, or etcd's default.
@@ -83,63 +48,5 @@ func ThroughGRPCProxy() bool {
 	return on
 }
 
-// clientURL returns the URL of a port that serves etcd's clients.
-func (c *Cluster) clientURL(addr string) string {
-	if c.cfg.TLS {
-		return "https://" + addr
-	}
-	return "http://" + addr
-}
-
-// flags returns a member's command line. Every flag here exists in etcd 3.4 to 3.7.
-func (m *Member) flags(initialCluster, state string) []string {
-	c, cfg := m.cluster, m.cluster.cfg
-	advertised := cfg.AdvertiseClientURL
-	if advertised == "" {
-		advertised = m.Endpoint()
-	}
-	flags := []string{
-		"--name=" + m.Name,
-		"--data-dir=" + m.dataDir(),
-		"--initial-cluster=" + initialCluster,
-		"--initial-cluster-state=" + state,
-		"--initial-cluster-token=" + c.token(),
-		"--listen-client-urls=" + m.DirectEndpoint(),
-		"--advertise-client-urls=" + advertised,
-		"--listen-metrics-urls=http://" + m.MetricsAddr(),
-
-		// Peers dial with TLS, which ends at the proxy: see Isolate.
-		"--listen-peer-urls=http://" + m.peerPort.Addr(),
-		"--initial-advertise-peer-urls=" + m.peerURL(),
-		"--peer-cert-file=" + m.peerFiles.Cert,
-		"--peer-key-file=" + m.peerFiles.Key,
-		"--peer-trusted-ca-file=" + c.CAFile,
-
-		// Defaults from 3.5 on. Without pre-vote, a member that rejoins forces an election.
-		"--logger=zap",
-		"--pre-vote=true",
-
-		fmt.Sprintf("--election-timeout=%d", cfg.ElectionTimeout.Milliseconds()),
-		fmt.Sprintf("--heartbeat-interval=%d", cfg.ElectionTimeout.Milliseconds()/10),
-
-		// What is written outlives SIGKILL without fsync, and a busy disk then
-		// causes no elections.
-		"--unsafe-no-fsync=" + strconv.FormatBool(!cfg.Fsync),
-		"--bcrypt-cost=4",
-		"--enable-grpc-gateway=false",
-		// The check refuses a new member for the cluster's first five seconds.
-		"--strict-reconfig-check=false",
-	}
-	if cfg.TLS {
-		flags = append(flags, "--cert-file="+c.serverFiles.Cert, "--key-file="+c.serverFiles.Key)
-	}
-	if cfg.ClientCertAuth {
-		flags = append(flags, "--client-cert-auth=true", "--trusted-ca-file="+c.CAFile)
-	}
-	if cfg.JWT {
-		flags = append(flags, fmt.Sprintf("--auth-token=jwt,sign-method=ES256,priv-key=%s,ttl=%s", c.serverFiles.Key, cfg.TokenTTL))
-	} else {
-		flags = append(flags, fmt.Sprintf("--auth-token-ttl=%d", max(cfg.TokenTTL/time.Second, 1)))
-	}
-	return append(flags, cfg.Flags...)
-}
+// BuiltIn reports whether the members run the release that matches clientv3, and not ETCD_BIN.
+func BuiltIn() bool { return os.Getenv("ETCD_BIN") == "" }

@@ -5,7 +5,7 @@ import "time"
 // DelayPeers holds all traffic between members for d in each direction.
 func (c *Cluster) DelayPeers(d time.Duration) {
 	for _, m := range c.all() {
-		m.peerProxy.Delay(d)
+		m.PeerProxy.Delay(d)
 	}
 }
 
@@ -20,7 +20,7 @@ func (c *Cluster) DelayClients(d time.Duration) {
 // PeerBytes returns how much the members have sent to each other so far.
 func (c *Cluster) PeerBytes() (n int64) {
 	for _, m := range c.all() {
-		stats := m.peerProxy.Stats()
+		stats := m.PeerProxy.Stats()
 		n += stats.BytesToServer + stats.BytesToClient
 	}
 	return n

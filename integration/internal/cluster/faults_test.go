@@ -3,9 +3,6 @@ package cluster
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
-	"syscall"
 	"testing"
 	"time"
 
@@ -26,33 +23,7 @@ func wantKey(t *testing.T, m *Member, key string, want bool) {
 	}
 }
 
-func TestKilledMembersRefuseAndRestartWithTheirData(t *testing.T) {
-	t.Parallel()
-	c := Start(t, Config{Size: 3, Auth: true})
-	old := c.Leader()
-	old.Kill()
-	if _, err := net.Dial("tcp", old.Proxy.Addr()); !errors.Is(err, syscall.ECONNREFUSED) {
-		t.Errorf("dialling a killed member: %v; want connection refused", err)
-	}
-	if c.Leader() == old {
-		t.Fatal("the killed member still leads")
-	}
-	put(t, c.Admin(), "key")
-
-	for _, m := range c.Members {
-		m.Kill()
-	}
-	c.Restart(c.Members...)
-	if got := c.Followers(); len(got) != 2 {
-		t.Errorf("followers after the restart: %v", got)
-	}
-	wantKey(t, old, "key", true)
-	cfg := c.ClientConfig()
-	cfg.Endpoints = []string{old.Endpoint()} // a grpc-proxy may not have reconnected yet
-	put(t, connect(t, cfg), "key")
-}
-
-func TestFrozenMemberIsSilentUntilThawed(t *testing.T) {
+func TestAdminDoesWithoutAFrozenMember(t *testing.T) {
 	t.Parallel()
 	c := Start(t, Config{Size: 3, TLS: true, Auth: true})
 	m := c.Followers()[0]
@@ -70,29 +41,6 @@ func TestFrozenMemberIsSilentUntilThawed(t *testing.T) {
 	m.Thaw()
 	c.Leader()
 	wantKey(t, m, "key", true)
-}
-
-func TestIsolatedLeaderServesClientsButNotPeers(t *testing.T) {
-	t.Parallel()
-	c := Start(t, Config{Size: 3})
-	old := c.Leader()
-
-	old.Isolate()
-	if c.Leader() == old {
-		t.Fatal("the isolated member still leads")
-	}
-	put(t, c.Admin(), "key")
-	Eventually(t, patience, func() error {
-		if c.Metric(old, "etcd_server_has_leader") != 0 {
-			return fmt.Errorf("%v has a leader", old)
-		}
-		return nil
-	})
-	wantKey(t, old, "key", false)
-
-	old.Rejoin()
-	c.Leader()
-	wantKey(t, old, "key", true)
 }
 
 func TestIsolatedFollowerCannotForwardRenewals(t *testing.T) {

@@ -23,12 +23,12 @@ func (c *Cluster) StartBalancer() (*Balancer, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.onClose(b.Close)
+	c.OnClose(b.Close)
 	return &Balancer{Proxy: b.Proxy, cluster: c, balancer: b}, nil
 }
 
 // Endpoint returns the URL that reaches the balancer.
-func (b *Balancer) Endpoint() string { return b.cluster.clientURL(b.Proxy.Addr()) }
+func (b *Balancer) Endpoint() string { return b.cluster.ClientURL(b.Proxy.Addr()) }
 
 // Drop sends no more new connections to m. Current ones carry on.
 func (b *Balancer) Drop(m *Member) { b.balancer.Drop(m.Proxy.Addr()) }
@@ -39,14 +39,14 @@ func (b *Balancer) Add(m *Member) { b.balancer.Add(m.Proxy.Addr()) }
 // StartGateway starts a gateway that routes each gRPC call to the next voter, in
 // the order of Members, through that member's Proxy. It closes with the cluster.
 func (c *Cluster) StartGateway(rules gateway.Rules) (*gateway.Gateway, error) {
-	if c.cfg.TLS {
+	if c.Config.TLS {
 		return nil, errors.New("starting a gateway: it cannot reach members that serve TLS")
 	}
 	g, err := gateway.New(rules, c.proxyAddrs()...)
 	if err != nil {
 		return nil, err
 	}
-	c.onClose(g.Close)
+	c.OnClose(g.Close)
 	return g, nil
 }
 

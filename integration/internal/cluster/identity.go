@@ -4,10 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-)
 
-// token is what etcd derives the IDs of a new cluster and its members from.
-func (c *Cluster) token() string { return fmt.Sprintf("etcdx-%d", c.rebuilds) }
+	"github.com/etcdx/etcdx/internal/testbed"
+)
 
 // RestartAlone takes the member's data away, and restarts it at its addresses as a
 // cluster of its own, with auth off. It keeps its member ID, as it would in real
@@ -17,32 +16,32 @@ func (m *Member) RestartAlone() error {
 		return errors.New("restarting alone: the only member would keep its cluster ID; use Rebuild")
 	}
 	m.Kill()
-	m.fault(&m.stray)
-	m.cluster.forgetTokens() // etcd 3.4 waits for a token's index even with auth off
-	if err := os.Rename(m.dataDir(), m.dataDir()+".kept"); err != nil {
+	m.Mark(testbed.Absent)
+	m.cluster.ForgetTokens() // etcd 3.4 waits for a token's index even with auth off
+	if err := os.Rename(m.DataDir(), m.DataDir()+".kept"); err != nil {
 		return err
 	}
-	m.args = m.flags(initialCluster([]*Member{m}), "new")
+	m.Bootstrap(m.cluster.token, []*testbed.Member{m.Member}, "new")
 	if err := m.Restart(); err != nil {
 		return err
 	}
-	return m.process().await(m.catchUp)
+	return m.Process().Await(m.CatchUp)
 }
 
 // RestartAsMember undoes RestartAlone, and returns as Restart does.
 func (m *Member) RestartAsMember() error {
-	if _, err := os.Stat(m.dataDir() + ".kept"); err != nil {
+	if _, err := os.Stat(m.DataDir() + ".kept"); err != nil {
 		return fmt.Errorf("%v was not restarted alone: %w", m, err)
 	}
 	m.Kill()
-	if err := os.RemoveAll(m.dataDir()); err != nil {
+	if err := os.RemoveAll(m.DataDir()); err != nil {
 		return err
 	}
-	if err := os.Rename(m.dataDir()+".kept", m.dataDir()); err != nil {
+	if err := os.Rename(m.DataDir()+".kept", m.DataDir()); err != nil {
 		return err
 	}
-	m.args = m.flags(initialCluster(m.cluster.Members), "existing")
-	m.mend(&m.stray)
+	m.Bootstrap(m.cluster.token, m.cluster.Voters, "existing")
+	m.Unmark(testbed.Absent)
 	return m.Restart()
 }
 
@@ -53,12 +52,12 @@ func (c *Cluster) Replace(m *Member) error {
 	if _, err := c.Leader(); err != nil {
 		return err
 	}
-	ctx, cancel := patiently()
+	ctx, cancel := c.Patiently()
 	defer cancel()
-	if _, err := c.admin.MemberRemove(ctx, m.ID); err != nil {
+	if _, err := c.Admin().MemberRemove(ctx, m.ID); err != nil {
 		return fmt.Errorf("removing %v: %w", m, err)
 	}
-	added, err := c.admin.MemberAdd(ctx, []string{m.peerURL()})
+	added, err := c.Admin().MemberAdd(ctx, []string{m.PeerURL()})
 	if err != nil {
 		return fmt.Errorf("adding %v: %w", m, err)
 	}
@@ -67,10 +66,10 @@ func (c *Cluster) Replace(m *Member) error {
 	if _, err := c.Leader(); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(m.dataDir()); err != nil {
+	if err := os.RemoveAll(m.DataDir()); err != nil {
 		return err
 	}
-	m.args = m.flags(initialCluster(c.all()), "existing")
+	m.Bootstrap(c.token, c.peers(), "existing")
 	if err := m.Restart(); err != nil {
 		return err
 	}
@@ -82,8 +81,8 @@ func (c *Cluster) Replace(m *Member) error {
 // cluster and member IDs. If auth was on it is on again, with only the root user,
 // before any client gets in.
 func (c *Cluster) Rebuild() error {
-	auth := c.authEnabled()
-	c.rebuilds++
+	auth := c.AuthEnabled()
+	c.token += "-again"
 	if err := c.restartOn(func(*Member) error { return nil }); err != nil {
 		return fmt.Errorf("rebuilding the cluster: %w", err)
 	}
@@ -92,7 +91,7 @@ func (c *Cluster) Rebuild() error {
 			return err
 		}
 	}
-	return c.admitClients()
+	return c.AdmitClients()
 }
 
 // restartOn kills every member, has fill make each voter's data folder anew, and
@@ -105,38 +104,15 @@ func (c *Cluster) restartOn(fill func(*Member) error) error {
 	for _, m := range c.all() {
 		m.Kill()
 	}
-	c.forgetTokens()
+	c.ForgetTokens()
 	for _, m := range c.Members {
-		if err := os.RemoveAll(m.dataDir()); err != nil {
+		if err := os.RemoveAll(m.DataDir()); err != nil {
 			return err
 		}
 		if err := fill(m); err != nil {
 			return err
 		}
+		m.Unmark(testbed.Absent)
 	}
-	for _, m := range c.Members {
-		m.args = m.flags(initialCluster(c.Members), "new")
-		m.mend(&m.stray)
-		if err := m.launch(); err != nil {
-			return err
-		}
-	}
-	for _, step := range []func(*Member) error{(*Member).openToPeers, (*Member).identify} {
-		for _, m := range c.Members {
-			if err := step(m); err != nil {
-				return err
-			}
-		}
-	}
-	_, err := c.Leader()
-	return err
-}
-
-func (c *Cluster) admitClients() error {
-	for _, m := range c.Members {
-		if err := m.Proxy.Accept(); err != nil {
-			return err
-		}
-	}
-	return nil
+	return c.Found(c.token)
 }

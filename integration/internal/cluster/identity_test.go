@@ -60,7 +60,7 @@ func TestRestoresKeepTheClusterIDAndARebuildDoesNot(t *testing.T) {
 	})
 
 	m.Terminate()
-	_ = m.process().Wait()
+	_ = m.Process().Wait()
 	c.Rebuild()
 	wantKey(t, m, "before", false)
 	cfg := c.ClientConfig()

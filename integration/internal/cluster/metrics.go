@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // Metric returns the sum of the member's series that have this name and all of
@@ -41,10 +42,13 @@ func (ms Metrics) Sum(name string, labels ...string) (float64, error) {
 	return sumSeries(ms.page, name, labels)
 }
 
+// scrapeTimeout allows for a very crowded machine.
+const scrapeTimeout = 30 * time.Second
+
 func (m *Member) scrape() (string, error) {
 	client := http.Client{
 		Transport: &http.Transport{DisableKeepAlives: true, DisableCompression: true},
-		Timeout:   patience,
+		Timeout:   scrapeTimeout,
 	}
 	resp, err := client.Get("http://" + m.MetricsAddr() + "/metrics")
 	if err != nil {

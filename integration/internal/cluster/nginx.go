@@ -52,7 +52,7 @@ func (n *Nginx) Endpoint() string { return "http://" + n.Proxy.Addr() }
 // StartNginx starts an nginx, which closes with the cluster. If none is installed,
 // the error is [errors.ErrUnsupported].
 func (c *Cluster) StartNginx() (*Nginx, error) {
-	if c.cfg.TLS {
+	if c.Config.TLS {
 		return nil, errors.New("starting nginx: it is not set up for members that serve TLS")
 	}
 	bin, err := exec.LookPath("nginx")
@@ -62,13 +62,13 @@ func (c *Cluster) StartNginx() (*Nginx, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: nginx is not installed", errors.ErrUnsupported)
 	}
-	listen, front, err := c.reserveFront()
+	listen, front, err := c.ReserveProxied(proxy.New)
 	if err != nil {
 		return nil, err
 	}
 
 	name := "nginx-" + strings.TrimPrefix(listen.Addr(), "127.0.0.1:")
-	prefix := c.path(name)
+	prefix := c.Path(name)
 	servers := "server " + strings.Join(c.proxyAddrs(), "; server ") + ";"
 	if err := os.Mkdir(prefix, 0o700); err != nil {
 		return nil, err
@@ -76,11 +76,11 @@ func (c *Cluster) StartNginx() (*Nginx, error) {
 	if err := os.WriteFile(prefix+"/nginx.conf", fmt.Appendf(nil, nginxConfig, listen.Addr(), servers), 0o600); err != nil {
 		return nil, err
 	}
-	p, err := c.run(name, bin, []string{"-p", prefix, "-c", "nginx.conf", "-e", "stderr"})
+	p, err := c.Run(name, bin, []string{"-p", prefix, "-c", "nginx.conf", "-e", "stderr"})
 	if err != nil {
 		return nil, err
 	}
-	if err := p.awaitListening(listen.Addr()); err != nil {
+	if err := p.AwaitListening(listen.Addr()); err != nil {
 		return nil, err
 	}
 	return &Nginx{Proxy: front}, front.Accept()

@@ -13,6 +13,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/testbed"
 )
 
 // These faults leave a member answering gRPC and believing in its leader, while it
@@ -25,7 +27,7 @@ import (
 // without those returns an error that is [errors.ErrUnsupported].
 func (m *Member) HangDisk() error {
 	c := m.cluster
-	if !c.cfg.Fsync {
+	if !c.Config.Fsync {
 		return errors.New("hanging a disk: the cluster was started without Config.Fsync")
 	}
 	m.releaseStorage()
@@ -33,26 +35,22 @@ func (m *Member) HangDisk() error {
 	if err != nil {
 		return fmt.Errorf("%w: a hung disk needs strace: %w", errors.ErrUnsupported, err)
 	}
-	const attached = " attached"
-	name := m.Name + "-strace"
-	before := c.timesLogged(name, attached)
-	tracer, err := c.run(name, strace, []string{
+	tracer, err := c.Run(m.Name+"-strace", strace, []string{
 		"-f", "-p", strconv.Itoa(m.PID()), "-o", os.DevNull,
 		"-e", "trace=fdatasync,fsync", "-e", "inject=fdatasync,fsync:delay_enter=600s",
 	})
 	if err != nil {
 		return err
 	}
-	if err := c.awaitLogged(tracer, attached, before); err != nil {
+	if err := awaitLogged(tracer, " attached", 0); err != nil {
 		tracer.Kill()
-		said, _ := os.ReadFile(c.path(name + ".log"))
-		return fmt.Errorf("%w: a hung disk needs strace, which cannot attach: %w: %q", errors.ErrUnsupported, err, said)
+		return fmt.Errorf("%w: a hung disk needs strace, which cannot attach: %w", errors.ErrUnsupported, err)
 	}
 
 	ctx, cancel := context.WithCancel(context.Background())
 	var request sync.WaitGroup
-	request.Go(func() { _, _ = m.client.Delete(ctx, "\xffabsent") })
-	m.holdStorage(&m.diskHung, func() {
+	request.Go(func() { _, _ = m.Client().Delete(ctx, "\xffabsent") })
+	m.holdStorage(testbed.Absent, func() {
 		tracer.Kill() // the kernel detaches it, and the blocked calls go on
 		cancel()
 		request.Wait()
@@ -80,25 +78,25 @@ func (m *Member) LockBackend() error {
 	if err != nil {
 		return fmt.Errorf("locking the backend of %v: %w", m, err)
 	}
-	m.holdStorage(&m.locked, release)
+	m.holdStorage(testbed.Stuck, release)
 	return nil
 }
 
 func (m *Member) lockBackend() (release func(), err error) {
 	c := m.cluster
-	ctx, cancel := patiently()
+	ctx, cancel := c.Patiently()
 	defer cancel()
 	// Each copy would stay in the log, which a member has to read when it restarts.
-	found, err := m.client.Get(ctx, BallastKey, clientv3.WithCountOnly())
+	found, err := m.Client().Get(ctx, BallastKey, clientv3.WithCountOnly())
 	if err == nil && found.Count == 0 {
-		_, err = m.client.Put(ctx, BallastKey, strings.Repeat("x", ballastSize))
+		_, err = m.Client().Put(ctx, BallastKey, strings.Repeat("x", ballastSize))
 	}
 	if err != nil {
 		return nil, err
 	}
 
 	// This option also keeps the window from growing.
-	reader, err := c.dial([]string{m.DirectEndpoint()}, grpc.WithInitialWindowSize(snapshotWindow))
+	reader, err := c.Dial([]string{m.DirectEndpoint()}, grpc.WithInitialWindowSize(snapshotWindow))
 	if err != nil {
 		return nil, err
 	}
@@ -114,18 +112,18 @@ func (m *Member) lockBackend() (release func(), err error) {
 	}
 
 	const holdsLocks = `"msg":"defragmenting"`
-	before := c.timesLogged(m.Name, holdsLocks)
+	before := timesLogged(m.Process(), holdsLocks)
 	defragCtx, stop := context.WithCancel(context.Background())
 	var defrag sync.WaitGroup
 	defrag.Go(func() {
-		_, _ = pb.NewMaintenanceClient(m.client.ActiveConnection()).Defragment(defragCtx, &pb.DefragmentRequest{})
+		_, _ = pb.NewMaintenanceClient(m.Client().ActiveConnection()).Defragment(defragCtx, &pb.DefragmentRequest{})
 	})
 	release = func() {
 		closeReader()
 		stop() // the member finishes all the same
 		defrag.Wait()
 	}
-	if err := c.awaitLogged(m.process(), holdsLocks, before); err != nil {
+	if err := awaitLogged(m.Process(), holdsLocks, before); err != nil {
 		release()
 		return nil, err
 	}
@@ -135,20 +133,38 @@ func (m *Member) lockBackend() (release func(), err error) {
 // UnlockBackend undoes LockBackend. Cluster.Leader waits for the member to catch up.
 func (m *Member) UnlockBackend() { m.releaseStorage() }
 
-func (m *Member) holdStorage(flag *bool, release func()) {
+func (m *Member) holdStorage(fault testbed.Faults, release func()) {
 	m.mu.Lock()
-	m.release = release
+	m.release = func() {
+		m.Unmark(fault)
+		release()
+	}
 	m.mu.Unlock()
-	m.cluster.onClose(m.releaseStorage)
-	m.fault(flag)
+	m.cluster.OnClose(m.releaseStorage)
+	m.Mark(fault)
 }
 
 func (m *Member) releaseStorage() {
 	m.mu.Lock()
 	release := m.release
-	m.release, m.diskHung, m.locked = nil, false, false
+	m.release = nil
 	m.mu.Unlock()
 	if release != nil {
 		release()
 	}
+}
+
+func timesLogged(p *testbed.Process, text string) int {
+	log, _ := p.Log() // a log that cannot be read fails the wait for its text
+	return strings.Count(log, text)
+}
+
+// awaitLogged waits until text is in p's log more often than before.
+func awaitLogged(p *testbed.Process, text string, before int) error {
+	return p.Await(func() error {
+		if timesLogged(p, text) <= before {
+			return fmt.Errorf("%s is not in its log", text)
+		}
+		return nil
+	})
 }

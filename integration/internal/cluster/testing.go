@@ -27,12 +27,7 @@ func Start(t testing.TB, cfg Config) *Fixture {
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() {
-		if t.Failed() {
-			t.Logf("etcd %v\n%s", c.Version, c.LogTails())
-		}
-		c.Close()
-	})
+	c.CloseWith(t)
 	return &Fixture{c, t}
 }
 

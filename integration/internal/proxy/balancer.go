@@ -1,6 +1,10 @@
 package proxy
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/etcdx/etcdx/internal/testbed/proxy"
+)
 
 // A Balancer is a Proxy that gives each new connection to the next of its targets,
 // starting with the first.
@@ -16,7 +20,7 @@ type Balancer struct {
 // NewBalancer starts a balancer over targets, each a host:port.
 func NewBalancer(targets ...string) (_ *Balancer, err error) {
 	b := &Balancer{targets: targets, dropped: make(map[string]bool)}
-	if b.Proxy, err = newProxy(b.next, nil); err != nil {
+	if b.Proxy, err = proxy.NewChoosing(b.next); err != nil {
 		return nil, err
 	}
 	return b, nil

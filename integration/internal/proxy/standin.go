@@ -5,7 +5,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 
-	"github.com/etcdx/etcdx/integration/internal/port"
+	"github.com/etcdx/etcdx/internal/testbed/port"
 )
 
 // A StandIn is a loopback port with something other than etcd behind it.

@@ -33,7 +33,7 @@ func Etcd(logf Logf) (string, error) {
 	}
 	// clientv3 reports this constant as its version. Unlike the build info, it is in every
 	// test binary, and is a release of etcd also where go.mod replaces clientv3 by a fork.
-	path, err := Release{Name: "etcd", Module: "go.etcd.io/etcd/server/v3", Version: version.Version}.Path(logf)
+	path, err := Server(version.Version).Path(logf)
 	if err != nil {
 		return "", fmt.Errorf("%w\nThe build needs the go command and a module proxy, once. Without them, set ETCD_BIN to an etcd binary", err)
 	}
@@ -45,6 +45,11 @@ type Release struct {
 	Name    string
 	Module  string
 	Version string // without the leading v
+}
+
+// Server returns a release of the etcd server.
+func Server(version string) Release {
+	return Release{Name: "etcd", Module: "go.etcd.io/etcd/server/v3", Version: version}
 }
 
 // String returns the name and the version.

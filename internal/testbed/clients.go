@@ -1,4 +1,4 @@
-package cluster
+package testbed
 
 import (
 	"fmt"
@@ -9,23 +9,14 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/connectivity"
 )
 
 // dialTimeout is long enough for a login on a crowded machine.
 const dialTimeout = 10 * time.Second
 
-// Endpoints returns the URLs for the client under test: each voter's proxy in
-// the order of Members, or the one grpc-proxy if ThroughGRPCProxy.
-func (c *Cluster) Endpoints() []string {
-	if c.GRPCProxy != nil {
-		return []string{c.GRPCProxy.Endpoint()}
-	}
-	return endpoints(c.Members)
-}
-
-func endpoints(members []*Member) (urls []string) {
-	for _, m := range members {
+// Endpoints returns the URLs of the voters' proxies, in order.
+func (c *Cluster) Endpoints() (urls []string) {
+	for _, m := range c.Voters {
 		urls = append(urls, m.Endpoint())
 	}
 	return urls
@@ -44,12 +35,12 @@ func directEndpoints(members []*Member) (urls []string) {
 func (c *Cluster) ClientConfig() clientv3.Config {
 	cfg := clientv3.Config{Endpoints: c.Endpoints(), DialTimeout: dialTimeout, Logger: zap.NewNop()}
 	switch {
-	case c.cfg.ClientCertAuth:
+	case c.Config.ClientCertAuth:
 		cfg.TLS = c.CA.ClientTLS(c.ClientCert)
-	case c.cfg.TLS:
+	case c.Config.TLS:
 		cfg.TLS = c.CA.ClientTLS(nil)
 	}
-	if c.authEnabled() {
+	if c.AuthEnabled() {
 		cfg.Username, cfg.Password = RootUser, RootPassword
 	}
 	return cfg
@@ -68,18 +59,18 @@ func (c *Cluster) Admin() *clientv3.Client { return c.admin }
 func (c *Cluster) steerAdmin() {
 	c.steering.Lock()
 	defer c.steering.Unlock()
-	members := slices.DeleteFunc(slices.Clone(c.Members), (*Member).suspect)
+	members := slices.DeleteFunc(slices.Clone(c.Voters), (*Member).suspect)
 	if len(members) == 0 {
-		members = c.Members
+		members = c.Voters
 	}
 	if urls := directEndpoints(members); !slices.Equal(urls, c.admin.Endpoints()) {
 		c.admin.SetEndpoints(urls...)
 	}
 }
 
-// dial returns a client for the harness's own use, which logs in as root when
+// Dial returns a client for the harness's own use, which logs in as root when
 // it has to.
-func (c *Cluster) dial(urls []string, opts ...grpc.DialOption) (*clientv3.Client, error) {
+func (c *Cluster) Dial(urls []string, opts ...grpc.DialOption) (*clientv3.Client, error) {
 	cfg := c.ClientConfig()
 	cfg.Endpoints = urls
 	cfg.Username, cfg.Password = "", ""
@@ -89,7 +80,7 @@ func (c *Cluster) dial(urls []string, opts ...grpc.DialOption) (*clientv3.Client
 	login := c.newLogin()
 	cfg.DialOptions = append(login.dialOptions(), grpc.WithConnectParams(grpc.ConnectParams{
 		Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},
-		MinConnectTimeout: patience,
+		MinConnectTimeout: c.patience(),
 	}))
 	cfg.DialOptions = append(cfg.DialOptions, opts...)
 
@@ -97,23 +88,6 @@ func (c *Cluster) dial(urls []string, opts ...grpc.DialOption) (*clientv3.Client
 	if err != nil {
 		return nil, fmt.Errorf("connecting to %v: %w", urls, err)
 	}
-	c.onClose(func() { _ = client.Close() })
+	c.OnClose(func() { _ = client.Close() })
 	return client, nil
-}
-
-// awaitServing waits until p answers gRPC at url. A member listens long before
-// that, but answers only once it has joined its cluster.
-func (c *Cluster) awaitServing(p *process, url string) (*clientv3.Client, error) {
-	client, err := c.dial([]string{url})
-	if err != nil {
-		return nil, err
-	}
-	conn := client.ActiveConnection()
-	conn.Connect()
-	return client, p.await(func() error {
-		if state := conn.GetState(); state != connectivity.Ready {
-			return fmt.Errorf("connection to %s is %v", url, state)
-		}
-		return nil
-	})
 }

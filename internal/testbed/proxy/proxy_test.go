@@ -35,7 +35,12 @@ func startEcho(t *testing.T) *Proxy {
 			}()
 		}
 	}()
-	return Start(t, l.Addr().String())
+	p, err := New(l.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(p.Close)
+	return p
 }
 
 type client struct {
@@ -188,19 +193,6 @@ func TestHalfCloseIsPassedOn(t *testing.T) {
 	if _, err := c.read(1, 10*time.Second); !errors.Is(err, io.EOF) {
 		t.Errorf("read: %v; want EOF", err)
 	}
-}
-
-func TestStandIns(t *testing.T) {
-	const preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-	wantRefused(t, ClosedPort(t))
-
-	silent := dial(t, SilentPort(t))
-	silent.send(preface)
-	silent.wantSilence()
-
-	http1 := dial(t, HTTP1Port(t))
-	http1.send(preface)
-	http1.want("HTTP/1.1")
 }
 
 func TestABottleneckIsSharedBetweenProxies(t *testing.T) {

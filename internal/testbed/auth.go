@@ -1,4 +1,4 @@
-package cluster
+package testbed
 
 import (
 	"fmt"
@@ -12,21 +12,14 @@ const (
 	RootPassword = "root-password"
 )
 
-// Permissions for AddUser.
-const (
-	Read      = clientv3.PermissionType(clientv3.PermRead)
-	Write     = clientv3.PermissionType(clientv3.PermWrite)
-	ReadWrite = clientv3.PermissionType(clientv3.PermReadWrite)
-)
-
 // EnableAuth creates the root user and turns auth on; call it at most once.
 // Admin and Member.Client keep working, and ClientConfig includes the login from
 // then on.
 func (c *Cluster) EnableAuth() error {
-	if err := c.AddUser(RootUser, RootPassword, "", ReadWrite); err != nil {
+	if err := c.AddUser(RootUser, RootPassword, "", clientv3.PermissionType(clientv3.PermReadWrite)); err != nil {
 		return err
 	}
-	ctx, cancel := patiently()
+	ctx, cancel := c.Patiently()
 	defer cancel()
 	if _, err := c.admin.AuthEnable(ctx); err != nil {
 		return fmt.Errorf("enabling auth: %w", err)
@@ -40,7 +33,8 @@ func (c *Cluster) EnableAuth() error {
 	return err
 }
 
-func (c *Cluster) authEnabled() bool {
+// AuthEnabled reports whether EnableAuth has been called.
+func (c *Cluster) AuthEnabled() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.auth
@@ -49,7 +43,7 @@ func (c *Cluster) authEnabled() bool {
 // AddUser creates a user, with a role of the same name that grants perm on the
 // keys under prefix. Like any change to auth, it makes every JWT stale.
 func (c *Cluster) AddUser(name, password, prefix string, perm clientv3.PermissionType) error {
-	ctx, cancel := patiently()
+	ctx, cancel := c.Patiently()
 	defer cancel()
 
 	from, end := prefix, clientv3.GetPrefixRangeEnd(prefix)

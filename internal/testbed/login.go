@@ -1,4 +1,4 @@
-package cluster
+package testbed
 
 import (
 	"context"
@@ -35,9 +35,9 @@ func (c *Cluster) newLogin() *rootLogin {
 	return l
 }
 
-// forgetTokens is for when the raft index goes back. A member does not refuse a
+// ForgetTokens is for when the raft index goes back. A member does not refuse a
 // simple token from a later index, but waits until it has reached that index.
-func (c *Cluster) forgetTokens() {
+func (c *Cluster) ForgetTokens() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, l := range c.logins {
@@ -65,7 +65,7 @@ func (l *rootLogin) unary(ctx context.Context, method string, req, reply any, cc
 }
 
 func (l *rootLogin) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	if l.cluster.authEnabled() {
+	if l.cluster.AuthEnabled() {
 		if err := l.login(ctx, cc); err != nil {
 			return nil, err
 		}

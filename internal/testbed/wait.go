@@ -1,4 +1,4 @@
-package cluster
+package testbed
 
 import (
 	"context"
@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// patience bounds each of the harness's own waits. It is only ever used up by a
+// patience bounds each of the testbed's own waits. It is only ever used up by a
 // failure, so it allows for a very crowded machine.
-const patience = 30 * time.Second
+func (c *Cluster) patience() time.Duration { return 30 * time.Second }
 
 // The pause between polls doubles from the first of these to the second.
 const (
@@ -32,6 +32,7 @@ func Wait(timeout time.Duration, condition func() error) error {
 	}
 }
 
-func patiently() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.Background(), patience)
+// Patiently returns a context for a call that only a failure makes time out.
+func (c *Cluster) Patiently() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.Background(), c.patience())
 }
