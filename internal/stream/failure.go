@@ -60,6 +60,11 @@ func (s *Stream) Refused(err error) bool {
 		return true
 	}
 	action := s.attempt.Failed(err)
+	// A stream keeps the token that it opened with. Even if etcdx cannot log in, the
+	// program's own credentials may have a newer one.
+	if s.Primary() && errclass.Of(err) == errclass.StaleToken {
+		action = Login
+	}
 	if !action.Retries() || errclass.Inspect(err).Expired {
 		return false
 	}
@@ -68,6 +73,15 @@ func (s *Stream) Refused(err error) bool {
 		s.retire()
 	}
 	return retrying
+}
+
+// LoginHelped says that a request has succeeded on s, after any refusals for a stale
+// token. The next refusal is then a new one, however soon it comes.
+func (s *Stream) LoginHelped() {
+	if s.v.logins > 0 {
+		s.v.logins = 0
+		s.v.backoff.Reset()
+	}
 }
 
 // retry notes a failure of s and starts the backoff. If another stream may work, it
@@ -87,6 +101,9 @@ func (s *Stream) retry(err error, action Action) bool {
 	// The gap grows for hedges that are slow, and not for those that fail.
 	v.hedgeAt = retry.Earliest(now.Add(v.cfg.HedgeGap(0)), v.hedgeAt)
 	if action == Login {
+		if s.loggedIn && errclass.Is(err, rpctypes.ErrAuthOldRevision) {
+			v.logins = 0 // a role has changed again since that login, so the next may well help
+		}
 		v.logins++
 		v.HedgeNow()
 	}
@@ -109,6 +126,7 @@ func (s *Stream) note(err error) {
 func (s *Stream) notified(err error) {
 	switch {
 	case err == nil:
+		s.loggedIn = true
 		s.v.leaderBy = time.Time{} // it takes a leader to log in
 	case errors.Is(err, ErrMove):
 		s.silent = errors.Is(err, ErrSilent)

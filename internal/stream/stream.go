@@ -38,6 +38,7 @@ type Stream struct {
 	role     role
 	answered time.Time // when the first response came
 	doubt    error     // why a replacement is being sought, or nil
+	loggedIn bool      // its token is from a login that it made itself
 	stranded bool      // a search for a replacement has been given up
 	silent   bool      // member health has found that its member sends nothing
 }

@@ -3,6 +3,7 @@ package watch
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -53,4 +54,45 @@ func TestALoginThatDoesNotHelpEndsOnlyTheNewWatch(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestWatchesStartHoweverOftenALoginIsNeeded(t *testing.T) {
+	play(t, func(s *script) {
+		for i := range 30 {
+			s.change(func() {
+				for _, open := range s.streams {
+					open.member = refusing("*", rpctypes.ErrGRPCAuthOldRevision)
+				}
+			})
+			began := time.Now()
+			s.expect(s.watch("key"))
+			if took := time.Since(began); took > 10*s.roundTrip {
+				s.t.Fatalf("watch %d took %v", i, took)
+			}
+		}
+	})
+}
+
+func TestRolesThatKeepChangingAfterEachLoginEndNoWatch(t *testing.T) {
+	play(t, func(s *script) {
+		s.opener.LogsIn = true
+		s.change(func() { s.next = slices.Repeat([]member{refusing("*", rpctypes.ErrGRPCAuthOldRevision)}, 20) })
+		s.expect(s.watch("key"), s.put("key"))
+	})
+}
+
+func TestAStaleTokenOfTheProgramsOwnIsTriedOnANewStream(t *testing.T) {
+	stale := refusing("*", rpctypes.ErrGRPCInvalidAuthToken)
+	play(t, func(s *script) {
+		s.opener.NoPassword = true
+		running := s.watch("key")
+		s.change(func() { s.streams[0].member = stale })
+		s.expect(s.watch("new"), s.put("new"))
+
+		s.change(func() { s.streams[1].member, s.usual = stale, stale })
+		if err := s.expectEnd(s.watch("new")); !errors.Is(err, rpctypes.ErrInvalidAuthToken) || s.dialed() != 3 {
+			s.t.Errorf("with no newer token, got %v after %d streams", err, s.dialed())
+		}
+		s.expect(running, s.put("key"))
+	})
 }

@@ -82,6 +82,9 @@ func (f *feed) Ended(err error) (mended bool) {
 func (f *feed) refused(r *refusal) {
 	retried := !f.session.loginIsFutile(r.err) && f.stream.Refused(r.err)
 	if retried {
+		if !r.watch.served() {
+			f.group.refused = r.watch
+		}
 		f.group.set.place(r.watch)
 	} else {
 		f.group.set.fail(r.watch, failure(r.err), math.MaxInt64)

@@ -40,6 +40,8 @@ type group struct {
 
 	set   set
 	feeds []*feed // oldest first
+	// refused is the latest watch that has to wait for another stream, until it is served; or nil.
+	refused *watch
 	// progressSent is closed once a reader's progress request is being sent, or g has ended.
 	progressSent chan struct{}
 	schedule     schedule
@@ -131,6 +133,10 @@ func (g *group) Step(now time.Time) time.Time {
 	}
 	if i := slices.IndexFunc(g.feeds, (*feed).works); i >= 0 {
 		g.feeds[i].stream.Promote()
+	}
+	if f := g.primary(); f != nil && g.refused != nil && g.refused.served() {
+		f.stream.LoginHelped()
+		g.refused = nil
 	}
 	for _, f := range slices.Clone(g.feeds) {
 		f.dropIfUseless()

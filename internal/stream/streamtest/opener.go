@@ -26,6 +26,10 @@ type Opener struct {
 	Call func(ctx context.Context, a *Attempt, req, reply any) error
 	// Receiving is what each attempt says of its connection.
 	Receiving bool
+	// LogsIn has each attempt report a login before it opens.
+	LogsIn bool
+	// NoPassword means that no login can mend a stale token.
+	NoPassword bool
 
 	budget stream.Budget
 
@@ -113,6 +117,9 @@ func (o *Opener) Logins() int {
 
 // Open implements stream.Attempt.
 func (a *Attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
+	if a.opener.LogsIn {
+		a.Notify(nil)
+	}
 	return a.opener.Dial(ctx, a)
 }
 
@@ -132,7 +139,7 @@ func (a *Attempt) Call(ctx context.Context, _ string, req, reply any) error {
 
 // Failed implements stream.Attempt.
 func (a *Attempt) Failed(err error) stream.Action {
-	action := stream.ActionFor(err, errclass.Of(err) == errclass.StaleToken)
+	action := stream.ActionFor(err, !a.opener.NoPassword && errclass.Of(err) == errclass.StaleToken)
 	a.opener.mu.Lock()
 	defer a.opener.mu.Unlock()
 	if action == stream.Login {
