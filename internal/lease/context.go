@@ -67,6 +67,9 @@ func (h *holder) awaitFirst() error {
 		}
 		return h.whyClosed()
 	case <-time.After(h.c.OpenTimeout()):
+		if h.slot.Get() != nil {
+			return h.whyClosed()
+		}
 		return h.uncertain(context.DeadlineExceeded)
 	}
 }

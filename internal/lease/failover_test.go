@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -182,4 +183,31 @@ func TestLeasesThatRunOutTogetherDoNotEachClassifyTheCause(t *testing.T) {
 			s.expectClosed(held[0], closes, closes, cause)
 		})
 	}
+}
+
+// Each token serves one renewal, as when a script keeps changing roles.
+func TestRefusalsThatEachLoginMendsCostNoBackoff(t *testing.T) {
+	opened := make(map[int]time.Duration)
+	var mu sync.Mutex
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		mu.Lock()
+		defer mu.Unlock()
+		if _, seen := opened[r.stream]; !seen {
+			opened[r.stream] = r.at
+		}
+		if r.at > opened[r.stream] {
+			return scriptedAnswer{err: rpctypes.ErrGRPCAuthOldRevision}
+		}
+		return scriptedAnswer{ttl: 3}
+	}, func(s *leaseScript) {
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(20 * time.Second)
+		s.expectHeld(h)
+		seen := s.renewalsSeen()
+		for i, r := range seen[1:] {
+			if wait := r.at - seen[i].at; r.stream != seen[i].stream && wait > 20*time.Millisecond {
+				s.t.Fatalf("stream %d came %v after the refusal", r.stream, wait)
+			}
+		}
+	})
 }

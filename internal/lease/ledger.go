@@ -18,11 +18,15 @@ const (
 	// maxTTL keeps sums of times from overflowing. etcd allows 285 years.
 	maxTTL = 100 * 365 * 24 * 60 * 60
 	// expiredRetention is how long a lease is remembered at least, once its time has
-	// run out. There has to be an end, since many are granted and left to expire.
+	// run out. There has to be an end, since many are left to expire.
 	expiredRetention = time.Minute
+	// maxEarningGap is the longest pause that a leader can hide between two
+	// acknowledgements that earn time.
+	maxEarningGap = time.Second
 )
 
 // A reading is a request that took a quorum: when it was sent, and who answered it.
+// Term zero stands for reads that are refused for good, and confirms every acknowledgement.
 type reading struct {
 	sent          time.Time
 	cluster, term uint64
@@ -53,12 +57,31 @@ func (a ack) foreignTo(cluster uint64) bool {
 // outdates reports whether a is from a term that r shows to be over.
 func (r reading) outdates(a ack) bool { return r.term > a.term && !a.foreignTo(r.cluster) }
 
-// confirmsUntil returns the deadline that r and a give together, or zero.
-func (r reading) confirmsUntil(a ack) time.Time {
-	if r.sent.IsZero() || a.sent.IsZero() || r.term > a.term || a.foreignTo(r.cluster) {
+// A proof is the latest reading, with the time that acknowledgements have earned since.
+type proof struct {
+	reading
+	// proven is a time from before which no later leader counts a TTL. It is never
+	// before reading.sent, and is zero until there has been a reading.
+	proven time.Time
+	// failed is set from a read's failure until the next reading. No time is earned then.
+	failed bool
+}
+
+// confirmsUntil returns the deadline that p and a give together, or zero.
+func (p proof) confirmsUntil(a ack) time.Time {
+	if p.proven.IsZero() || a.sent.IsZero() {
 		return time.Time{}
 	}
-	return a.expiry(retry.Earliest(a.sent, r.sent))
+	if p.term > a.term || a.foreignTo(p.cluster) {
+		return time.Time{}
+	}
+	return a.expiry(retry.Earliest(a.sent, p.proven))
+}
+
+// canEarn reports whether a is an acknowledgement that p may earn time with.
+func (p proof) canEarn(a ack) bool {
+	sameLeader := p.term != 0 && a.term == p.term && !a.foreignTo(p.cluster)
+	return sameLeader && !p.failed
 }
 
 // A record is what is known of one lease.
@@ -67,9 +90,9 @@ type record struct {
 	deadline time.Time // zero if nothing has been confirmed
 }
 
-// with returns rec with its deadline as far out as r allows.
-func (rec record) with(r reading) record {
-	rec.deadline = retry.Latest(rec.deadline, r.confirmsUntil(rec.ack))
+// with returns rec with its deadline as far out as p allows.
+func (rec record) with(p proof) record {
+	rec.deadline = retry.Latest(rec.deadline, p.confirmsUntil(rec.ack))
 	return rec
 }
 
@@ -78,39 +101,93 @@ func (rec record) with(r reading) record {
 // The zero value knows nothing.
 type ledger struct {
 	mu      sync.Mutex
-	reading reading                     // the one that was sent last
-	records map[clientv3.LeaseID]record // to which reading has yet to be applied
+	proof   proof
+	lastAck ack // the latest that was given to earn, or zero
+	// earnsFrom is when the first arrived of the acknowledgements in a row that end with lastAck.
+	earnsFrom time.Time
+
+	records map[clientv3.LeaseID]record // of leases that were kept alive; proof has yet to be applied
 	sweepAt int                         // the size at which to drop the records that expired long ago
+	grants  grants                      // of leases that are not in records
 }
 
 // read notes a reading.
 func (g *ledger) read(r reading) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if r.sent.Before(g.reading.sent) {
+	if r.sent.Before(g.proof.sent) {
 		return
 	}
-	if r.term != g.reading.term || r.cluster != g.reading.cluster { // r may not confirm all that the old one did
-		for id, rec := range g.records {
-			g.records[id] = rec.with(g.reading)
-		}
+	if r.term == g.proof.term && r.cluster == g.proof.cluster {
+		g.proof = proof{reading: r, proven: retry.Latest(g.proof.proven, r.sent)}
+		return
 	}
-	g.reading = r
+	for id, rec := range g.records { // r may not confirm all that the old proof did
+		g.records[id] = rec.with(g.proof)
+	}
+	g.proof = proof{reading: r, proven: r.sent}
 }
 
-func (g *ledger) latestReading() reading {
+// readFailed notes the failure of the quorum read that was sent at this time.
+func (g *ledger) readFailed(sent time.Time) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.reading
+	if sent.After(g.proof.sent) {
+		g.proof.failed = true
+	}
+}
+
+// earn takes an acknowledgement that has arrived at now, from a member that gives none
+// while its disk hangs.
+func (g *ledger) earn(a ack, now time.Time) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	last, p := g.lastAck, &g.proof
+	if !a.sent.After(last.sent) {
+		return
+	}
+	g.lastAck = a
+	// The leader gave both answers between the first send and the second arrival.
+	inARow := p.canEarn(last) && p.canEarn(a) && now.Sub(last.sent) <= maxEarningGap
+	if !inARow {
+		g.earnsFrom = now // it may have been paused until this moment
+		return
+	}
+	from := retry.Latest(retry.Latest(g.earnsFrom, last.sent), p.proven)
+	p.proven = p.proven.Add(max(a.sent.Sub(from), 0))
+}
+
+func (g *ledger) latestProof() proof {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.proof
 }
 
 // granted notes a Grant, which is a reading too.
 func (g *ledger) granted(id clientv3.LeaseID, a ack) {
-	own := reading{sent: a.sent, cluster: a.cluster, term: a.term}
-	g.read(own)
+	g.read(reading{sent: a.sent, cluster: a.cluster, term: a.term})
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.store(id, record{ack: a}.with(own))
+	if _, kept := g.records[id]; kept {
+		g.records[id] = recordOfGrant(a)
+	} else {
+		g.grants.add(id, a)
+	}
+}
+
+func recordOfGrant(a ack) record { return record{ack: a, deadline: a.expiry(a.sent)} }
+
+// takeUp returns the record of a lease that is to be kept alive, or zeros. For zeros,
+// mayRunOut reports whether it may be a forgotten Grant that runs out within wait.
+func (g *ledger) takeUp(id clientv3.LeaseID, now time.Time, wait time.Duration) (rec record, mayRunOut bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if a, found := g.grants.find(id); found {
+		g.grants.remove(id)
+		g.store(id, recordOfGrant(a))
+	}
+	rec, known := g.records[id]
+	return rec.with(g.proof), !known && g.grants.forgotOneDueWithin(now, wait)
 }
 
 // acknowledged notes a renewal, and returns the lease's record. Answers may come in
@@ -118,8 +195,9 @@ func (g *ledger) granted(id clientv3.LeaseID, a ack) {
 func (g *ledger) acknowledged(id clientv3.LeaseID, a ack) record {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	rec := g.records[id].with(g.reading)
-	rec.deadline = retry.Latest(rec.deadline, g.reading.confirmsUntil(a))
+	rec := g.find(id)
+	g.grants.remove(id)
+	rec.deadline = retry.Latest(rec.deadline, g.proof.confirmsUntil(a))
 	if !a.sent.Before(rec.sent) {
 		rec.ack = a
 	}
@@ -134,7 +212,14 @@ func (g *ledger) acknowledged(id clientv3.LeaseID, a ack) record {
 func (g *ledger) lookup(id clientv3.LeaseID) record {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.records[id].with(g.reading)
+	return g.find(id)
+}
+
+func (g *ledger) find(id clientv3.LeaseID) record {
+	if a, found := g.grants.find(id); found {
+		return recordOfGrant(a)
+	}
+	return g.records[id].with(g.proof)
 }
 
 // forget drops a lease that is gone. Its deadline may be years away.
@@ -142,6 +227,7 @@ func (g *ledger) forget(id clientv3.LeaseID) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	delete(g.records, id)
+	g.grants.remove(id)
 }
 
 func (g *ledger) store(id clientv3.LeaseID, rec record) {

@@ -49,10 +49,10 @@ func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) {
 		return
 	}
 	now := time.Now()
-	r.takeReading(now) // the lease's Grant may be one
+	r.takeProof(now) // the lease's Grant may be a reading
 	l := r.leases[id]
 	if l == nil {
-		l = newLease(id, r.ledger.lookup(id), now, firstTimeout(r.client.DialTimeout()))
+		l = r.ledger.newLease(id, now, firstTimeout(r.client.DialTimeout()))
 		r.leases[id] = l
 	}
 	l.listeners = append(l.listeners, ln)
@@ -94,6 +94,13 @@ func (l *lease) deliver(resp *response) {
 		default:
 		}
 		ln.settle()
+	}
+}
+
+// explain tells the listeners why no renewal is coming, or nil once that has passed.
+func (l *lease) explain(why error) {
+	for _, ln := range l.listeners {
+		ln.slot.Set(why)
 	}
 }
 

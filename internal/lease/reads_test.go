@@ -311,3 +311,94 @@ func TestAFirstResponseIsNotHeldUpLongByAReadThatFailed(t *testing.T) {
 		}
 	})
 }
+
+// The leader is deposed at 5 s, and goes on acknowledging. Other reads hang.
+func TestARefusalThatDoesNotLastConfirmsNothing(t *testing.T) {
+	for name, refuses := range map[string]func(nth int) bool{
+		"once":        func(nth int) bool { return nth == 4 },
+		"twice":       func(nth int) bool { return nth == 4 || nth == 5 },
+		"every other": func(nth int) bool { return nth%2 == 0 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			scriptLeases(t, promptly(15), func(s *leaseScript) {
+				s.read = func(at time.Duration) scriptedAnswer {
+					switch {
+					case at < 5*time.Second:
+						return scriptedAnswer{}
+					case refuses(s.quorumReads()):
+						return scriptedAnswer{err: stream.ErrReadRefused}
+					}
+					return scriptedAnswer{after: never}
+				}
+				h := s.hold(s.t.Context(), 1)
+				s.runFor(20 * time.Second)
+				s.expectEnded(h)
+			})
+		})
+	}
+}
+
+func TestEvenTheShortestLeaseIsKeptWhereReadsAreRefused(t *testing.T) {
+	scriptLeases(t, promptly(2), func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{err: stream.ErrReadRefused} }
+		s.grant(2)
+		h := s.hold(s.t.Context(), 2)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+// probesUntil gives the client a reading every 2 s.
+func (s *leaseScript) probesUntil(end time.Duration, provesTerm bool) {
+	s.probed = func(at time.Duration) stream.Cluster {
+		sent := s.start.Add(min(at, end).Truncate(2 * time.Second))
+		return stream.Cluster{Term: 1, ReadAt: sent, Linearizable: true, ProvesTerm: provesTerm}
+	}
+}
+
+func TestAtRestALeaseNeedsNoReadsBesideTheProbes(t *testing.T) {
+	for _, ttl := range []int64{10, 15, 60} {
+		scriptLeases(t, promptly(ttl), func(s *leaseScript) {
+			s.probesUntil(never, true)
+			s.grant(ttl)
+			h := s.hold(s.t.Context(), clientv3.LeaseID(ttl))
+			s.runFor(3 * time.Minute)
+			s.expectHeld(h)
+			if n := s.quorumReads(); n != 0 {
+				s.t.Errorf("a lease of %d s took %d reads", ttl, n)
+			}
+		})
+	}
+}
+
+func TestALeaseMakesItsOwnReadsOnceProbesStop(t *testing.T) {
+	scriptLeases(t, promptly(10), func(s *leaseScript) {
+		s.probesUntil(10*time.Second, true)
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+func TestAProbeThatDoesNotProveItsTermConfirmsNothing(t *testing.T) {
+	scriptLeases(t, promptly(10), func(s *leaseScript) {
+		s.probesUntil(never, false)
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{after: never} }
+		s.grant(10)
+		h := s.hold(s.t.Context(), 10)
+		s.runFor(10 * time.Second)
+		s.expectEnded(h)
+	})
+}
+
+func TestAFirstResponseDoesNotWaitForItsReadOnceASecondIsConfirmed(t *testing.T) {
+	scriptLeases(t, promptly(5), func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{after: never} }
+		s.grant(60)
+		s.runFor(3 * time.Second)
+		ch, _ := s.KeepAlive(s.t.Context(), 1)
+		if _, renewed := <-ch; !renewed || s.now() != 3*time.Second {
+			s.t.Errorf("at %v, renewed: %t", s.now(), renewed)
+		}
+	})
+}

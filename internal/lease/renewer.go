@@ -2,7 +2,6 @@ package lease
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -28,8 +27,6 @@ const (
 	maxHedges   = 12
 	// idleAfter keeps a stream open between one short-lived lease and the next.
 	idleAfter = time.Second
-	// readTimeout ends a quorum read that hangs. Later ones have not waited for it.
-	readTimeout = 30 * time.Second
 )
 
 var (
@@ -65,9 +62,15 @@ type renewer struct {
 	// silentAt is when the carrier will be in doubt. It is zero while no answer is owed.
 	silentAt time.Time
 
-	reading  reading   // the ledger's, as of the last Step
+	renewed time.Time // when the latest renewal of any lease was queued
+
+	proof    proof     // the ledger's, as of the last Step
 	readSent time.Time // when the latest quorum read was, answered or not
 	readErr  error     // of the latest that returned
+	refusals refusalRun
+
+	denied         []*lease // those that are, longest untried first; may hold some that have ended
+	retryingDenied bool     // one of them is being tried
 
 	losses   map[string]loss // not yet reported, by the text of their cause
 	reportAt time.Time       // nor will they be before this
@@ -100,20 +103,29 @@ func (c *lessor) supervise(ctx context.Context, hedgeGap func(time.Duration) tim
 
 func (r *renewer) hedgeGap(time.Duration) time.Duration {
 	now := time.Now()
-	if len(r.leases) == 0 || !r.silent(now) {
+	if !r.silent(now) {
 		return minPatience
 	}
-	return min(max(r.mostUrgent().closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
+	l := r.mostUrgent()
+	if l == nil {
+		return minPatience
+	}
+	return min(max(l.closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
 }
 
-// mostUrgent returns the lease that closes first. There must be one.
-func (r *renewer) mostUrgent() *lease {
-	return slices.MinFunc(slices.Collect(maps.Values(r.leases)), byUrgency)
+// mostUrgent returns the lease that closes first among those that are not denied, or nil.
+func (r *renewer) mostUrgent() (first *lease) {
+	for _, l := range r.leases {
+		if !l.denied && (first == nil || byUrgency(l, first) < 0) {
+			first = l
+		}
+	}
+	return first
 }
 
 // Step implements stream.Engine.
 func (r *renewer) Step(now time.Time) time.Time {
-	r.takeReading(now)
+	r.takeProof(now)
 	r.chooseCarrier(now)
 	if !now.Before(r.attendAt) {
 		r.attendAt = time.Time{}
@@ -126,7 +138,7 @@ func (r *renewer) Step(now time.Time) time.Time {
 			r.lostLeader(l)
 		}
 	}
-	next := r.reportIfDue(now)
+	next := retry.Earliest(r.reportIfDue(now), r.retryDenied(now))
 	if len(r.leases) == 0 {
 		return retry.Earliest(next, r.stopIfIdle(now))
 	}
@@ -142,49 +154,69 @@ func (r *renewer) Step(now time.Time) time.Time {
 
 // attend does what is due for l, and has it attended again in time for what is next.
 func (r *renewer) attend(l *lease, now time.Time) {
-	if !l.closesAt().After(now) {
-		l.deadline = r.ledger.lookup(l.id).deadline // a later reading may have moved it
+	if l.deadline.Sub(now) <= l.ttl/2 {
+		l.deadline = retry.Latest(l.deadline, r.ledger.lookup(l.id).deadline) // the proof may have moved it
 	}
 	if !l.closesAt().After(now) {
-		r.lose(l, &uncertainError{r.lastFailure(l)})
+		r.lose(l, r.whyRanOut(l))
 		return
 	}
-	next := l.nextRenewal(r.began, len(r.leases))
-	switch {
-	case next.After(now):
-	case r.carrier != nil && r.carrier.behindOn(l):
-		next = now.Add(tick) // or when the answer comes
-	default:
-		r.renew(l, now)
-		next = l.nextRenewal(r.began, len(r.leases))
+	next := l.closesAt()
+	if !l.denied {
+		next = retry.Earliest(next, r.renewIfDue(l, now))
 	}
-	if l.awaitsRead(r.reading) {
-		if !l.nextRead(r.readSent).After(now) {
-			r.read(now)
-		}
-		next = retry.Earliest(next, l.nextRead(r.readSent))
+	if l.awaitsRead(r.proof.reading) {
+		next = retry.Earliest(next, r.confirm(l, now))
 	}
-	r.attendAt = retry.Earliest(r.attendAt, retry.Earliest(next, l.closesAt()))
+	r.attendAt = retry.Earliest(r.attendAt, next)
 }
 
-// lastFailure returns why l's renewals are not getting through. It has to be quick, since
+// renewIfDue returns when to look again.
+func (r *renewer) renewIfDue(l *lease, now time.Time) time.Time {
+	if next := r.nextRenewal(l); next.After(now) {
+		return next
+	}
+	if r.carrier != nil && r.carrier.behindOn(l) {
+		return now.Add(tick) // or when the answer comes
+	}
+	r.renew(l, now)
+	return r.nextRenewal(l)
+}
+
+func (r *renewer) nextRenewal(l *lease) time.Time {
+	wait, batch := interval(l.ttl), tick
+	if len(r.leases) >= crowd && l.ttl >= crowdTTL {
+		wait, batch = l.ttl/3, clientv3Tick
+	}
+	if l.waiting() && r.carrier != nil && !r.carrier.backlogged() {
+		wait = min(wait, l.repeatAfter())
+	}
+	return r.began.Add((l.renewed.Sub(r.began) + wait).Round(batch))
+}
+
+// whyRanOut returns why l's renewals have not got through. It has to be quick, since
 // thousands of leases can run out at once, and all must close within expiryMargin.
-func (r *renewer) lastFailure(l *lease) error {
+func (r *renewer) whyRanOut(l *lease) error {
 	switch {
+	case l.denied:
+		return rpctypes.ErrPermissionDenied
 	case r.Err() != nil:
-		return r.Err()
-	case !l.awaitsRead(r.reading):
-		return errclass.ErrNotAcknowledged
+		return &uncertainError{r.Err()}
+	case !l.awaitsRead(r.proof.reading):
+		return &uncertainError{errclass.ErrNotAcknowledged}
 	case r.readErr != nil:
-		return r.readErr
+		return &uncertainError{r.readErr}
 	default:
-		return errUnconfirmed
+		return &uncertainError{errUnconfirmed}
 	}
 }
 
-// renew has a renewal of l sent.
+// renew has a renewal of l sent, unless l is denied.
 func (r *renewer) renew(l *lease, now time.Time) {
-	l.renewed, l.waitingSince = now, retry.Earliest(l.waitingSince, now)
+	if l.denied {
+		return
+	}
+	r.renewed, l.renewed, l.waitingSince = now, now, retry.Earliest(l.waitingSince, now)
 	r.expectAnswer(l, now)
 	if r.carrier != nil {
 		r.carrier.enqueue(l)
@@ -216,7 +248,7 @@ func (r *renewer) chooseCarrier(now time.Time) {
 func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
 	l.record, l.heard = r.ledger.acknowledged(l.id, a), true
 	l.waitingSince = time.Time{}
-	if a.sent.Before(l.renewed) || r.reading.outdates(a) {
+	if !l.denied && (a.sent.Before(l.renewed) || r.proof.outdates(a)) {
 		l.waitingSince = l.renewed
 	}
 	switch {
@@ -235,57 +267,14 @@ func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
 // startIfConfirmed gives the listeners their first response, once it can be relied on.
 func (r *renewer) startIfConfirmed(l *lease, now time.Time) {
 	l.deadline = r.ledger.lookup(l.id).deadline
-	if l.awaitsRead(r.reading) || !l.deadline.After(now) {
+	left := l.deadline.Sub(now)
+	if left <= 0 || left < minFirstResponse && l.awaitsRead(r.proof.reading) {
 		return
 	}
 	l.deliver(l.start.resp)
 	l.start = nil
 	delete(r.starting, l)
 	r.attendAt = retry.Earliest(r.attendAt, l.deadline)
-}
-
-// read starts a quorum read. Reads overlap, like renewals, so that a slow link does not
-// slow their rate.
-func (r *renewer) read(now time.Time) {
-	r.readSent = now
-	go func() {
-		ctx, cancel := retry.CancelAfter(r.ctx, readTimeout)
-		defer cancel()
-		got, err := r.client.QuorumRead(ctx)
-		// A refusal gives term 0, which confirms every acknowledgement.
-		if err == nil || errors.Is(err, stream.ErrReadRefused) {
-			r.ledger.read(reading{sent: now, cluster: got.ID, term: got.Term})
-			err = nil
-		}
-		if ctx.Err() == nil {
-			r.Update(func() { r.readErr = errclass.Sentinel(err) })
-		}
-	}()
-}
-
-// takeReading acts on the ledger's latest reading, if that is new. It may also be from
-// a Grant, or from another lease client.
-func (r *renewer) takeReading(now time.Time) {
-	previous := r.reading
-	r.reading = r.ledger.latestReading()
-	if r.reading == previous {
-		return
-	}
-	r.readSent = retry.Latest(r.readSent, r.reading.sent)
-	for l := range r.starting {
-		r.startIfConfirmed(l, now)
-	}
-	if r.reading.term == previous.term {
-		return
-	}
-	if previous.term != 0 && !r.silentAt.IsZero() { // the carrier may be waiting for the old leader
-		r.silentAt = retry.Earliest(r.silentAt, now.Add(minHedgeGap))
-	}
-	for _, l := range r.leases {
-		if l.ttl > 0 && r.reading.outdates(l.ack) {
-			r.renew(l, now)
-		}
-	}
 }
 
 // Failed implements stream.Engine. Unless the cluster or the client has gone, Step asks

@@ -77,7 +77,7 @@ func TestOneLeaseEndsAlone(t *testing.T) {
 			case id == 2:
 				s.expectClosed(h, 0, 2*time.Second, rpctypes.ErrLeaseNotFound)
 			case id%2 == 0:
-				s.expectClosed(h, 0, 2*time.Second, rpctypes.ErrPermissionDenied)
+				s.expectClosed(h, 4900*time.Millisecond, 5*time.Second, rpctypes.ErrPermissionDenied)
 			default:
 				s.expectHeld(h)
 			}

@@ -24,6 +24,14 @@ const (
 	minPatience = time.Second
 	// minReadGap bounds the rate of quorum reads, however many leases there are.
 	minReadGap = 250 * time.Millisecond
+	// probeGap is a little more than the time between the client's own quorum reads,
+	// while it has a stream open.
+	probeGap = 2500 * time.Millisecond
+	// earningInterval leaves room for a slow answer within maxEarningGap.
+	earningInterval = 250 * time.Millisecond
+	// minFirstResponse is the confirmed time with which a first response stops waiting
+	// for its quorum read.
+	minFirstResponse = time.Second
 )
 
 // A lease is one that has listeners.
@@ -33,6 +41,7 @@ type lease struct {
 	listeners []*listener
 	start     *start // nil if the deadline alone says when it closes
 	heard     bool   // this renewer has had an acknowledgement
+	denied    bool   // it is in renewer.denied, and no session sends it
 
 	renewed time.Time // when the latest renewal was queued
 	// waitingSince is when an unanswered renewal was queued. It is zero once the latest
@@ -57,11 +66,12 @@ func firstTimeout(dialTimeout time.Duration) time.Duration {
 	return 5 * time.Second
 }
 
-func newLease(id clientv3.LeaseID, known record, now time.Time, wait time.Duration) *lease {
+func (g *ledger) newLease(id clientv3.LeaseID, now time.Time, wait time.Duration) *lease {
+	known, mayRunOut := g.takeUp(id, now, wait)
 	l := &lease{id: id, record: known}
 	switch {
 	case known.ttl == 0:
-		l.start = &start{until: now.Add(wait)}
+		l.start = &start{until: now.Add(wait), blocks: mayRunOut}
 	case known.deadline.Sub(now) < min(known.ttl/2, wait):
 		// An answer may come too late for an open channel, as after a slow Grant, and the
 		// lease still be alive: the renewal arrives sooner, or another client has made one.
@@ -88,12 +98,17 @@ func interval(ttl time.Duration) time.Duration {
 	return max(ttl/3-clientv3Tick, ttl/6, minInterval)
 }
 
-// nextRenewal returns when to renew l, among so many leases. Ticks count from origin.
-func (l *lease) nextRenewal(origin time.Time, among int) time.Time {
-	if among >= crowd && l.ttl >= crowdTTL {
-		return origin.Add((l.renewed.Sub(origin) + l.ttl/3).Round(clientv3Tick))
-	}
-	return origin.Add((l.renewed.Sub(origin) + interval(l.ttl)).Round(tick))
+// repeatAfter is how long after the latest renewal it is repeated, if the one that was
+// due is still unanswered. Workaround: grpc-proxy holds renewals until it makes its own,
+// up to TTL/3 later, and then answers all. The TTL counts from the last of them.
+func (l *lease) repeatAfter() time.Duration {
+	due := l.sent.Add(interval(l.ttl))
+	return max(due.Sub(l.renewed), 0) + max(clientv3Tick, l.ttl/20)
+}
+
+// nextRetry returns when to try a denied lease again: most often when it matters most.
+func (l *lease) nextRetry() time.Time {
+	return l.renewed.Add(min(max(l.closesAt().Sub(l.renewed)/4, minReadGap), interval(l.ttl)))
 }
 
 // patience is how long a stream may leave a renewal of l unanswered, and all others too,
@@ -112,12 +127,24 @@ func (l *lease) awaitsRead(latest reading) bool {
 	return l.ttl > 0 && latest.sent.Before(l.sent.Add(-l.readGap()))
 }
 
+// waitsForProbeUntil returns until when l needs no read of its own. Where probes come as
+// often as its renewals, their readings leave it no less time in an outage.
+func (l *lease) waitsForProbeUntil(latest reading) time.Time {
+	if l.start != nil || interval(l.ttl) < probeGap {
+		return time.Time{}
+	}
+	return latest.sent.Add(probeGap)
+}
+
 // nextRead returns when to repeat a read that l awaits. The gap is a share of the time that
 // l has left, so that an outage takes few reads whatever the TTL, and most when they matter.
-func (l *lease) nextRead(lastSent time.Time) time.Time {
+func (l *lease) nextRead(latest reading, lastSent time.Time) time.Time {
 	gap := l.closesAt().Sub(lastSent) / 4
 	if l.start != nil { // a first response is waiting, so the gaps begin short and double
 		gap = min(gap, lastSent.Sub(l.sent))
+	}
+	if probeBy := l.waitsForProbeUntil(latest); !probeBy.IsZero() && !lastSent.After(latest.sent) {
+		return probeBy // there is nothing to repeat yet
 	}
 	return lastSent.Add(max(gap, minReadGap))
 }

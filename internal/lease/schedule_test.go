@@ -106,3 +106,45 @@ func TestRenewalsKeepInStepWithGRPCProxy(t *testing.T) {
 		}
 	}
 }
+
+func TestACrowdOfLeasesIsRenewedNoMoreOftenThanByClientv3(t *testing.T) {
+	scriptLeases(t, promptly(12), func(s *leaseScript) {
+		held := s.holdMany(crowd)
+		s.runFor(23 * time.Second)
+		s.expectHeld(held...)
+		if n := len(s.renewalsSeen()); n != 6*crowd {
+			s.t.Errorf("each lease took %d renewals, want one for each third of its TTL", n/crowd)
+		}
+	})
+}
+
+// The proxy renews every 3.5 s, and then answers all that it holds.
+func TestBehindGRPCProxyALeaseOutlastsAPauseOfHalfItsTTL(t *testing.T) {
+	const period, pause = 3500 * time.Millisecond, 5500 * time.Millisecond
+	for from := 20 * time.Second; from < 35*time.Second; from += 300 * time.Millisecond {
+		until := func(at, due time.Duration) scriptedAnswer {
+			if due >= from && at < from+pause {
+				due = max(due, from+pause)
+			}
+			return scriptedAnswer{ttl: 10, roundTrip: due - at}
+		}
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+			return until(r.at, (r.at + period - 1).Truncate(period))
+		}, func(s *leaseScript) {
+			s.read = func(at time.Duration) scriptedAnswer { return until(at, at) }
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(from + pause + time.Millisecond)
+			s.expectHeld(h)
+		})
+	}
+}
+
+func TestAStuckMemberIsNotSentEveryLeaseAgainAndAgain(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 9}, scriptedAnswer{after: never}), func(s *leaseScript) {
+		s.holdMany(2 * backlog)
+		s.runFor(4500 * time.Millisecond)
+		if n := len(s.renewalsSeen()); n > 4*backlog {
+			s.t.Errorf("%d leases took %d renewals", 2*backlog, n)
+		}
+	})
+}

@@ -48,6 +48,10 @@ type leaseScript struct {
 	beforeOpen func(context.Context) error
 	// cluster is the one that member health has chosen, or zero.
 	cluster atomic.Uint64
+	// version is the member's. By default it is unknown, so that no time is earned.
+	version string
+	// probed, if set, returns the reading of the client's latest probe.
+	probed func(at time.Duration) stream.Cluster
 
 	mu       sync.Mutex
 	streams  []*scriptedStream
@@ -115,13 +119,29 @@ type scriptedClient struct {
 func (scriptedClient) Closing() bool                { return true }
 func (scriptedClient) Close() error                 { return nil }
 func (c scriptedClient) DialTimeout() time.Duration { return c.script.dialTimeout }
-func (c scriptedClient) Cluster() stream.Cluster    { return stream.Cluster{ID: c.script.cluster.Load()} }
+
+func (c scriptedClient) Cluster() stream.Cluster {
+	if c.script.probed != nil {
+		return c.script.probed(c.script.now())
+	}
+	return stream.Cluster{ID: c.script.cluster.Load()}
+}
+
+type scriptedAttempt struct {
+	stream.Attempt
+	version string
+}
+
+func (a scriptedAttempt) Version() string { return a.version }
 
 func (c scriptedClient) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
 	c.script.mu.Lock()
 	defer c.script.mu.Unlock()
 	c.script.notifies = append(c.script.notifies, req.Notify)
-	return c.Client.NewAttempt(prev, req)
+	if scripted, ok := prev.(scriptedAttempt); ok {
+		prev = scripted.Attempt
+	}
+	return scriptedAttempt{c.Client.NewAttempt(prev, req), c.script.version}
 }
 
 type scriptedFront struct {
@@ -272,6 +292,13 @@ func (s *leaseScript) expectHeld(leases ...*heldLease) {
 		if len(h.closed) > 0 {
 			s.t.Fatalf("lease %d was closed at %v: %v", i, <-h.closed, h.slot.Get())
 		}
+	}
+}
+
+func (s *leaseScript) expectEnded(h *heldLease) {
+	s.t.Helper()
+	if len(h.closed) == 0 {
+		s.t.Fatalf("the channel is still open at %v", s.now())
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/stream"
 )
@@ -24,6 +25,9 @@ type session struct {
 	// outOfOrder is set once an answer has been. An etcd member's never is, but
 	// grpc-proxy answers when it renews for itself.
 	outOfOrder bool
+
+	version string // the member's, as of the last look; parsing it is slow
+	recent  bool   // what checksItsDisk says of that version
 }
 
 type renewal struct {
@@ -36,8 +40,7 @@ type renewal struct {
 func (r *renewer) NewSession(st *stream.Stream) stream.Session[request, response] {
 	s := &session{r: r, stream: st}
 	r.sessions = append(r.sessions, s)
-	if len(r.leases) > 0 {
-		l := r.mostUrgent()
+	if l := r.mostUrgent(); l != nil {
 		r.expectAnswer(l, time.Now())
 		s.enqueue(l)
 	}
@@ -52,14 +55,30 @@ func (s *session) enqueue(l *lease) {
 	}
 }
 
+// backlogged reports whether s leads to a member that has many renewals still to answer.
+func (s *session) backlogged() bool {
+	return !s.outOfOrder && len(s.queue)+len(s.unanswered) >= backlog
+}
+
 // behindOn reports whether a renewal of l is waiting its turn in a busy server, so that
 // another would only delay the rest. On a link that is merely slow, a quorum read takes
 // as long as a renewal.
 func (s *session) behindOn(l *lease) bool {
-	if s.outOfOrder || len(s.queue)+len(s.unanswered) < backlog {
-		return false
+	return s.backlogged() && l.waiting() && !s.r.proof.sent.Before(l.waitingSince)
+}
+
+// answersPromptly reports whether a renewal could be answered soon enough to earn time.
+func (s *session) answersPromptly(now time.Time) bool {
+	return len(s.unanswered) == 0 || now.Sub(s.unanswered[0].sent) < maxEarningGap
+}
+
+// checksItsDisk reports whether s's member is known to acknowledge nothing while its raft
+// loop is stuck. An older leader whose disk hangs never steps down, and so may earn no time.
+func (s *session) checksItsDisk() bool {
+	if version := s.stream.Version(); version != s.version {
+		s.version, s.recent = version, compat.AtLeast(version, 3, 5, 13)
 	}
-	return l.waiting() && !s.r.reading.sent.Before(l.waitingSince)
+	return s.recent
 }
 
 // Requests implements stream.Session.
@@ -72,14 +91,15 @@ func (s *session) Requests() []*request {
 			l.queuedOn = nil
 		}
 		switch {
-		case l.ended():
+		case l.ended(), l.denied:
 		case l.foreignTo(cluster):
 			r.lose(l, errClusterGone)
 		default:
 			batch[i].ID = int64(l.id)
 			requests = append(requests, &batch[i])
 			s.unanswered = append(s.unanswered, renewal{lease: l, sent: now})
-			if now.Sub(r.readSent) >= l.readGap() { // or else a recent read serves this too
+			recentReadServes := now.Sub(r.readSent) < l.readGap()
+			if !recentReadServes && !now.Before(l.waitsForProbeUntil(r.proof.reading)) {
 				r.read(now)
 			}
 		}
@@ -96,7 +116,10 @@ func (s *session) Receive(resp *response) bool {
 	}
 	r, l, now := s.r, renewal.lease, time.Now()
 	a := newAck(renewal.sent, resp.Header, resp.TTL)
-	outdated := r.reading.outdates(a)
+	outdated := r.proof.outdates(a)
+	if a.ttl > 0 && s.checksItsDisk() {
+		r.ledger.earn(a, now)
+	}
 	switch {
 	case l.ended():
 	case l.foreignTo(a.cluster): // with member health off, only the lease knows its cluster
@@ -129,6 +152,7 @@ func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
 // promote takes s for a stream that works.
 func (s *session) promote(now time.Time) {
 	s.stream.Promote()
+	s.stream.LoginHelped()
 	s.r.silentAt = time.Time{}
 	if len(s.unanswered) > 0 {
 		s.r.expectAnswer(s.unanswered[0].lease, now)
@@ -145,13 +169,16 @@ func (s *session) Retired() {
 }
 
 // Ended implements stream.Session. A server ends the stream at the first lease that the
-// user may not renew, so dropping that lease mends it.
+// user may not renew, so the next stream works without that lease.
 func (s *session) Ended(err error) (mended bool) {
-	s.leave()
 	denied := len(s.unanswered) > 0 && errclass.Is(err, rpctypes.ErrPermissionDenied)
 	if denied {
-		s.r.lose(s.unanswered[0].lease, rpctypes.ErrPermissionDenied)
+		s.r.deny(s.unanswered[0].lease)
+		if s.r.carrier == s {
+			s.r.silentAt = time.Time{} // a refusal is an answer
+		}
 	}
+	s.leave()
 	return denied
 }
 

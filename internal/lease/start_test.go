@@ -137,3 +137,37 @@ func TestAnUnconfirmedFirstAnswerExtendsNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestOnlyTheLatestGrantsAreRemembered(t *testing.T) {
+	scriptLeases(t, silent, func(s *leaseScript) {
+		const last = 10 * recentGrants
+		for id := range clientv3.LeaseID(last) {
+			s.granted(id+1, 3600)
+		}
+		if s.ledger.lookup(last-2*recentGrants).ttl != 0 {
+			s.t.Error("an old Grant is remembered")
+		}
+		forgotten := s.hold(s.t.Context(), 1)
+		if s.now() != 0 {
+			s.t.Errorf("KeepAlive took %v", s.now())
+		}
+		recent := s.hold(s.t.Context(), last-recentGrants+1)
+		for id := range clientv3.LeaseID(last) {
+			s.granted(last+id+1, 3600)
+		}
+		s.expectClosed(forgotten, firstTimeout(0), firstTimeout(0), ErrUncertain)
+		s.runFor(time.Minute)
+		s.expectHeld(recent)
+	})
+}
+
+func TestAForgottenGrantGetsNoChannelThatOutlastsIt(t *testing.T) {
+	scriptLeases(t, silent, func(s *leaseScript) {
+		for id := range clientv3.LeaseID(3 * recentGrants) {
+			s.granted(id+1, 3)
+		}
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(0)
+		s.expectEnded(h)
+	})
+}
