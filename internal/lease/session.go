@@ -152,7 +152,7 @@ func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
 // promote takes s for a stream that works.
 func (s *session) promote(now time.Time) {
 	s.stream.Promote()
-	s.stream.LoginHelped()
+	s.r.LoginHelped()
 	s.r.silentAt = time.Time{}
 	if len(s.unanswered) > 0 {
 		s.r.expectAnswer(s.unanswered[0].lease, now)

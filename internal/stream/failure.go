@@ -75,12 +75,12 @@ func (s *Stream) Refused(err error) bool {
 	return retrying
 }
 
-// LoginHelped says that a request has succeeded on s, after any refusals for a stale
-// token. The next refusal is then a new one, however soon it comes.
-func (s *Stream) LoginHelped() {
-	if s.v.logins > 0 {
-		s.v.logins = 0
-		s.v.backoff.Reset()
+// LoginHelped says that a request has succeeded, after any refusals for a stale token.
+// The next refusal is then a new one, however soon it comes.
+func (v *Supervisor) LoginHelped() {
+	if v.logins > 0 {
+		v.logins = 0
+		v.backoff.Reset()
 	}
 }
 
@@ -92,6 +92,9 @@ func (s *Stream) retry(err error, action Action) bool {
 		v.backoff.Reset()
 		v.logins = 0
 	}
+	if s.loggedIn && errclass.Is(err, rpctypes.ErrAuthOldRevision) {
+		v.LoginHelped() // it did, but a role has changed again since
+	}
 	s.note(err)
 	wait := v.backoff.Next()
 	if now.Before(v.leaderBy) {
@@ -101,9 +104,6 @@ func (s *Stream) retry(err error, action Action) bool {
 	// The gap grows for hedges that are slow, and not for those that fail.
 	v.hedgeAt = retry.Earliest(now.Add(v.cfg.HedgeGap(0)), v.hedgeAt)
 	if action == Login {
-		if s.loggedIn && errclass.Is(err, rpctypes.ErrAuthOldRevision) {
-			v.logins = 0 // a role has changed again since that login, so the next may well help
-		}
 		v.logins++
 		v.HedgeNow()
 	}

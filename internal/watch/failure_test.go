@@ -50,6 +50,7 @@ func TestALoginThatDoesNotHelpEndsOnlyTheNewWatch(t *testing.T) {
 				cancel()
 				s.expect(running[i], s.put("key"))
 				read(running[i+1])
+				s.wait(time.Second)
 				s.expectOpen(0)
 			}
 		})

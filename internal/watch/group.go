@@ -109,7 +109,9 @@ func (g *group) releaseRequesters() {
 
 // NewSession implements stream.Engine.
 func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.WatchResponse] {
-	f := &feed{stream: s, group: g, session: g.set.open(g.mark != nil), answered: make(chan struct{})}
+	// A restore ends all streams, so there has been none if one has just refused a watch.
+	mayBeRestored := g.mark != nil && (g.refused == nil || len(g.feeds) == 0)
+	f := &feed{stream: s, group: g, session: g.set.open(mayBeRestored), answered: make(chan struct{})}
 	if g.Moving() {
 		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
 	}
@@ -134,8 +136,10 @@ func (g *group) Step(now time.Time) time.Time {
 	if i := slices.IndexFunc(g.feeds, (*feed).works); i >= 0 {
 		g.feeds[i].stream.Promote()
 	}
-	if f := g.primary(); f != nil && g.refused != nil && g.refused.served() {
-		f.stream.LoginHelped()
+	if w := g.refused; w != nil && w.served() {
+		g.LoginHelped()
+	}
+	if w := g.refused; w != nil && (w.served() || !g.set.has(w)) {
 		g.refused = nil
 	}
 	for _, f := range slices.Clone(g.feeds) {

@@ -32,6 +32,7 @@ func Open(ctx context.Context, c *clientv3.Client, cfg OpenConfig, key string, o
 	op := compat.ParseWatch(key, opts...)
 
 	life, end := context.WithCancelCause(ctx)
+	deadline := time.Now().Add(cfg.Timeout)
 	timer := time.AfterFunc(cfg.Timeout, func() { end(context.DeadlineExceeded) })
 	slotted, slot := stream.WithCauseSlot(life)
 
@@ -41,10 +42,10 @@ func Open(ctx context.Context, c *clientv3.Client, cfg OpenConfig, key string, o
 	if !ok {
 		err = errclass.ErrWatcherClosed
 	}
-	if err == nil && op.Request.StartRevision > 0 {
-		err = checkNotCompacted(life, c, op.Request)
-	}
 	inTime := timer.Stop()
+	if inTime && err == nil && op.Request.StartRevision > 0 {
+		err = checkNotCompacted(life, c, op.Request, deadline)
+	}
 	if !inTime || ctx.Err() != nil {
 		err = cfg.TimedOut(cmp.Or(ctx.Err(), context.DeadlineExceeded), slot.Get())
 	}
@@ -59,13 +60,16 @@ func Open(ctx context.Context, c *clientv3.Client, cfg OpenConfig, key string, o
 }
 
 // checkNotCompacted reads at the watch's revision. The server confirms a watch
-// at a compacted revision, and cancels it only later; a read fails at once.
-func checkNotCompacted(ctx context.Context, kv clientv3.KV, req *pb.WatchCreateRequest) error {
+// at a compacted revision, and cancels it only later; a read fails at once. If the read
+// fails otherwise or is late, the watch goes on, and reports a compaction itself.
+func checkNotCompacted(ctx context.Context, kv clientv3.KV, req *pb.WatchCreateRequest, deadline time.Time) error {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
 	_, err := kv.Get(ctx, string(readableKey(req.Key)), clientv3.WithRev(req.StartRevision), clientv3.WithCountOnly())
-	if errors.Is(err, rpctypes.ErrFutureRev) {
-		return nil
+	if errors.Is(err, rpctypes.ErrCompacted) {
+		return err
 	}
-	return err
+	return nil
 }
 
 // prepend returns a channel that yields first, and then what rest does.

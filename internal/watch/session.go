@@ -309,7 +309,6 @@ func (s *session) learnKind(header *pb.ResponseHeader, refused bool, askedID, gi
 func (sub *subscription) confirm(header *pb.ResponseHeader) {
 	w := sub.watch
 	sub.caughtUp = sub.start == 0 || sub.createdAt > 0 && sub.start > sub.createdAt
-	w.turn = sub.session.set.nextTurn()
 	if w.next == 0 {
 		w.advance(sub.createdAt)
 		w.floor = w.next

@@ -1,8 +1,8 @@
 package watch
 
 import (
-	"cmp"
 	"maps"
+	"math/rand/v2"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -39,8 +39,6 @@ type watch struct {
 	// retryFrom is what next must reach before a stream that failed the watch is
 	// asked again.
 	retryFrom int64
-	// turn orders the watches on a new stream, longest unserved first.
-	turn uint64
 	// pendingProgress is how many progress responses the reader is waiting for.
 	pendingProgress int
 	history         historyCheck
@@ -112,7 +110,6 @@ func (w *watch) isPast(revision int64) bool { return w.begun && revision+1 < w.n
 type set struct {
 	watches  map[*watch]struct{}
 	sessions []*session
-	turns    uint64
 	// namesCluster is set once an answer to a create has had a cluster ID, as kine's never do.
 	namesCluster bool
 	// unplaced is set when a watch is left with no session to serve it.
@@ -124,15 +121,14 @@ type set struct {
 
 func newSet() set { return set{watches: make(map[*watch]struct{})} }
 
-func (t *set) nextTurn() uint64 {
-	t.turns++
-	return t.turns
-}
-
 func (t *set) add(w *watch) {
 	t.watches[w] = struct{}{}
-	w.turn = t.nextTurn()
 	t.place(w)
+}
+
+func (t *set) has(w *watch) bool {
+	_, running := t.watches[w]
+	return running
 }
 
 // place subscribes w on each session that takes watches and lacks it.
@@ -153,7 +149,7 @@ func failure(err error) *clientv3.WatchResponse {
 
 // end ends w. Its reader gets last, if that is not nil.
 func (t *set) end(w *watch, last *clientv3.WatchResponse) {
-	if _, running := t.watches[w]; !running {
+	if !t.has(w) {
 		return
 	}
 	delete(t.watches, w)
@@ -194,10 +190,19 @@ func (t *set) fail(w *watch, last *clientv3.WatchResponse, retryFrom int64) {
 func (t *set) open(held bool) *session {
 	s := &session{set: t, held: held, live: make(map[int64]*subscription)}
 	t.sessions = append(t.sessions, s)
-	// Where creates go one at a time, a stream may break before the last is sent.
-	// Taking turns keeps that from always being the same watch.
-	byTurn := func(a, b *watch) int { return cmp.Compare(a.turn, b.turn) }
-	for _, w := range slices.SortedFunc(maps.Keys(t.watches), byTurn) {
+	// Where creates go one at a time, a stream may break before the last is sent. A random
+	// order keeps that from always being the same watch. New watches go first, while the
+	// stream's token is fresh: their callers are waiting.
+	var added, resumed []*watch
+	for w := range t.watches {
+		if w.confirmed {
+			resumed = append(resumed, w)
+		} else {
+			added = append(added, w)
+		}
+	}
+	rand.Shuffle(len(resumed), func(i, j int) { resumed[i], resumed[j] = resumed[j], resumed[i] })
+	for _, w := range append(added, resumed...) {
 		w.pendingProgress = min(w.pendingProgress, 1)
 		s.subscribe(w)
 	}

@@ -5,11 +5,11 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/codes"
 
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/retry"
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 const (
@@ -107,12 +107,24 @@ func (f *feed) askStatus(eager int, wanted func(*pb.StatusResponse) bool) (*pb.S
 		case err == nil && eager > 0:
 			eager--
 			continue
-		case err != nil && !stream.ActionFor(err, false).Retries():
+		case err != nil && refusedForGood(err):
 			return nil, err
 		}
 		if !retry.Sleep(ctx, backoff.Next()) {
 			return nil, ctx.Err()
 		}
+	}
+}
+
+// refusedForGood reports whether asking for the status again is of no use. An error that
+// is unknown, or from a limiter, may pass.
+func refusedForGood(err error) bool {
+	v := errclass.Inspect(err)
+	switch v.Class {
+	case errclass.Denied, errclass.StaleToken, errclass.Closed:
+		return true
+	default:
+		return v.Code == codes.Unimplemented
 	}
 }
 

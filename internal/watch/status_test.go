@@ -246,3 +246,19 @@ func TestSlowReadsLeaveAProxyTheTimeToResumeItsWatches(t *testing.T) {
 		}
 	})
 }
+
+func TestAStatusThatFailsForAnUnknownReasonIsAskedForAgain(t *testing.T) {
+	for _, code := range []codes.Code{codes.Unknown, codes.ResourceExhausted, codes.Aborted} {
+		play(t, func(s *script) {
+			s.statusErr = status.Error(code, "try later")
+			ch := s.watch("key")
+			s.wait(time.Second)
+			s.change(func() { s.statusErr = nil })
+			s.compactPast()
+			s.wait(10 * time.Second)
+			s.reset()
+			s.wait(time.Second)
+			s.expect(ch, s.put("key"))
+		})
+	}
+}

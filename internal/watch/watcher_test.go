@@ -118,7 +118,7 @@ func TestBehindAProxyThatKeepsBreakingEveryWatchGetsItsTurn(t *testing.T) {
 		var late clientv3.WatchChan
 		var opened sync.WaitGroup
 		opened.Go(func() { late = s.Watch(s.t.Context(), "key", clientv3.WithRev(missed)) })
-		for range 6 {
+		for range 80 { // after which the chance that one has never come first is 1 in 10⁸
 			s.wait(700 * time.Millisecond) // about 25 creates
 			s.reset()
 		}
