@@ -28,11 +28,12 @@
 // fails is opened again, and only lost history calls for another listing.
 //
 // A silent watch proves nothing, so all readers on a client look at its latest quorum
-// read every 2 s. One that has no answer in 4 s is an outage. The watch resumes after
-// it, but the cluster may have been restored meanwhile and have passed the same
-// revisions again. So each reader compares the number of its keys and the newest of
-// them with etcd's. If the raft term has changed, as it does when members restart, it
-// also scans the keys' revisions, page by page. It lists again only if they differ.
+// read, which its probes renew every 2 s. They send one only if that is older, and no
+// answer in 4 s is an outage. The watch resumes after it, but the cluster may have been
+// restored meanwhile and have passed the same revisions again. So each reader compares
+// the number of its keys and the newest of them with etcd's. If the raft term has
+// changed, as it does when members restart, it also scans the keys' revisions, page by
+// page. It lists again only if they differ.
 //
 // grpc-proxy's watches can go dead or skip events, and show no progress. There, and
 // with a watcher that is not etcdx's, a reader makes the same comparison every 4 s

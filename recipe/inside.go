@@ -4,12 +4,14 @@ import (
 	"context"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/errclass"
 	leaseengine "github.com/etcdx/etcdx/internal/lease"
+	"github.com/etcdx/etcdx/internal/sidecall"
 	"github.com/etcdx/etcdx/internal/watch"
 )
 
@@ -37,6 +39,26 @@ func sideCall(ctx context.Context, timeout time.Duration) (context.Context, cont
 type withoutValues struct{ context.Context }
 
 func (withoutValues) Value(any) any { return nil }
+
+// A quorumRead returns the header of a linearizable read that was sent after notBefore,
+// and when that was. The header is nil if there is none with the store's revision.
+type quorumRead func(ctx context.Context, notBefore time.Time) (*pb.ResponseHeader, time.Time, error)
+
+// sharedRead returns the read that c's probes and leases also use, or nil if c is not
+// from etcdx.New. It sends nothing if the latest will do.
+func sharedRead(c *clientv3.Client) quorumRead {
+	side, ok := sidecall.Of(c)
+	if !ok {
+		return nil
+	}
+	return func(ctx context.Context, notBefore time.Time) (*pb.ResponseHeader, time.Time, error) {
+		r, err := side.Reading(ctx, notBefore)
+		if err != nil || !r.Linearizable || r.Revision == 0 {
+			return nil, time.Time{}, err
+		}
+		return &pb.ResponseHeader{ClusterId: r.ID, RaftTerm: r.Term, Revision: r.Revision}, r.ReadAt, nil
+	}
+}
 
 // countGrant has etcdx.LeaseContext take the Grant of id for its first renewal.
 func countGrant(ctx context.Context, id clientv3.LeaseID) context.Context {

@@ -1,6 +1,7 @@
 package recipe
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"sync"
@@ -9,10 +10,20 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
-// With sideCallTimeout, this has an outage reported 4 to 6 s after it began.
-const heartbeatInterval = 2 * time.Second
+const (
+	// readingLife is how long a quorum read serves. It is a little more than the time
+	// between the client's probes, so that at rest the monitor sends nothing. With
+	// sideCallTimeout, it has an outage reported 4 to 6.5 s after it began.
+	readingLife = 2500 * time.Millisecond
+	// minHeartbeatGap leaves a watch time to catch up between two heartbeats.
+	minHeartbeatGap = 1500 * time.Millisecond
+	// readAgainAfter is when a read is sent beside one whose member may hang.
+	readAgainAfter = time.Second
+)
 
 // monitors has the monitor of each client that has readers.
 var monitors struct {
@@ -31,7 +42,8 @@ type monitor struct {
 	done    chan struct{}
 }
 
-// A permit is a read that one reader may make, and that costs etcd little.
+// A permit is a read that one reader may make, and that costs etcd little. The monitor
+// makes it if the client has no reading to share.
 type permit struct {
 	span
 	values context.Context // the reader's, for its metadata
@@ -67,7 +79,7 @@ func joinMonitor(ctx context.Context, c *clientv3.Client, cheap span) (m *monito
 func startMonitor(c *clientv3.Client) *monitor {
 	ctx, stop := context.WithCancel(context.Background())
 	m := &monitor{c: c, stop: stop, done: make(chan struct{})}
-	m.latest.Store(&heartbeat{replaced: make(chan struct{})})
+	m.latest.Store(&heartbeat{sent: time.Now(), replaced: make(chan struct{})})
 	go m.run(ctx)
 	return m
 }
@@ -102,7 +114,8 @@ func (m *monitor) nextPermit() *permit {
 func (m *monitor) run(ctx context.Context) {
 	defer close(m.done)
 	for {
-		last, pause := m.latest.Load(), heartbeatInterval
+		last := m.latest.Load()
+		pause := max(readingLife-time.Since(last.sent), minHeartbeatGap)
 		if last.outage != nil {
 			pause = 0 // a read is always out, to see the outage end
 		}
@@ -128,13 +141,48 @@ func (m *monitor) read(ctx context.Context, p *permit) *heartbeat {
 	defer release()
 	ctx, cancel := sideCall(ctx, sideCallTimeout)
 	defer cancel()
-	b := &heartbeat{sent: time.Now()}
-	resp, err := get(ctx, m.c, p.start, clientv3.WithRange(p.end), clientv3.WithCountOnly())
-	switch {
-	case err == nil:
-		b.header = resp.Header
-	case ctx.Err() != nil:
-		b.outage = err
+	began := time.Now()
+	b, err := m.readShared(ctx)
+	if b == nil && ctx.Err() == nil {
+		b, err = m.readOwn(ctx, p)
 	}
-	return b
+	switch {
+	case b != nil:
+		return b
+	case ctx.Err() != nil:
+		return &heartbeat{sent: began, outage: cmp.Or(err, ctx.Err())}
+	default:
+		return &heartbeat{sent: began}
+	}
+}
+
+// readShared returns the client's own quorum read. It returns nil if c is not from
+// etcdx.New, or if that read fails or shows no revision that a rollback would lower.
+func (m *monitor) readShared(ctx context.Context) (*heartbeat, error) {
+	read := sharedRead(m.c)
+	if read == nil {
+		return nil, nil
+	}
+	var asked atomic.Bool
+	policy := retry.Policy{Gap: func(time.Duration) time.Duration { return readAgainAfter }}
+	return race(ctx, m.c, policy, func(ctx context.Context) (*heartbeat, error) {
+		notBefore := time.Now().Add(-readingLife)
+		if again := asked.Swap(true); again {
+			notBefore = time.Now() // or else it would join the read that is late
+		}
+		header, sent, err := read(ctx, notBefore)
+		if header == nil {
+			return nil, err
+		}
+		return &heartbeat{sent: sent, header: header}, nil
+	})
+}
+
+func (m *monitor) readOwn(ctx context.Context, p *permit) (*heartbeat, error) {
+	sent := time.Now()
+	resp, err := get(ctx, m.c, p.start, clientv3.WithRange(p.end), clientv3.WithCountOnly())
+	if err != nil {
+		return nil, err
+	}
+	return &heartbeat{sent: sent, header: resp.Header}, nil
 }

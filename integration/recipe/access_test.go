@@ -17,7 +17,7 @@ import (
 	"github.com/etcdx/etcdx/recipe"
 )
 
-// recordProbes returns the results of the readers' shared reads that mention name.
+// recordProbes returns the results of the readers' own quorum reads that mention name.
 func (c *client) recordProbes(name string) <-chan error {
 	probed := make(chan error, 100)
 	c.setHook(func(_ context.Context, req any, send func() error) error {
@@ -116,7 +116,7 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 		e.check(err)
 		cli := e.newClientWith(cfg)
 		probed := cli.recordProbes(e.name)
-		r := e.readerOf(recipe.ListWatchKey(e.ctx, cli.Client, e.name), e.name)
+		r := e.readerOf(recipe.ListWatchKey(e.ctx, cli.byHand().Client, e.name), e.name)
 		r.wantListing()
 		e.check(receive(e, probed, "a probe"))
 		r.readTo(e.put(e.name, ""))
@@ -127,7 +127,7 @@ func TestRecipesWithPermissionOnOnePrefix(t *testing.T) {
 		prefix := "\x00" + e.name
 		cli := e.newClientWith(c.For(t).AddUser("zero", "password", prefix, cluster.Read))
 		probed := cli.recordProbes(e.name)
-		e.newReader(e.ctx, cli, prefix).wantListing()
+		e.newReader(e.ctx, cli.byHand(), prefix).wantListing()
 		e.check(receive(e, probed, "a probe"))
 	})
 

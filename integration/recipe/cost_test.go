@@ -163,7 +163,7 @@ func TestManyReadersShareOneReadAndListNothingAfterAnOutage(t *testing.T) {
 
 	reads.Store(0)
 	listings.Store(0)
-	await("reads", &reads, 1)
+	time.Sleep(aFewChecks / 2)
 	cli.cutOff()
 	await("reports of the outage", &stale, readers)
 	if n := reads.Load(); n >= readers/2 {

@@ -122,7 +122,13 @@ func isHeartbeat(req any) bool {
 	return ok && r.CountOnly && strings.Contains(string(r.Key), "etcdx")
 }
 
-// holdProbes leaves it to a reader's watch to hear from the cluster.
+// byHand returns c's services as a program might put them together. The readers on such
+// a client share no read with it, and so make their own.
+func (c *client) byHand() *client {
+	return &client{Client: &clientv3.Client{KV: c.KV, Watcher: c.Watcher}}
+}
+
+// holdProbes leaves it to the watch of a reader on c.byHand to hear from the cluster.
 func (c *client) holdProbes(prefix string) {
 	c.setHook(func(ctx context.Context, req any, send func() error) error {
 		if r, ok := req.(*pb.RangeRequest); ok && isHeartbeat(r) && strings.HasPrefix(string(r.Key), prefix) {
@@ -281,32 +287,28 @@ func TestListWatchIsSilentWhileNothingChanges(t *testing.T) {
 	e := onShared(t)
 	ctx, cancel := context.WithCancel(e.ctx)
 	defer cancel()
-	cli := e.newClient()
-	var probes atomic.Int64
-	cli.setHook(func(_ context.Context, req any, send func() error) error {
-		if r, ok := req.(*pb.RangeRequest); ok && r.CountOnly && strings.HasPrefix(string(r.Key), e.name) && probes.Add(1) == 4 {
-			cancel()
-		}
-		return send()
-	})
-	r := e.newReader(ctx, cli, e.name)
+	r := e.newReader(ctx, e.newClient(), e.name)
 	r.wantListing()
+	defer time.AfterFunc(aFewChecks, cancel).Stop()
 	r.wantEnd(etcdx.ClassCanceled)
 }
 
 func TestListWatchFollowsARestoredCluster(t *testing.T) {
 	t.Parallel()
 	// Each case leaves "same" alone, and loses the writes of "a" and "b".
-	start := func(t *testing.T) (*env, *client, *reader, func()) {
+	startOn := func(t *testing.T, view func(*client) *client) (*env, *client, *reader, func()) {
 		e, c := onOwn(t, cluster.Config{})
 		e.put(e.name+"same", "")
 		backup := c.CopyFolders()
 		cli := e.newClient()
-		r := e.newReader(e.ctx, cli, e.name)
+		r := e.newReader(e.ctx, view(cli), e.name)
 		r.next()
 		e.put(e.name+"a", "before")
 		r.readTo(e.put(e.name+"b", "before"))
 		return e, cli, r, func() { c.RestoreFolders(backup); c.Leader() }
+	}
+	start := func(t *testing.T) (*env, *client, *reader, func()) {
+		return startOn(t, func(cli *client) *client { return cli })
 	}
 	t.Run("that is behind", func(t *testing.T) {
 		e, _, r, restore := start(t)
@@ -389,7 +391,7 @@ func TestListWatchFollowsARestoredCluster(t *testing.T) {
 		}
 	})
 	t.Run("whose watch brings events that do not follow from the copy", func(t *testing.T) {
-		e, cli, r, restore := start(t)
+		e, cli, r, restore := startOn(t, (*client).byHand)
 		cli.cutOff()
 		restore()
 		e.put("elsewhere", "")
@@ -420,7 +422,7 @@ func TestListWatchAppliesNoEventOfAnotherClusterToItsListing(t *testing.T) {
 	e.put(e.name+"a", "before")
 	cli := e.newClient()
 	cli.holdProbes(e.name)
-	r := e.newReader(e.ctx, cli, e.name)
+	r := e.newReader(e.ctx, cli.byHand(), e.name)
 	r.next()
 	c.Rebuild()
 	e.put(e.name+"b", "after")

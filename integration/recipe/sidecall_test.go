@@ -2,11 +2,14 @@ package recipe_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -116,6 +119,40 @@ func TestAFreeLockAndItsReleaseTakeThreeCalls(t *testing.T) {
 		e.check(term.Resign(e.ctx))
 		if got := calls.All(); len(got) != 3 {
 			return fmt.Errorf("the calls were %v", got)
+		}
+		return nil
+	})
+}
+
+func TestAClientAtRestSendsNoMoreReadsForItsRecipes(t *testing.T) {
+	kit.SkipBehindProxy(t, "has readers audit their copies")
+	e := onShared(t)
+	countReads := func(cli *client) *atomic.Int64 {
+		var reads atomic.Int64
+		cli.setHook(func(_ context.Context, req any, send func() error) error {
+			switch req.(type) {
+			case *pb.RangeRequest, *pb.MemberListRequest:
+				reads.Add(1)
+			}
+			return send()
+		})
+		return &reads
+	}
+	control, cli := e.newClient(), e.newClient()
+	kit.Watch(t, control, e.name)
+	e.register(cli, e.name+"service", "", 10*time.Second)
+	e.startMirror(cli)
+	probes, reads := countReads(control), countReads(cli)
+
+	// On a loaded machine, a late answer brings further probes.
+	const rest = 8 * time.Second
+	e.eventually(func() error {
+		probes.Store(0)
+		reads.Store(0)
+		time.Sleep(rest)
+		t.Logf("%d reads in %v, and %d by a client that only watches", reads.Load(), rest, probes.Load())
+		if reads.Load() > probes.Load()+1 {
+			return errors.New("the recipes add reads")
 		}
 		return nil
 	})
