@@ -73,7 +73,7 @@ func (c *client) DialError(h errclass.Heading, eps []balancer.Endpoint) error {
 func (c *client) endpointError(ep balancer.Endpoint) EndpointError {
 	name := cause.Redact(ep.Name, ep.Name)
 	if ep.Connected && !ep.Usable() {
-		return EndpointError{name, ep.Status.Err, "check that it has not been started on an empty data folder"}
+		return EndpointError{name, ep.Report.Err, "check that it has not been started on an empty data folder"}
 	}
 	err := cmp.Or(ep.Err, cause.ErrNoAnswer)
 	if text := cause.Redact(err.Error(), ep.Name); text != err.Error() {

@@ -83,14 +83,14 @@ var troubleInLog = map[MemberState]string{
 }
 
 // MemberChanged implements transport.Front.
-func (c *client) MemberChanged(ep balancer.Endpoint, was health.State) {
+func (c *client) MemberChanged(ep balancer.Endpoint, was health.Label) {
 	m := c.member(ep)
 	where, trouble := zap.String("endpoint", m.Endpoint), troubleInLog[m.State]
 	switch {
 	case ep.Removed: // which is no news to the program that removed it
 	case trouble != "":
 		c.log(zap.WarnLevel, "etcdx: member is "+trouble, where, zap.NamedError("cause", m.Err))
-	case was == health.Unreachable, m.State == MemberHealthy && was != health.Unknown:
+	case was == health.LabelUnreachable, m.State == MemberHealthy && was != health.LabelUnknown:
 		c.log(zap.InfoLevel, "etcdx: member is back", where)
 	}
 	c.observe(Event{Kind: EventMemberChanged, Endpoint: m.Endpoint, State: m.State, Err: m.Err})

@@ -34,24 +34,24 @@ type MemberState int
 // The states.
 const (
 	// MemberUnknown has not been checked yet, or cannot be.
-	MemberUnknown MemberState = MemberState(health.Unknown)
+	MemberUnknown MemberState = MemberState(health.LabelUnknown)
 	// MemberHealthy has completed a quorum read, and has shown no fault since.
-	MemberHealthy MemberState = MemberState(health.Healthy)
+	MemberHealthy MemberState = MemberState(health.LabelHealthy)
 	// MemberUnreachable cannot be connected to.
-	MemberUnreachable MemberState = MemberState(health.Unreachable)
+	MemberUnreachable MemberState = MemberState(health.LabelUnreachable)
 	// MemberUnresponsive is connected, but does not answer or completes no read: it
 	// may be frozen, or its disk may hang.
-	MemberUnresponsive MemberState = MemberState(health.Unresponsive)
+	MemberUnresponsive MemberState = MemberState(health.LabelUnresponsive)
 	// MemberNoLeader says that it has no leader.
-	MemberNoLeader MemberState = MemberState(health.NoLeader)
+	MemberNoLeader MemberState = MemberState(health.LabelNoLeader)
 	// MemberLearner is a learner, which refuses most calls.
-	MemberLearner MemberState = MemberState(health.Learner)
+	MemberLearner MemberState = MemberState(health.LabelLearner)
 	// MemberOtherCluster belongs to another cluster than the client, and gets no calls.
-	MemberOtherCluster MemberState = MemberState(health.OtherCluster)
+	MemberOtherCluster MemberState = MemberState(health.LabelOtherCluster)
 )
 
 // String returns the state's label, such as "no_leader". Labels never change.
-func (s MemberState) String() string { return health.State(s).String() }
+func (s MemberState) String() string { return health.Label(s).String() }
 
 // Members returns what c knows now of each endpoint, in the order given. It does
 // no I/O. A client checks only the members that it uses, so a state may be old;
@@ -70,12 +70,12 @@ func (c *client) members(eps []balancer.Endpoint) []Member {
 }
 
 func (c *client) member(ep balancer.Endpoint) Member {
-	err := ep.Status.Err
-	if ep.Status.State == health.Unreachable {
+	err := ep.Report.Err
+	if ep.Report.Label == health.LabelUnreachable {
 		why := c.endpointError(ep)
 		err = cause.Reword(why.Err, why.describe())
 	}
-	return Member{Endpoint: displayName(ep.Name), State: MemberState(ep.Status.State), Since: ep.Status.Since, Err: c.Sanitize(err)}
+	return Member{Endpoint: displayName(ep.Name), State: MemberState(ep.Report.Label), Since: ep.Report.Since, Err: c.Sanitize(err)}
 }
 
 // displayName returns an endpoint in a form that is safe to print. Auto-sync takes

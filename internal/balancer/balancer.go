@@ -13,6 +13,8 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/serviceconfig"
+
+	"github.com/etcdx/etcdx/internal/health"
 )
 
 const policyName = "etcdx"
@@ -59,7 +61,7 @@ type group struct {
 	cc           gbalancer.ClientConn
 	creds        credentials.TransportCredentials
 	customDialer bool
-	ctx          context.Context
+	ctx          context.Context // ends at Close
 	stop         context.CancelFunc
 	wake         chan struct{} // has the reviewer look again
 
@@ -69,32 +71,37 @@ type group struct {
 	interval time.Duration
 
 	// A call that goes well takes no lock, so it leaves what it has to say in these.
-	firstTurn uint64
+	firstTurn uint64 // random, so that clients which start together begin at different members
 	turns     [kinds]atomic.Uint64
-	called    stamp // about when the latest call was made
+	calledAt  stamp // about when the latest call was made
 
-	mu sync.Mutex
-	// deferred has the resolver's endpoints while the Pool is held.
-	deferred  []resolver.Endpoint
-	listed    []*endpoint // in the resolver's order, so a repeated one is here twice
-	endpoints []*endpoint // each of those once
-	named     bool        // all have their names
+	mu        sync.Mutex
+	deferred  []resolver.Endpoint // nil unless the Pool is held; then the resolver's endpoints
+	listed    []*endpoint         // in the resolver's order, so a repeated one is here twice
+	endpoints []*endpoint         // each of those once
+	named     bool                // all have their names
 	// conns has every connection that is monitored: each endpoint's own, the spares,
 	// and those that take no new calls but are still open.
-	conns    []*Conn
-	choosing time.Time // since when the cluster has been open to choice, or zero
-	hurried  bool      // a call cannot wait for more votes on that
-	picker   *picker
-	repickAt time.Time // when a call that is held wants to try again, or zero
-	changed  chan struct{}
-	news     []func() // for the reviewer to deliver, in order, under no lock
+	conns        []*Conn
+	vote         health.Vote
+	skipVoteWait bool // a call cannot wait any longer for the first choice of a cluster
+	picker       *picker
+	repickAt     time.Time     // zero unless a call is held; then when it wants to try again
+	changed      chan struct{} // closed and replaced when an endpoint has changed
+	callbacks    []func()      // for the reviewer to make, in order, under no lock
 }
+
+// monitors reports whether member health is on.
+func (g *group) monitors() bool { return g.interval > 0 }
 
 func (g *group) UpdateClientConnState(s gbalancer.ClientConnState) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if cfg, _ := s.BalancerConfig.(policyConfig); g.pool == nil && cfg.pool != nil {
 		g.pool, g.interval = cfg.pool, cfg.pool.cfg.Interval
+		if last := g.pool.last.Load(); last != nil {
+			g.vote = last.vote
+		}
 		g.pool.current.Store(g)
 		go g.reviewer()
 	}
@@ -140,7 +147,7 @@ func (g *group) setEndpoints(resolved []resolver.Endpoint) error {
 		}
 	}
 	g.publish()
-	g.notify()
+	g.wakeReviewer()
 	return nil
 }
 
@@ -166,19 +173,19 @@ func (g *group) broadcast() {
 	g.changed = make(chan struct{})
 }
 
-func (g *group) notify() {
+func (g *group) wakeReviewer() {
 	select {
 	case g.wake <- struct{}{}:
 	default:
 	}
 }
 
-// change runs f under the lock, and has the result reviewed.
-func (g *group) change(f func()) {
+// withLock runs f under the lock, and has the result reviewed.
+func (g *group) withLock(f func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	f()
-	g.notify()
+	g.wakeReviewer()
 }
 
 func (g *group) describe() ([]Endpoint, <-chan struct{}) {
@@ -207,17 +214,17 @@ func (g *group) Close() {
 		e.closeExtras(now)
 	}
 	for _, c := range g.conns {
-		if !c.retired.IsZero() {
+		if !c.retiredAt.IsZero() {
 			c.sub.shutDown(now)
 		}
 	}
 	if g.pool != nil {
-		clusters := make(map[string]uint64)
+		last := &memory{vote: g.vote, clusters: make(map[string]uint64)}
 		for _, e := range g.endpoints {
-			clusters[e.Addr] = e.cluster
+			last.clusters[e.Addr] = e.cluster
 			g.reportRemoved(e)
 		}
-		g.pool.clusters.Store(&clusters)
+		g.pool.last.Store(last)
 		g.pool.current.CompareAndSwap(g, nil)
 	}
 	g.broadcast()

@@ -27,12 +27,13 @@ func TestAClosedBalancerLeavesNobodyWaiting(t *testing.T) {
 func TestPickingAllocatesNothing(t *testing.T) {
 	g := &group{interval: time.Hour, pool: new(Pool)}
 	p := &picker{g: g, endpoints: 3}
+	var choices []choice
 	for i := range p.endpoints {
 		c := &Conn{group: g, meter: new(meter)}
 		c.proved.store(time.Now())
-		p.all = append(p.all, choice{c, health.Rating{Leads: i == 0}})
+		choices = append(choices, choice{c, health.Rating{Leads: i == 0}})
 	}
-	p.sort()
+	p.setChoices(choices)
 	for kind := range kinds {
 		call, flight := NewCall(t.Context()), new(Flight)
 		call.Steer(Route{Kind: kind}, time.Now())

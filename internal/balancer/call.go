@@ -180,8 +180,8 @@ func (c *Call) Delivered() {
 // Heard is Delivered for a message with this header.
 func (c *Call) Heard(h health.Header) {
 	c.Delivered()
-	// The monitor keeps the record of its probes.
-	if conn := c.Conn(); conn != nil && conn.group.interval > 0 && c.route.Only == nil && h.Cluster != 0 {
+	// A probe's header is part of its result.
+	if conn := c.Conn(); conn != nil && conn.group.monitors() && c.route.Only == nil {
 		conn.hear(h)
 	}
 }
@@ -191,7 +191,7 @@ func (c *Call) Heard(h health.Header) {
 func (c *Call) Answered(h health.Header, tookQuorum bool) {
 	c.Heard(h)
 	conn := c.Conn()
-	if conn == nil || conn.group.interval == 0 {
+	if conn == nil || !conn.group.monitors() {
 		return
 	}
 	sent, now := c.PickedAt(), time.Now()
@@ -203,14 +203,14 @@ func (c *Call) Answered(h health.Header, tookQuorum bool) {
 	}
 	// The wait for an election is no guide to the next call, which may go to the leader
 	// that has failed.
-	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 && !conn.newTerm.load().After(sent) {
+	if limit := traitsOf[c.route.Kind].maxUsual; limit > 0 && !conn.identity.Load().NewTermAt.After(sent) {
 		conn.group.pool.usual[c.route.Kind].add(min(took, limit), now)
 	}
 }
 
 // Doubt has the member that got the latest attempt probed.
 func (c *Call) Doubt() {
-	if conn := c.Conn(); conn != nil && conn.group.interval > 0 {
-		conn.group.change(func() { conn.health.Doubt(time.Now()) })
+	if conn := c.Conn(); conn != nil && conn.group.monitors() {
+		conn.group.withLock(func() { conn.member.CallFailed(time.Now()) })
 	}
 }

@@ -21,56 +21,52 @@ type Conn struct {
 	handshake time.Duration
 	ctx       context.Context // ends when it takes no more requests
 	stop      context.CancelFunc
-	questions chan Question // for the monitor
 
-	// Calls take no lock, so they find and leave these here.
-	proved  stamp                         // when its latest success that took a quorum was sent
-	newTerm stamp                         // health.NewTerm, as of the latest call
-	heard   atomic.Pointer[health.Header] // a header that the record has taken in
-	version atomic.Pointer[string]
-	paces   [sorts]pace
-	// proofTook is the time of the latest call that took a quorum, or zero if there
-	// has been none since the last review.
-	proofTook atomic.Int64
-	// probePicked is the meter's count of flushed bytes when the probe was picked, plus one.
-	probePicked atomic.Int64
+	// A call that goes well takes no lock, so it finds and leaves these here.
+	identity  atomic.Pointer[health.Identity] // a copy of the member's; never nil
+	version   atomic.Pointer[string]          // never nil
+	paces     [sorts]pace
+	proved    stamp        // when the latest request was sent that proved a quorum
+	proofTook atomic.Int64 // the time of the latest call that did; zero once a review has seen it
+	// probeAfter is zero until the probe that is out has been picked. That probe has been
+	// written once the meter has counted this many bytes.
+	probeAfter atomic.Int64
 
 	// The rest is guarded by group.mu.
-	health   health.Member
-	standing health.Standing
-	verdict  health.Verdict
-	retired  time.Time // when its endpoint gave it up, or zero
-
-	probing, awaitingLeader bool
-	receivedAtProbe         int64
-
+	member    *health.Member
+	retiredAt time.Time // zero unless its endpoint has given it up
 	streams   map[Stream]struct{}
 	lateCalls map[*Flight]struct{}
-	bad       time.Time // since when it has been behind or lagging, or zero
-	moveAt    time.Time // when its streams are next told to move
+	moveAt    time.Time // its streams are not told again to move before this
 	moves     retry.Backoff
 }
 
 func (g *group) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
 	c := &Conn{group: g, endpoint: e, sub: sub, sc: sub.sc(), meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing)}
 	c.ctx, c.stop = context.WithCancel(g.ctx)
-	c.heard.Store(new(health.Header))
+	c.identity.Store(new(health.Identity))
 	c.SetVersion("")
-	if g.interval == 0 {
-		c.standing = health.Admitted
-		return c
+	c.member, c.moves = health.NewMember(now, c.handshake), moveBackoff
+	if g.monitors() {
+		c.streams, c.lateCalls = make(map[Stream]struct{}), make(map[*Flight]struct{})
+		g.conns = append(g.conns, c)
 	}
-	c.health, c.moves = health.NewMember(now, c.handshake), moveBackoff
-	c.streams, c.lateCalls = make(map[Stream]struct{}), make(map[*Flight]struct{})
-	c.questions = make(chan Question, 1)
-	g.conns = append(g.conns, c)
-	go c.monitor()
 	return c
 }
 
-func (c *Conn) drain(now time.Time) {
-	c.stop()
-	c.health.Close(now)
+// rating is always Sound if member health is off. The caller holds group.mu.
+func (c *Conn) rating() health.Rating {
+	if !c.group.monitors() {
+		return health.Rating{State: health.Sound}
+	}
+	return c.member.Verdict().Rating
+}
+
+// verdict is for a caller that does not hold group.mu.
+func (c *Conn) verdict() health.Verdict {
+	c.group.mu.Lock()
+	defer c.group.mu.Unlock()
+	return c.member.Verdict()
 }
 
 // Name returns c's endpoint, as the program wrote it.
@@ -81,11 +77,7 @@ func (c *Conn) Name() string {
 }
 
 // Gateway reports whether different members have answered on c.
-func (c *Conn) Gateway() bool {
-	c.group.mu.Lock()
-	defer c.group.mu.Unlock()
-	return c.health.Gateway
-}
+func (c *Conn) Gateway() bool { return c.identity.Load().Gateway }
 
 // Version returns the release of etcd that c's member runs, or "".
 func (c *Conn) Version() string { return *c.version.Load() }
@@ -98,50 +90,46 @@ func (c *Conn) Handshake() time.Duration { return c.handshake }
 
 // Receiving reports whether a large message is arriving. c may be nil.
 func (c *Conn) Receiving() bool {
-	return c != nil && c.meter.partial() && time.Now().Before(c.meter.stallsAt())
+	return c != nil && c.meter.midMessage() && time.Now().Before(c.meter.stallsAt())
 }
 
-// hear gives the record the header of a response. As a rule it is the same as the last.
+// hear takes the header of a response. As a rule it is the same as the last.
 func (c *Conn) hear(h health.Header) {
-	if h == *c.heard.Load() {
+	if c.identity.Load().Expects(h) {
 		return
 	}
-	g, m := c.group, &c.health
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	was := m.Header
-	m.Hear(h, time.Now())
-	c.newTerm.advance(m.NewTerm)
-	if m.Header != was || m.Disputed() {
-		g.notify()
+	c.group.mu.Lock()
+	defer c.group.mu.Unlock()
+	c.member.Responded(h, time.Now())
+	if changed := c.copyIdentity(); changed {
+		c.group.wakeReviewer()
 	}
-	if m.Disputed() {
-		h = health.Header{} // each answer counts now, even one that is like the last
-	}
-	c.heard.Store(new(h))
 }
 
-// observe brings the record up to date with what calls and the meter have seen. paused is
-// set if this process has not run for a while, so that an answer may be waiting to be read.
-func (c *Conn) observe(paused bool, now time.Time) {
-	m := &c.health
-	m.Prove(c.proved.load(), time.Duration(c.proofTook.Swap(0)), now)
-	m.Present, m.BulkUntil = retry.Latest(m.Present, c.meter.lastByte.load()), time.Time{}
-	if !c.probing && m.Present.After(m.Probed) {
-		m.Present = now // it owes no answer, and an idle client may not ask again for hours
+// copyIdentity brings c.identity up to date. The caller holds group.mu.
+func (c *Conn) copyIdentity() (changed bool) {
+	id := c.member.Identity()
+	if id == *c.identity.Load() {
+		return false
 	}
-	asked := !m.Asked.IsZero()
-	// The answer may be queued behind data, unless a later health check has got through.
-	congested := asked && !m.Echoed.After(m.Asked) && c.meter.received.Load()-c.receivedAtProbe > bulkBytes
-	if c.meter.partial() || congested {
-		m.BulkUntil = c.meter.stallsAt()
-	}
-	// A probe that waits in an interceptor, or for a free stream, is no fault of the member.
-	picked := c.probePicked.Load()
-	m.Withheld = asked && (picked == 0 || c.meter.written.Load() < picked)
-	m.Written = c.meter.written.Load()
-	if m.Withheld || asked && paused && !c.verdict.Behind {
-		m.Asked = now
+	c.identity.Store(new(id))
+	return true
+}
+
+// activity collects what calls and the meter have seen. The caller holds group.mu.
+func (c *Conn) activity() health.Activity {
+	written, probeAfter := c.meter.written.Load(), c.probeAfter.Load()
+	return health.Activity{
+		Serving:    c.sub == c.endpoint.main && c.sub.conn == c,
+		Occupied:   c.occupied(),
+		ProvedAt:   c.proved.load(),
+		ProofTook:  time.Duration(c.proofTook.Swap(0)),
+		Received:   c.meter.received.Load(),
+		Written:    written,
+		LastByte:   c.meter.lastByte.load(),
+		MidMessage: c.meter.midMessage(),
+		StallsAt:   c.meter.stallsAt(),
+		ProbeLeft:  probeAfter > 0 && written >= probeAfter,
 	}
 }
 

@@ -63,8 +63,8 @@ func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
 	e := &endpoint{Endpoint: Endpoint{Name: addr, Addr: addr, Since: now}, addrs: addrs, down: now, spareTries: spareBackoff}
 	e.TLS, e.CustomDialer = g.creds.Info().SecurityProtocol == "tls", g.customDialer
 	if g.pool != nil {
-		if clusters := g.pool.clusters.Load(); clusters != nil {
-			e.cluster = (*clusters)[addr]
+		if last := g.pool.last.Load(); last != nil {
+			e.cluster = last.clusters[addr]
 		}
 	}
 	var err error
@@ -96,7 +96,7 @@ func (g *group) newSubConn(e *endpoint) (*subConn, error) {
 func (g *group) prepare(addr resolver.Address, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
 	return g.cc.NewSubConn([]resolver.Address{addr}, gbalancer.NewSubConnOptions{
 		CredsBundle:   bundle{creds}, //nolint:staticcheck // It has no successor.
-		StateListener: func(s gbalancer.SubConnState) { g.change(func() { listener(s) }) },
+		StateListener: func(s gbalancer.SubConnState) { g.withLock(func() { listener(s) }) },
 	})
 }
 
@@ -157,14 +157,15 @@ func (g *group) lose(e *endpoint, now time.Time) {
 	e.main.drain(now)
 	e.Connected, e.down = false, now
 	if g.calling(now) {
-		g.doubtAll(now) // it may have been the leader's
+		g.suspectLeader(now) // it may have been the leader's
 	}
 }
 
 // drain ends the probes on sub's connection. The calls on it go on.
 func (sub *subConn) drain(now time.Time) {
 	if sub.conn != nil {
-		sub.conn.drain(now)
+		sub.conn.stop()
+		sub.conn.member.Closing(now)
 		sub.conn = nil
 	}
 }
@@ -179,11 +180,11 @@ func (sub *subConn) shutDown(now time.Time) {
 
 // retire gives sub no more calls. Its connection is monitored for as long as it is in use.
 func (g *group) retire(sub *subConn, now time.Time) {
-	if sub.conn == nil || g.interval == 0 {
+	if sub.conn == nil || !g.monitors() {
 		sub.shutDown(now)
 		return
 	}
-	sub.conn.retired = now
+	sub.conn.retiredAt = now
 }
 
 func (e *endpoint) closeSpare(now time.Time) {
@@ -210,38 +211,37 @@ func (e *endpoint) closeExtras(now time.Time) {
 
 func (g *group) reportRemoved(e *endpoint) {
 	e.Removed = true
-	g.setStatus(e, e.Status.Become(health.Unknown, nil, time.Now()))
+	g.setReport(e, e.Report.Unwatched(time.Now()))
 }
 
-// setStatus has the client told if s is a new state.
-func (g *group) setStatus(e *endpoint, s health.Status) {
-	was := e.Status.State
-	e.Status = s
-	if s.State != was {
+// setReport has the client told if r has a new label.
+func (g *group) setReport(e *endpoint, r health.Report) {
+	was := e.Report.Label
+	e.Report = r
+	if r.Label != was {
 		ep := e.Endpoint
-		g.news = append(g.news, func() { g.pool.cfg.MemberChanged(ep, was) })
+		g.callbacks = append(g.callbacks, func() { g.pool.cfg.MemberChanged(ep, was) })
 		g.broadcast()
 	}
 }
 
 // trySpare opens a second connection beside a troubled one, and switches if that does
 // better. A member that is only paused or slow answers on the old one first.
-func (g *group) trySpare(e *endpoint, needed bool, now time.Time) {
+func (g *group) trySpare(e *endpoint, now time.Time) {
 	old := e.main.conn
-	wanted := needed && old != nil && old.standing != health.Stray && old.health.NeedsSpare(g.peers(), now)
 	switch {
-	case !wanted:
+	case old == nil || !old.member.Verdict().TrySpare:
 		e.closeSpare(now)
-	case e.spare != nil && e.spare.conn != nil && e.spare.conn.health.Replaces(&old.health, e.spare.conn.standing, now):
+	case e.spare != nil && e.spare.conn != nil && e.spare.conn.member.Replaces(old.member):
 		g.retire(e.main, now)
 		e.main, e.spare = e.spare, nil
-		g.notify()
+		g.wakeReviewer()
 	case now.After(e.spareUntil):
 		if now.Sub(e.spareUntil) > spareBackoff.Max {
 			e.spareTries.Reset()
 		}
 		e.closeSpare(now)
-		e.spareUntil = now.Add(e.spareTries.Next() + 2*old.health.Timeout())
+		e.spareUntil = now.Add(e.spareTries.Next() + 2*health.Timeout(old.member.Verdict().RoundTrip))
 		if sub, err := g.newSubConn(e); err == nil { // it fails only on a connection that is closing
 			e.spare = sub
 		}

@@ -62,7 +62,7 @@ func (f *Flight) Begin(call *Call, owner Owner) {
 func (f *Flight) arm(call *Call, conn *Conn, now time.Time) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.call != call || conn.group.interval == 0 {
+	if f.call != call || !conn.group.monitors() {
 		return
 	}
 	f.leave() // an interceptor may make several attempts
@@ -91,25 +91,21 @@ func (f *Flight) expire() {
 	g := c.group
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	due := f.sent.Add(health.Timeout(max(g.pool.usual[f.kind].at(f.sent), c.health.RoundTrip())))
+	due := f.sent.Add(health.Timeout(max(g.pool.usual[f.kind].at(f.sent), c.member.Verdict().RoundTrip)))
 	if now.Before(due) {
 		f.fireBy(due, now) // it was set for an earlier attempt, or calls take longer here
 		return
 	}
 
 	f.late = true
-	first := len(c.lateCalls) == 0
 	c.lateCalls[f] = struct{}{}
-	g.called.advance(now)
-	unproved := !c.proved.load().After(f.sent)
-	if unproved {
-		c.health.CallIsLate(f.flushed, now)
+	g.calledAt.advance(now)
+	late := health.LateCall{Overtaken: c.proved.load().After(f.sent), Written: f.flushed}
+	if review := c.member.CallLate(late, now); review || len(c.lateCalls) == 1 {
+		g.wakeReviewer()
 	}
-	if unproved && traitsOf[f.kind].sort == writes {
-		g.doubtAll(now) // the leader may have failed, and then no member can take a write
-	}
-	if first || unproved && !c.probing || c.health.Gateway || c.verdict.Behind {
-		g.notify()
+	if !late.Overtaken && traitsOf[f.kind].sort == writes {
+		g.suspectLeader(now)
 	}
 }
 
@@ -161,14 +157,11 @@ func (c *Conn) callFailed(sort sort, sent time.Time, err error) {
 	}
 	switch {
 	case errclass.Is(err, rpctypes.ErrNoLeader):
-		c.group.change(func() {
-			c.health.RefuseCall(errclass.Sentinel(err), now)
-			c.awaitLeader(now)
-		})
+		c.group.withLock(func() { c.member.CallRefused(errclass.Sentinel(err), now) })
 	case failed:
-		c.group.change(func() { c.health.Doubt(now) })
+		c.group.withLock(func() { c.member.CallFailed(now) })
 	case v.Expired && !c.proved.load().After(sent):
-		c.group.change(func() { c.health.MissCall(sent, now) })
+		c.group.withLock(func() { c.member.CallMissed(sent, now) })
 	}
 }
 

@@ -43,44 +43,46 @@ type pick struct {
 
 // noteCall wakes the reviewer if the client has been idle.
 func (g *group) noteCall(now time.Time) {
-	idle := now.Sub(g.called.load())
+	idle := now.Sub(g.calledAt.load())
 	if idle > minRepick {
-		g.called.store(now)
+		g.calledAt.store(now)
 	}
 	if idle >= callingFor {
-		g.notify()
+		g.wakeReviewer()
 	}
 }
 
-// choose returns the connection, or the error with which gRPC holds or ends the call.
+// choose returns the connection, or the error with which gRPC holds or ends the call. It
+// holds a call when no connection is up, when none is known to lead to the client's cluster,
+// when the call awaits a leader, and when it is a write and no member has shown a quorum.
 func (k *pick) choose() (choice, error) {
 	route := &k.call.route
 	switch {
 	case k.err != nil:
 		return k.holdUntil(k.now.Add(maxRepick))
-	case k.g.interval == 0:
+	case k.best[0].State.Healthy():
 		return k.route(), nil
-	case k.pending:
+	case !k.best[0].State.Admitted():
 		return k.chooseUnidentified()
 	case route.AwaitLeader && k.leaderless():
 		return k.holdUntil(k.now.Add(maxRepick))
-	case !traitsOf[route.Kind].needsQuorum, k.best[0].Rank <= health.Degraded:
-		return k.route(), nil
-	default:
+	case traitsOf[route.Kind].needsQuorum:
 		return k.chooseInTrouble()
+	default:
+		return k.route(), nil
 	}
 }
 
 // chooseUnidentified is for when no connection is known to lead to the client's cluster.
 func (k *pick) chooseUnidentified() (choice, error) {
-	route, limit := &k.call.route, k.limit(maxHold)
+	route, limit := &k.call.route, k.call.began.load().Add(k.holdLimit())
 	// A response shows its cluster as soon as a probe could, and a read can be repeated.
 	canCheckLater := k.cluster != 0 && !route.Identified && !traitsOf[route.Kind].needsQuorum
 	if k.now.Before(limit) && !canCheckLater {
 		return k.holdUntil(limit)
 	}
 	if k.cluster == 0 {
-		k.g.change(func() { k.g.hurried = true })
+		k.g.withLock(func() { k.g.skipVoteWait = true })
 	}
 	// A stray would acknowledge a write, and would learn the password from a login.
 	if route.Kind == Login || traitsOf[route.Kind].needsQuorum && k.endpoints > 1 {
@@ -92,34 +94,42 @@ func (k *pick) chooseUnidentified() (choice, error) {
 // chooseInTrouble is for a write when no member is known to have a quorum. A follower
 // would forward it to a failed leader, and the caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
-	c, limit := k.telling, k.limit(maxHold)
+	if c, found := k.inState(health.Unprobed); found {
+		return c, nil // it is the probes that fail, and maybe nothing else
+	}
+	refuser, noLeader := k.inState(health.NoLeader)
+	_, stuck := k.inState(health.Stuck)
 	requiresLeader := k.call.route.RequireLeader || stream.RequiresLeader(k.ctx)
 	switch {
-	case c.Prospect == health.Unprobed:
-		return c, nil
 	case requiresLeader && k.leaderless():
-		return c, nil // which refuses it at once
-	case c.Prospect >= health.Stuck:
+		return refuser, nil // which fails it at once
+	case noLeader, stuck:
 		return k.holdForQuorum()
-	case c.Prospect == health.Checking && k.now.Before(limit) && limit.Sub(k.call.began.load()) >= health.Timeout(0):
-		return k.holdUntil(limit)
-	default:
-		return k.route(), nil // the link may just be slow
 	}
+
+	// A probe takes at least its timeout to show trouble, so a shorter hold would only delay the call.
+	_, checking := k.find(func(c choice) bool { return c.Checking })
+	if limit := k.holdLimit(); checking && limit >= health.Timeout(0) {
+		if until := k.call.began.load().Add(limit); k.now.Before(until) {
+			return k.holdUntil(until)
+		}
+	}
+	return k.route(), nil // the link may just be slow
 }
 
 // leaderless reports whether all members are troubled, and one says that it has no leader.
 func (p *picker) leaderless() bool {
-	return p.best[0].Rank > health.Doubted && p.telling.Prospect == health.NoElected
+	_, noLeader := p.inState(health.NoLeader)
+	_, unprobed := p.inState(health.Unprobed)
+	return noLeader && !unprobed && !p.best[0].State.Untroubled()
 }
 
-// limit returns until when the call may be held although it might succeed.
-func (k *pick) limit(limit time.Duration) time.Time {
-	began := k.call.began.load()
+// holdLimit returns how long in all the call may be held although it might succeed.
+func (k *pick) holdLimit() time.Duration {
 	if deadline, ok := k.ctx.Deadline(); ok {
-		limit = min(limit, deadline.Sub(began)/deadlineShare)
+		return min(maxHold, deadline.Sub(k.call.began.load())/deadlineShare)
 	}
-	return began.Add(limit)
+	return maxHold
 }
 
 func (k *pick) holdForQuorum() (choice, error) {
@@ -136,9 +146,9 @@ func (k *pick) holdUntil(t time.Time) (choice, error) {
 	g, at := k.g, k.now.Add(min(max(t.Sub(k.now), minRepick), maxRepick))
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.interval > 0 && (g.repickAt.IsZero() || at.Before(g.repickAt)) {
+	if g.monitors() && (g.repickAt.IsZero() || at.Before(g.repickAt)) {
 		g.repickAt = at
-		g.notify()
+		g.wakeReviewer()
 	}
 	return choice{}, cmp.Or(k.err, gbalancer.ErrNoSubConnAvailable)
 }

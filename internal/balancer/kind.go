@@ -1,6 +1,10 @@
 package balancer
 
-import "time"
+import (
+	"time"
+
+	"github.com/etcdx/etcdx/internal/health"
+)
 
 // Kind says what a call needs from its member.
 type Kind uint8
@@ -59,7 +63,7 @@ type traits struct {
 var traitsOf = [kinds]traits{
 	Plain:      {},
 	Read:       {sort: quorumReads, copied: true, maxUsual: 2 * time.Second},
-	Scan:       {copied: true, patience: moveGrace, maxUsual: 5 * time.Second},
+	Scan:       {copied: true, patience: health.MoveGrace, maxUsual: 5 * time.Second},
 	Login:      {needsQuorum: true, copied: true, patience: time.Second},
 	Write:      {sort: writes, needsQuorum: true, maxUsual: 2 * time.Second},
 	Grant:      {sort: writes, needsQuorum: true, copied: true, maxUsual: 2 * time.Second},

@@ -12,8 +12,6 @@ import (
 const (
 	// largeRead is more than a reply to a probe, and less than a full TCP segment.
 	largeRead = 1 << 10
-	// bulkBytes is more than probes and gRPC's control frames account for.
-	bulkBytes = 4 << 10
 	// A transfer counts as stalled after three of its usual gaps, within these limits.
 	minStall, maxStall = time.Second, 10 * time.Second
 )
@@ -54,8 +52,8 @@ func (m *meter) Close() error {
 	return m.Conn.Close()
 }
 
-// partial reports whether a large message has begun to arrive, and is not complete.
-func (m *meter) partial() bool { return m.received.Load()-m.delivered.Load() >= largeRead }
+// midMessage reports whether a large message has begun to arrive, and is not complete.
+func (m *meter) midMessage() bool { return m.received.Load()-m.delivered.Load() >= largeRead }
 
 // stallsAt returns when a transfer in progress will count as stalled.
 func (m *meter) stallsAt() time.Time {

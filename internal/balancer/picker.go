@@ -38,15 +38,10 @@ type picker struct {
 	err       error // why there is no connection
 	cluster   uint64
 	endpoints int
-	// all has the connections to the client's cluster. If there are none, pending is set,
-	// and it has those that may turn out to be.
-	all     []choice
-	pending bool
-
-	// These follow from all. best has those of the best rank.
-	best    []choice
-	leader  *choice
-	telling choice // whose prospect says most
+	// all has the connections that are admitted to the client's cluster. If there are none, it
+	// has those that may turn out to be. It is empty only if err is set.
+	all  []choice
+	best []choice // those of all that have the best rank
 }
 
 type choice struct {
@@ -59,34 +54,27 @@ func (g *group) newPicker() *picker {
 	if g.pool != nil {
 		p.cluster = g.pool.Cluster()
 	}
-	var undecided, unidentified []choice
+	var candidates []choice
 	connecting := g.deferred != nil
 	for _, e := range g.endpoints {
 		switch c := e.main.conn; {
 		case c == nil && e.Err != nil:
 			p.err = connectError{e.Err}
-		case c != nil && c.standing == health.Stray && e.Status.State == health.OtherCluster:
-			p.err = connectError{e.Status.Err}
-		case c == nil, c.standing == health.Stray: // the client may be about to follow it
+		case c == nil:
 			connecting = true
-		case c.standing == health.Admitted:
-			p.all = append(p.all, choice{c, c.verdict.Rating})
-		case c.health.Cluster != 0:
-			undecided = append(undecided, choice{c, c.verdict.Rating})
+		case c.rating().State != health.Stray:
+			candidates = append(candidates, choice{c, c.rating()})
+		case e.Report.Label == health.LabelOtherCluster:
+			p.err = connectError{e.Report.Err}
 		default:
-			unidentified = append(unidentified, choice{c, c.verdict.Rating})
-		}
-	}
-	for _, pending := range [][]choice{undecided, unidentified} {
-		if len(p.all) == 0 {
-			p.all, p.pending = pending, true
+			connecting = true // the client may be about to follow the stray
 		}
 	}
 
 	switch {
-	case len(p.all) > 0:
+	case len(candidates) > 0:
 		p.state, p.err = connectivity.Ready, nil
-		p.sort()
+		p.setChoices(candidates)
 	case g.deferred != nil:
 		p.state, p.err = connectivity.Ready, gbalancer.ErrNoSubConnAvailable
 	case connecting:
@@ -95,19 +83,29 @@ func (g *group) newPicker() *picker {
 	return p
 }
 
-func (p *picker) sort() {
-	p.best = bestOf(p.all)
-	p.telling = slices.MaxFunc(p.all, func(a, b choice) int { return int(a.Prospect - b.Prospect) })
-	for i, c := range p.all {
-		if c.Leads && c.Rank <= health.Doubted {
-			p.leader = &p.all[i]
-		}
+func (p *picker) setChoices(candidates []choice) {
+	p.best = bestOf(candidates)
+	p.all = p.best
+	if p.best[0].State.Admitted() {
+		p.all = orAll(candidates, func(c choice) bool { return c.State.Admitted() })
 	}
 }
 
+// find returns the first connection that ok accepts.
+func (p *picker) find(ok func(choice) bool) (c choice, found bool) {
+	if i := slices.IndexFunc(p.all, ok); i >= 0 {
+		return p.all[i], true
+	}
+	return choice{}, false
+}
+
+func (p *picker) inState(s health.State) (c choice, found bool) {
+	return p.find(func(c choice) bool { return c.State == s })
+}
+
 func bestOf(choices []choice) []choice {
-	best := slices.MinFunc(choices, func(a, b choice) int { return int(a.Rank - b.Rank) }).Rank
-	return orAll(choices, func(c choice) bool { return c.Rank == best })
+	best := slices.MinFunc(choices, func(a, b choice) int { return a.State.Rank() - b.State.Rank() })
+	return orAll(choices, func(c choice) bool { return c.State.Rank() == best.State.Rank() })
 }
 
 // orAll returns the choices that ok accepts, or all if it accepts none.
@@ -120,8 +118,8 @@ func orAll(choices []choice, ok func(choice) bool) []choice {
 }
 
 func (p *picker) equal(other *picker) bool {
-	sameConns := slices.Equal(p.all, other.all) && p.pending == other.pending
-	return sameConns && p.cluster == other.cluster && (p.err == nil || fmt.Sprint(p.err) == fmt.Sprint(other.err))
+	sameError := p.err == nil || fmt.Sprint(p.err) == fmt.Sprint(other.err)
+	return sameError && p.cluster == other.cluster && slices.Equal(p.all, other.all)
 }
 
 func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
@@ -144,7 +142,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 	result := gbalancer.PickResult{SubConn: c.sc}
 	// A write to a member that may have no leader requires one. It is then refused
 	// unread, and does not time out with its outcome unknown.
-	unproved := p.g.interval > 0 && traitsOf[call.route.Kind].needsQuorum && (c.Rank > health.Degraded || !p.g.fresh(c.Conn, now))
+	unproved := traitsOf[call.route.Kind].needsQuorum && p.g.mayLackLeader(c, now)
 	if unproved || call.route.RequireLeader {
 		call.addedLeader.Store(unproved)
 		result.Metadata = requireLeader
@@ -153,7 +151,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 	if f := call.flight.Load(); f != nil {
 		f.arm(call, c.Conn, now)
 		result.Done = f.done
-	} else if call.route.Stream != nil && p.g.interval > 0 {
+	} else if call.route.Stream != nil && p.g.monitors() {
 		result.Done = c.attach(call.route.Stream)
 	}
 	return result, nil
@@ -164,7 +162,7 @@ func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
 	if conn.ctx.Err() != nil {
 		return gbalancer.PickResult{}, errConnGone
 	}
-	conn.probePicked.CompareAndSwap(0, conn.meter.flushed.Load()+1)
+	conn.probeAfter.CompareAndSwap(0, conn.meter.flushed.Load()+1)
 	call.picked(conn, now)
 	if call.route.RequireLeader {
 		return gbalancer.PickResult{SubConn: conn.sc, Metadata: leaderProbeHeader}, nil
@@ -172,35 +170,37 @@ func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
 	return gbalancer.PickResult{SubConn: conn.sc, Metadata: probeHeader}, nil
 }
 
-// fresh reports whether c has shown a quorum within the health interval.
-func (g *group) fresh(c *Conn, now time.Time) bool {
-	return now.Sub(c.proved.load()) < g.interval+proofSlack
+// mayLackLeader reports whether c is in doubt, or has shown no quorum within the health interval.
+func (g *group) mayLackLeader(c choice, now time.Time) bool {
+	if !g.monitors() {
+		return false
+	}
+	return !c.State.Healthy() || now.Sub(c.proved.load()) >= g.interval+proofSlack
 }
 
 // route returns the connection whose turn it is.
 func (k *pick) route() choice {
-	switch route := &k.call.route; {
-	case route.Avoid != nil:
+	route := &k.call.route
+	if route.Avoid != nil {
 		return k.avoiding(route.Avoid)
-	case traitsOf[route.Kind].toLeader && k.leaderWillDo():
-		return *k.leader
-	case route.Serializable && k.best[0].Rank == health.Silent:
-		return k.oneOf(orAll(k.all, func(c choice) bool { return c.Rank == health.NonVoter }))
-	default:
-		return k.oneOf(k.best)
 	}
-}
-
-// leaderWillDo reports whether the leader is known, and either nobody else can serve the
-// call or nobody is in better health.
-func (k *pick) leaderWillDo() bool {
-	return k.leader != nil && (k.call.route.Kind == MoveLeader || k.leader.Rank == k.best[0].Rank)
+	if traitsOf[route.Kind].toLeader {
+		leader, known := k.find(func(c choice) bool { return c.Leads && c.State.Untroubled() })
+		// Only the leader can serve MoveLeader. A stream goes there unless another is in better health.
+		if known && (route.Kind == MoveLeader || leader.State == k.best[0].State) {
+			return leader
+		}
+	}
+	if route.Serializable && k.best[0].State == health.Silent {
+		return k.oneOf(orAll(k.all, func(c choice) bool { return c.State == health.Learner }))
+	}
+	return k.oneOf(k.best)
 }
 
 // avoiding returns the best connection but one, unless none of the others answers.
 func (k *pick) avoiding(avoid *Conn) choice {
 	others := bestOf(orAll(k.all, func(c choice) bool { return c.Conn != avoid }))
-	if others[0].Rank > health.Answering {
+	if state := others[0].State; state.Admitted() && !state.Answers() {
 		return k.oneOf(k.best)
 	}
 	return k.oneOf(others)

@@ -2,20 +2,23 @@
 // of gRPC's experimental balancer API. It keeps a connection to each endpoint,
 // remembers why one is down, and picks the connection for each call.
 //
-// It does not decide which member is bad. It keeps the records that package health
-// judges, and acts on the verdicts. Two kinds of goroutine do that:
+// It does not decide which member is bad. It tells package health what has happened on each
+// connection, and acts on the verdicts. One goroutine, the reviewer, does that. It wakes when
+// something has happened or a verdict is due, gives gRPC a new picker, starts probes, and
+// tells calls and streams to leave.
 //
-//   - Each connection has a monitor, which makes its probes, one after another.
-//   - One reviewer wakes when a record has changed or a verdict is due. It gives gRPC
-//     a new picker, starts probes, and tells calls and streams to leave.
+// A call that goes well meets neither the reviewer nor a shared lock. It reads an immutable
+// picker, and sets one timer.
 //
-// In a busy client, a call that goes well meets neither. It reads an immutable picker,
-// and sets one timer. [Kind] lists where each kind of call goes.
+// # Where a call goes
+//
+// Calls take turns among the members in the best state there is. A write or a read of one key
+// also passes over a member that its own calls have shown to be clearly slower: see [pace].
+// [Kind] has the rules for each kind of call, and pick.choose the cases in which one is held.
 package balancer
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,11 +36,11 @@ type Config struct {
 	// Interval is the health interval. Zero or less turns health checking off.
 	Interval time.Duration
 	// Probe puts a question to the member behind conn.
-	Probe func(ctx context.Context, conn *Conn, q Question) health.Result
+	Probe func(ctx context.Context, conn *Conn, q health.Question) health.Result
 	// Names returns the endpoints as the program wrote them.
 	Names func() []string
 	// MemberChanged is told of each change of an endpoint's state, in order.
-	MemberChanged func(ep Endpoint, was health.State)
+	MemberChanged func(ep Endpoint, was health.Label)
 	// ClusterChanged is told when the client has moved to another cluster.
 	ClusterChanged func(from, to uint64)
 	// Held keeps the balancer from connecting until Proceed, and has it claim to be
@@ -52,15 +55,16 @@ type Pool struct {
 	cfg     Config
 	id      uint64
 	held    atomic.Bool
-	current atomic.Pointer[group] // nil while the connection is idle
-	cluster atomic.Uint64
-	// home is the latest cluster that most endpoints were in, or else the first.
-	home  atomic.Uint64
-	named atomic.Bool // a probe has named a cluster
-	// clusters has the cluster that each address was last seen in, by the
-	// balancer before the current one.
-	clusters atomic.Pointer[map[string]uint64]
-	usual    [kinds]usualTime
+	current atomic.Pointer[group]  // nil while the connection is idle
+	last    atomic.Pointer[memory] // nil until a balancer has been discarded
+	cluster atomic.Uint64          // a copy of the vote's, for those who hold no lock
+	usual   [kinds]usualTime
+}
+
+// A memory is what a balancer leaves to the next.
+type memory struct {
+	vote     health.Vote
+	clusters map[string]uint64 // that each address was last seen in
 }
 
 // gRPC passes a balancer nothing from its creator but JSON, so each balancer
@@ -101,17 +105,15 @@ func (p *Pool) Release() { pools.Delete(p.id) }
 // Cluster returns the ID of the client's cluster, or zero.
 func (p *Pool) Cluster() uint64 { return p.cluster.Load() }
 
-// NoQuorum reports whether every connected member is troubled.
+// NoQuorum reports whether every member is troubled, or is not known to be in the cluster.
 func (p *Pool) NoQuorum() bool {
 	g := p.current.Load()
-	if g == nil || g.interval == 0 {
+	if g == nil || !g.monitors() {
 		return false
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return !slices.ContainsFunc(g.conns, func(c *Conn) bool {
-		return c.serves() && c.standing != health.Stray && !c.health.Troubled(time.Now())
-	})
+	return !g.anyUntroubled()
 }
 
 // Secured reports whether the connections have transport security.
@@ -123,9 +125,9 @@ func (p *Pool) Secured() bool {
 // AskStatus has each member asked again who leads.
 func (p *Pool) AskStatus() {
 	if g := p.current.Load(); g != nil {
-		g.change(func() {
+		g.withLock(func() {
 			for _, c := range g.conns {
-				c.health.StatusTerm = 0
+				c.member.StatusOutdated()
 			}
 		})
 	}
@@ -149,8 +151,8 @@ type Endpoint struct {
 	// Since is when the latest attempt to connect began, and FailedAt when Err
 	// was last confirmed.
 	Since, FailedAt time.Time
-	Status          health.Status
+	Report          health.Report
 }
 
 // Usable reports whether the endpoint is connected, and not to another cluster.
-func (e Endpoint) Usable() bool { return e.Connected && e.Status.State != health.OtherCluster }
+func (e Endpoint) Usable() bool { return e.Connected && e.Report.Label != health.LabelOtherCluster }

@@ -6,19 +6,19 @@ import (
 )
 
 const (
-	// firstChoiceTimeout is how long a new client waits for endpoints that could
-	// outvote the ones that have answered. changeTimeout is the same for a client
-	// that has a cluster to lose.
+	// firstChoiceTimeout is how long a new client waits for endpoints that could outvote
+	// the ones that have answered. changeTimeout is the same for a client that has a
+	// cluster to lose.
 	firstChoiceTimeout = time.Second
 	changeTimeout      = 3 * time.Second
-	// voteLife is how long an endpoint that cannot be reached counts for the cluster
-	// that it last showed. A stray must not win because the real members restart.
+	// voteLife is how long an endpoint that cannot be reached counts for the cluster that
+	// it last showed. A stray must not win because the real members restart.
 	voteLife = 30*time.Second - changeTimeout
-	// blindAfter is how long a client that has never had a probe answered waits,
-	// before it takes it that something on the way swallows them.
+	// blindAfter is how long a client that has never had a probe answered waits, before it
+	// takes it that something on the way swallows them.
 	blindAfter = 2 * time.Second
-	// withheldAfter is the same for a probe that an interceptor does not let out, as
-	// one does that limits the calls in flight.
+	// withheldAfter is the same for a probe that an interceptor does not let out, as one
+	// does that limits the calls in flight.
 	withheldAfter = 250 * time.Millisecond
 )
 
@@ -30,116 +30,157 @@ type Ballot struct {
 	Away time.Duration
 	// Open is set if it has shown no ID, but may soon.
 	Open bool
-	// Quorum is set if its member has just shown a quorum.
-	Quorum bool
+
+	quorum bool // its member has just proved one
+	named  bool // a probe has shown its cluster
 }
 
-// AwayFor returns for how long m has been silent, or has had a proxy fail in its place.
-// A failure says nothing of the time after it, in which an idle client does not ask.
-func (m *Member) AwayFor(now time.Time) time.Duration {
-	if m.Outcome == Failed {
-		return max(m.Checked.Sub(m.Refusing), m.SilentFor(now))
+// Ballot returns the say of m's endpoint. before is the cluster that the endpoint last
+// showed, on any connection, or zero.
+func (m *Member) Ballot(before uint64, now time.Time) Ballot {
+	b := Ballot{Cluster: before, Away: m.silentFor(now), named: m.id.named}
+	if m.id.Cluster != 0 {
+		b.Cluster = m.id.Cluster
 	}
-	return m.SilentFor(now)
+	b.quorum = m.outcome == Quorum && now.Sub(m.provedAt) < answerLife
+	if m.outcome == Failed {
+		// A failure says nothing of the time after it, in which an idle client does not ask.
+		b.Away = max(b.Away, m.answeredAt.Sub(m.refusingSince))
+	} else {
+		b.Open = b.Cluster == 0 && !m.id.asked
+	}
+	return b
 }
 
-// Choose returns the cluster that a client should use. current is the one that it has,
-// or zero, and waited is for how long the choice has been open. If the choice should
-// wait for more ballots, it returns current and false.
-//
-// A tie goes to home, if that works: a client that has followed a stray for want of anything
-// else goes back as soon as it can.
-func Choose(current, home uint64, ballots []Ballot, waited time.Duration) (cluster uint64, settled bool) {
-	votes, best, open := count(ballots)
+// A Vote is a client's choice of a cluster. The zero value has made none.
+type Vote struct {
+	cluster   uint64    // zero until one has been chosen
+	home      uint64    // the latest cluster that most endpoints were in, or else the first
+	named     bool      // some probe has shown a cluster, so probes do get through
+	open      bool      // some endpoint may be about to
+	openSince time.Time // zero unless the choice is waiting for more ballots
+}
+
+// Cluster returns the ID of the chosen cluster, or zero.
+func (v Vote) Cluster() uint64 { return v.cluster }
+
+// Settled reports whether the choice is waiting for nothing.
+func (v Vote) Settled() bool { return v.openSince.IsZero() }
+
+// Count returns the choice after these ballots, one for each endpoint. If urgent is set, a
+// call cannot wait any longer for a first choice.
+func (v Vote) Count(ballots []Ballot, urgent bool, now time.Time) Vote {
+	if v.Settled() {
+		v.openSince = now
+	}
+	t := tallyOf(ballots)
+	cluster, settled := v.choose(t, urgent, now)
+	if settled {
+		v.openSince = time.Time{}
+	}
+	if v.home == 0 || t.majority(cluster) {
+		v.home = cluster
+	}
+	v.cluster = cluster
+	v.named = v.named || slices.ContainsFunc(ballots, func(b Ballot) bool { return b.named })
+	v.open = slices.ContainsFunc(ballots, func(b Ballot) bool { return b.Open })
+	return v
+}
+
+func (v Vote) choose(t tally, urgent bool, now time.Time) (cluster uint64, settled bool) {
 	switch {
-	case best == 0:
-		return current, true
-	case 2*votes[best] > len(ballots):
-		return best, true
-	case votes[home] == votes[best] && slices.ContainsFunc(ballots, func(b Ballot) bool { return b.Cluster == home && b.Quorum }):
-		return home, true
-	case votes[current] > 0:
-		return current, true
+	case t.best == 0:
+		return v.cluster, true
+	case t.majority(t.best):
+		return t.best, true
+	case t.votes[v.home] == t.votes[t.best] && t.quorum[v.home]:
+		return v.home, true // the client had left it only for want of anything else
+	case t.votes[v.cluster] > 0:
+		return v.cluster, true
 	}
-	lead := votes[best]
-	for id, n := range votes {
-		if id != best {
-			lead = min(lead, votes[best]-n)
-		}
+	waited := now.Sub(v.openSince)
+	mayWait := !urgent && t.undecided > t.lead() && waited < firstChoiceTimeout
+	if v.cluster != 0 {
+		mayWait = t.undecided > 0 && waited < changeTimeout // one vote would keep the current cluster
 	}
-	timeout := firstChoiceTimeout
-	if current != 0 {
-		lead, timeout = 0, changeTimeout // one vote would keep the current cluster
+	if mayWait {
+		return v.cluster, false
 	}
-	if open > lead && waited < timeout {
-		return current, false
-	}
-	return best, true
+	return t.best, true
 }
 
-// HasMajority reports whether most of the ballots are for cluster.
-func HasMajority(cluster uint64, ballots []Ballot) bool {
-	votes, _, _ := count(ballots)
-	return 2*votes[cluster] > len(ballots)
+type tally struct {
+	votes     map[uint64]int
+	quorum    map[uint64]bool // the clusters in which a member has just proved one
+	best      uint64          // has the most votes; zero if there are none
+	ballots   int
+	undecided int // the ballots that may yet be cast
 }
 
-func count(ballots []Ballot) (votes map[uint64]int, best uint64, open int) {
-	votes = make(map[uint64]int)
+func tallyOf(ballots []Ballot) tally {
+	t := tally{votes: make(map[uint64]int), quorum: make(map[uint64]bool), ballots: len(ballots)}
 	for _, b := range ballots {
 		switch {
 		case b.Open, b.Cluster != 0 && b.Away >= voteLife:
-			open++ // after an outage of all endpoints, a stray may just be the first back
+			t.undecided++ // after an outage of all endpoints, a stray may just be the first back
 		case b.Cluster != 0:
-			votes[b.Cluster]++
-			if votes[b.Cluster] > votes[best] {
-				best = b.Cluster
+			t.votes[b.Cluster]++
+			t.quorum[b.Cluster] = t.quorum[b.Cluster] || b.quorum
+			if t.votes[b.Cluster] > t.votes[t.best] {
+				t.best = b.Cluster
 			}
 		}
 	}
-	return votes, best, open
+	return t
 }
 
-// Standing says whether a connection leads to the client's cluster.
-type Standing int
+func (t tally) majority(cluster uint64) bool { return 2*t.votes[cluster] > t.ballots }
 
-// The standings.
-const (
-	// Pending may turn out to.
-	Pending Standing = iota
-	// Admitted does, or cannot be asked.
-	Admitted
-	// Stray is in another cluster.
-	Stray
-)
-
-// A Census is what a client knows of its cluster.
-type Census struct {
-	// Cluster is its ID, or zero.
-	Cluster uint64
-	// Reached is set if a connection has shown that ID, and takes calls.
-	Reached bool
-	// Named is set once any probe has named a cluster, and Open while an endpoint may yet.
-	Named, Open bool
+// lead returns by how many votes the best cluster is ahead.
+func (t tally) lead() int {
+	second := 0
+	for id, n := range t.votes {
+		if id != t.best {
+			second = max(second, n)
+		}
+	}
+	return t.votes[t.best] - second
 }
 
-// Admit returns m's standing.
-func (m *Member) Admit(c Census, now time.Time) Standing {
+// admit gives each member a first state: Sound if it is taken to be in the client's cluster,
+// and otherwise the reason why not.
+func (r *review) admit(members []*Member) {
+	ours := r.Vote.cluster
+	reached := ours != 0 && slices.ContainsFunc(members, func(m *Member) bool { return m.activity.Serving && m.id.Cluster == ours })
+	for _, m := range members {
+		switch theirs := m.id.Cluster; {
+		case ours == 0 && r.Endpoints == 1: // there is nothing to choose
+			m.verdict.State = Sound
+		case theirs == 0 && !r.cannotAsk(m, reached):
+			m.verdict.State = Unidentified
+		case theirs == 0, theirs == ours:
+			m.verdict.State = Sound
+		case ours == 0:
+			m.verdict.State = Undecided
+		default:
+			m.verdict.State = Stray
+		}
+	}
+}
+
+// cannotAsk reports whether there is no use in waiting for m to name its cluster. reached is
+// set if calls have another connection that is known to lead there.
+func (r *review) cannotAsk(m *Member, reached bool) bool {
 	switch {
-	case m.Cluster != 0 && m.Cluster == c.Cluster:
-		return Admitted
-	case m.Cluster != 0 && c.Cluster != 0:
-		return Stray
-	case m.Cluster != 0:
-		return Pending
-	case m.Identified:
-		return Admitted
-	case m.Withheld && now.Sub(m.Probed) >= withheldAfter && !c.Reached:
-		return Admitted // the calls that wait for the probe may be what keeps it back
-	case c.Named:
-		return Pending
-	case m.Outcome == Failed && !c.Open, now.Sub(m.Opened) >= blindAfter+4*m.RoundTrip():
-		return Admitted // probes do not get through
+	case m.id.asked:
+		return true
+	case !reached && m.withheld() && r.now.Sub(m.probedAt) >= withheldAfter:
+		return true // the calls that wait for the probe may be what keeps it back
+	case r.Vote.named:
+		return false
+	case m.outcome == Failed && !r.Vote.open:
+		return true
 	default:
-		return Pending
+		return r.now.Sub(m.openedAt) >= blindAfter+4*m.timing.roundTrip()
 	}
 }

@@ -1,16 +1,20 @@
-// Package health decides which members are fit for calls. It is a set of pure
-// functions of each connection's [Member] record and the time: it has no network,
-// clock or lock. Package balancer keeps the records, and acts on the answers.
+// Package health decides which members are fit for calls. It has no network, clock or
+// lock: package balancer tells it what has happened, and when, and acts on its verdicts.
 //
-// A member is healthy when it completes a quorum read. A write or a linearizable
-// Get shows that, and so does a probe. Three words describe one that may not be:
+// Each connection has a [Member], whose record only this package can read or write.
+// Observations go in through the methods in observe.go. [Review] then compares the
+// members, and gives each a [Verdict], of which the chief part is its [State].
 //
-//   - It is in doubt while a proof is wanted that is newer than the one it has.
+// A member proves its health by completing a request that takes a quorum. The program's
+// writes and linearizable reads do that, so a member is probed only when they leave doubt,
+// or when it carries a stream. Three words describe a member that may be bad:
+//
+//   - It is in doubt while a proof is wanted that is newer than the one it has. A call
+//     that is late, fails or misses its deadline has that effect.
 //   - It is troubled if it refuses a probe, or if a probe is overdue.
-//   - It is behind if it is troubled, and an untroubled peer has since proved a
-//     quorum. Work leaves it then. So nothing moves when it is the link, the client
-//     or the whole cluster that is slow. After 3 s of total silence it is enough
-//     that a peer answers, even to say that it has no leader.
+//   - It is behind if it is troubled, and an untroubled peer has since proved a quorum.
+//     Only then does work leave it. So nothing moves when it is the link, the client or
+//     the whole cluster that is slow.
 //
 // # One failover
 //
@@ -20,26 +24,18 @@
 //	 102 ms  The Put is late, which puts all members in doubt. Each is probed, and
 //	         new writes are held.
 //	 204 ms  All probes are overdue, since B and C wait for A. Each member is sent
-//	         a gRPC health check. B and C answer theirs, so the link works and the
-//	         quorum is gone: writes stay held. Nobody is behind.
+//	         a gRPC health check. B and C answer theirs, so they are Stuck: the link
+//	         works and the quorum is gone. Writes stay held. A is Silent.
 //	1300 ms  B is elected. The probes of B and C are repeated, and succeed. The held
 //	         writes go out. A is now behind, so the Get is copied to B or C.
-//	1301 ms  The new term has B and C asked for their status. Writes go to B.
 //	1600 ms  A has been behind for 300 ms, so its streams are told to move.
 //	3204 ms  A has been troubled for 3 s, and a second connection to it is tried.
 //
 // The Put stays on A until its deadline, because it may have been applied.
 //
-// # Where a call goes
-//
-// As a rule, calls use the members of the best [Rank] there is. Among those, one is
-// near if its quorum read takes at most 15 ms longer than the quickest. That time
-// includes a follower's trip to the leader, so it predicts a call's own.
-//
 // # A new kind of bad member
 //
-// If a probe can tell it, add an [Outcome], have transport's outcomeOf return it,
-// and list it in Outcome.refuses. If it shows in timing, extend Member.trouble.
-// Routing and failover follow from being troubled. Status.Connected says how it is
-// reported, and Member.NextProbe how often it is probed.
+// If a probe's error tells it, have the prober return [Failed] for that error. If it shows
+// in timing, extend Member.trouble. Routing, failover and the report follow from being
+// troubled.
 package health

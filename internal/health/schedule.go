@@ -3,151 +3,178 @@ package health
 import (
 	"slices"
 	"time"
+
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 // The time between probes, in units of the configured interval.
 const (
-	// streamIntervals is for a member that carries a stream or a long call. A quorum
-	// read costs the cluster more than a local check, and such clients are many.
+	// streamIntervals is for a member that carries a stream or a long call. A quorum read
+	// costs the cluster more than a local check, and such clients are many.
 	streamIntervals = 2
 	// leaderlessIntervals can be long, since a read that waits for the leader is out too.
 	leaderlessIntervals = 2
-	// slowIntervals is for a member that gets no calls because it is slow.
-	slowIntervals = 5
+	// sparedIntervals is for a member that gets no calls, and that the client might go back
+	// to: one that is slow, or in a cluster that it has had to leave.
+	sparedIntervals = 5
 	// rareIntervals is for a learner, a stray, and an endpoint that refuses probes.
 	rareIntervals = 15
-	// ticksPerInterval divides the wall clock. Probes that arrive together share one
-	// round among the members, so clients send theirs on the same ticks.
+	// ticksPerInterval divides the wall clock. Probes that arrive together share one round
+	// among the members, so clients send theirs on the same ticks.
 	ticksPerInterval = 4
 )
 
 const (
 	// spareAfter is how long a connection is troubled before a second is tried.
 	spareAfter = 3 * time.Second
-	// The time between two reviews of a member that is unsettled grows with the age of
-	// the matter, between these limits.
+	// The time between two reviews of a troubled member grows with the age of its trouble,
+	// between these limits.
 	minReview, maxReview = 20 * time.Millisecond, time.Second
 	// settledAfter is when nothing more can change for a member that nobody needs.
 	settledAfter = 5 * time.Second
+	// A new connection that is not admitted is reviewed every admissionReview, for admissionTime.
+	admissionReview, admissionTime = 100 * time.Millisecond, 3 * time.Second
 )
 
-// Demand is what the client needs of one member.
-type Demand struct {
-	Interval time.Duration
-	// Calling is set while the client makes calls.
-	Calling bool
-	// Occupied is set if the member carries a stream or a late call.
-	Occupied bool
-	// Degraded is set if that is the member's rank.
-	Degraded bool
-	// Stranded is set if any member that is occupied is troubled, and not yet behind.
-	Stranded bool
-	// Stray is set if the member is in another cluster.
-	Stray bool
-	// Home is set if that is a cluster to which the client would go back.
-	Home bool
-	// Term is the highest that the client has seen.
-	Term uint64
+// plan completes m's verdict with what is to be done about it, and when.
+func (r *review) plan(m *Member) {
+	v, now := &m.verdict, r.now
+	v.Needed = m.activity.Occupied || m.activity.Serving && (r.Calling || r.stranded)
+	v.NextReview = m.nextReview(now)
+
+	if !v.badSince.IsZero() {
+		// News takes longer to spread among members that are busy or far apart.
+		due := v.badSince.Add(MoveGrace + 2*v.noise)
+		if v.MoveStreams = !now.Before(due); !v.MoveStreams {
+			v.NextReview = retry.Earliest(v.NextReview, due)
+		}
+	}
+	if v.MoveStreams && v.behind {
+		m.probation = probationProbes // work that has had to leave does not come back at once
+	}
+
+	if !m.probing && m.outcome != closing {
+		r.planProbe(m)
+	}
+	// Behind the first on a connection that is silent, a copy would tell nothing.
+	v.RepeatProbe = v.Needed && (!m.silent(now) || m.id.Gateway || !m.id.asked)
+	v.AwaitLeader = v.Needed && m.outcome == Leaderless && m.needsWait && !m.waiting
+	v.TrySpare = v.Needed && v.State != Stray && r.needsSpare(m)
 }
 
-// Needed reports whether the member's health matters to the client now.
-func (d Demand) Needed() bool { return d.Calling || d.Occupied || d.Stranded }
+func (r *review) planProbe(m *Member) {
+	v := &m.verdict
+	switch due := r.nextProbe(m); {
+	case due.IsZero() || r.now.Before(due):
+		v.NextReview = retry.Earliest(v.NextReview, due)
+		return
+	case r.needsStatus(m):
+		v.Probe = AskStatus
+	default:
+		v.Probe = ReadQuorum
+	}
+	v.NextReview = retry.Earliest(v.NextReview, r.now.Add(Timeout(v.RoundTrip)))
+}
 
-// NeedsStatus reports whether m's next probe should ask for its status, and not for a
-// quorum. Only calls are routed by who leads.
-func (m *Member) NeedsStatus(d Demand, now time.Time) bool {
-	if !m.Identified || m.Outcome == NotVoter {
+// needsStatus reports whether m's next probe should ask for its status, and not for a quorum.
+func (r *review) needsStatus(m *Member) bool {
+	if !m.id.asked || m.outcome == NotVoter {
 		return true
 	}
-	return d.Calling && m.StatusTerm < d.Term && m.sampled > 0 && !m.InDoubt() && !m.Troubled(now)
+	// Only a client that makes calls needs to know who leads, and a proof comes first.
+	mayHaveNewLeader := r.calls(m) && m.statusTerm < r.term
+	return mayHaveNewLeader && m.fit(r.now) && !m.inDoubt()
 }
 
-// NextProbe returns when m is to be probed, or zero if there is no reason to.
-func (m *Member) NextProbe(d Demand, now time.Time) time.Time {
+// nextProbe returns when m is to be probed, or zero if there is no reason to.
+func (r *review) nextProbe(m *Member) time.Time {
+	foreign := m.verdict.State == Stray && m.id.Cluster != r.Vote.home && !m.id.disputed()
 	switch {
-	case m.Probed.IsZero():
-		return now
-	case m.Outcome == NotVoter, m.Outcome == Unsupported, d.Stray && !d.Home && !m.Disputed():
-		return m.again(d, rareIntervals)
-	case m.Outcome == Leaderless:
-		return m.again(d, leaderlessIntervals)
-	case m.Outcome == Failed, !m.Asked.IsZero():
-		return m.again(d, 1)
-	case m.Probation == probationProbes && !m.InDoubt():
-		return m.again(d, 1) // its probes fail, although calls may succeed
-	case m.sampled == 0, m.NeedsStatus(d, now):
-		return now
-	case m.InDoubt():
-		return m.Probed.Add(minTimeout)
+	case m.probedAt.IsZero():
+		return r.now
+	case m.outcome == NotVoter, m.outcome == Unsupported, foreign:
+		return r.again(m, rareIntervals)
+	case m.outcome == Leaderless:
+		return r.again(m, leaderlessIntervals)
+	case m.outcome == Failed, !m.askedAt.IsZero():
+		return r.again(m, 1)
+	case m.probation == probationProbes && !m.inDoubt():
+		return r.again(m, 1) // its probes fail, although calls may succeed
+	case !m.timing.measured(), r.needsStatus(m):
+		return r.now
+	case m.inDoubt():
+		return m.probedAt.Add(minTimeout)
 	default:
-		return m.nextRoutineProbe(d)
+		return r.nextRoutineProbe(m)
 	}
 }
 
-// nextRoutineProbe is NextProbe for a member that nothing is wrong with now.
-func (m *Member) nextRoutineProbe(d Demand) time.Time {
-	switch {
-	case m.Probation > 0 && d.Calling:
-		return m.again(d, 1)
-	case d.Occupied:
-		due := m.Checked.Add(streamIntervals * d.Interval)
-		return due.Add(-time.Duration(due.UnixNano()) % max(d.Interval/ticksPerInterval, 1))
-	case d.Degraded && d.Calling, d.Stray:
-		return m.again(d, slowIntervals)
+// nextRoutineProbe is nextProbe for a member that nothing is wrong with now. Calls that
+// succeed need no probes beside them.
+func (r *review) nextRoutineProbe(m *Member) time.Time {
+	switch state := m.verdict.State; {
+	case m.probation > 0 && r.calls(m):
+		return r.again(m, 1)
+	case m.activity.Occupied:
+		due, tick := m.answeredAt.Add(streamIntervals*r.Interval), max(r.Interval/ticksPerInterval, 1)
+		return due.Add(-time.Duration(due.UnixNano()) % tick)
+	case state == Degraded && r.calls(m), state == Stray:
+		return r.again(m, sparedIntervals)
 	default:
 		return time.Time{}
 	}
 }
 
-func (m *Member) again(d Demand, intervals time.Duration) time.Time {
-	if !d.Needed() {
+// again returns the time so many intervals after m's latest probe, or zero if m is not needed.
+func (r *review) again(m *Member, intervals time.Duration) time.Time {
+	if !m.verdict.Needed {
 		return time.Time{}
 	}
-	return m.Probed.Add(intervals * d.Interval)
+	return m.probedAt.Add(intervals * r.Interval)
 }
 
-// NextReview returns when m's verdict may change with nothing but time, or zero.
-func (m *Member) NextReview(d Demand, now time.Time) time.Time {
-	since, troubled := m.trouble(now)
-	switch {
-	case !troubled && m.Asked.IsZero():
-		return time.Time{}
+func (m *Member) nextReview(now time.Time) (next time.Time) {
+	if state := m.verdict.State; !state.Admitted() && now.Sub(m.openedAt) < admissionTime {
+		next = now.Add(admissionReview)
+	}
+	switch since, troubled := m.trouble(now); {
+	case !troubled && m.askedAt.IsZero():
+		return next
 	case !troubled:
-		return m.Asked.Add(m.Timeout())
-	case !d.Needed() && now.Sub(since) > settledAfter:
-		return time.Time{}
+		return retry.Earliest(next, m.askedAt.Add(m.timeout()))
+	case !m.verdict.Needed && now.Sub(since) > settledAfter:
+		return next
 	default:
-		return now.Add(min(max(now.Sub(since)/8, minReview), maxReview))
+		return retry.Earliest(next, now.Add(min(max(now.Sub(since)/8, minReview), maxReview)))
 	}
 }
 
-// NeedsSpare reports whether a second connection to m's address could do better. It
-// gets past a connection that is half-open, and past a bad member behind a name or a
-// TCP balancer.
-func (m *Member) NeedsSpare(peers []*Member, now time.Time) bool {
-	since, troubled := m.trouble(now)
+// needsSpare reports whether a second connection to m's address could do better. It gets past
+// a connection that is half-open, and past a bad member behind a TCP balancer.
+func (r *review) needsSpare(m *Member) bool {
+	since, troubled := m.trouble(r.now)
 	switch {
-	case !troubled || now.Sub(since) < spareAfter || m.Outcome == NotVoter || m.receiving(now):
+	case !troubled, r.now.Sub(since) < spareAfter, m.outcome == NotVoter, m.receiving(r.now):
 		return false
-	case m.SilentFor(now) >= spareAfter:
+	case m.silentFor(r.now) >= spareAfter:
 		return true
-	case m.Outcome == Failed:
+	case m.outcome == Failed:
 		return true // what fails may be a proxy on this connection
 	}
 	// The member is there. If the client reaches another too, a new connection only adds load.
-	reachesAnother := slices.ContainsFunc(peers, func(peer *Member) bool { return peer.Member != m.Member })
-	return !reachesAnother && (m.Outcome == Leaderless || m.stuck(now))
+	reachesAnother := slices.ContainsFunc(r.peers, func(peer *Member) bool { return peer.id.Member != m.id.Member })
+	return !reachesAnother && (m.outcome == Leaderless || m.stuck(r.now))
 }
 
-// Replaces reports whether m, a second connection of this standing, has done better than old.
-func (m *Member) Replaces(old *Member, standing Standing, now time.Time) bool {
-	switch {
-	case !m.Identified || now.Sub(m.Checked) < minTimeout:
+// Replaces reports whether m, a second connection, has done better than old.
+func (m *Member) Replaces(old *Member) bool {
+	switch now := m.verdict.at; {
+	case !m.id.asked || now.Sub(m.answeredAt) < minTimeout:
 		return false // if the member was only paused, the old one is about to answer
-	case standing == Stray:
+	case m.verdict.State == Stray:
 		// Following it would end every watch and lease, so the old one must be dead.
-		return old.SilentFor(now) >= DeadAfter
+		return old.silentFor(now) >= DeadAfter
 	default:
-		return m.Outcome == Quorum || m.Outcome == Leaderless && old.silent(now)
+		return m.outcome == Quorum || m.outcome == Leaderless && old.silent(now)
 	}
 }

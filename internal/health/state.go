@@ -1,128 +1,145 @@
 package health
 
-import (
-	"errors"
-	"fmt"
-	"time"
-)
+import "time"
 
-// Routing reacts within a fraction of a second. A member is reported as bad only
-// after longer, so that a hiccup stays out of the log.
-const (
-	unresponsiveAfter = time.Second
-	// stuckAfter is for a member that answers, when no other does better. That is
-	// how an election looks, until the member notices it.
-	stuckAfter = 3 * time.Second
-	// UnreachableAfter is for an attempt to connect that gets no answer.
-	UnreachableAfter = 2 * time.Second
-)
+// answerLife is how long an answer shows that a member is there. It covers the time
+// between two probes of one that has no leader.
+const answerLife = 3 * time.Second
 
-// The causes that the policy itself finds.
-var (
-	errNotConnected = errors.New("no answer to the connection attempt")
-	errSilent       = errors.New("the member is connected, but does not answer")
-	errStuck        = errors.New("the member answers, but completes no quorum read")
-)
-
-// State is what a client reports of a member. The root package publishes and
-// documents each, so a new one goes last.
+// State is what a member is good for now.
 type State int
 
-// The states.
+// The states, from the most preferred to the least.
 const (
-	Unknown State = iota
-	Healthy
-	Unreachable
-	Unresponsive
+	// Sound has proved a quorum, and nothing speaks against it.
+	Sound State = iota
+	// Degraded works, but is much slower than a peer, or was bad not long ago.
+	Degraded
+	// Doubted owes a proof.
+	Doubted
+
+	// The next four are troubled, but are there, and can serve serializable reads.
+
+	// Unprobed has failed every probe that it has had, although calls may work.
+	Unprobed
+	// NoLeader says that it has no leader.
 	NoLeader
+	// Stuck answers a health check, but completes no quorum read.
+	Stuck
+	// Failing is troubled in a way that says nothing of the quorum: it is shutting down,
+	// a proxy fails in its place, or its answer is queued behind a large message.
+	Failing
+
+	// Silent is troubled, and sends nothing.
+	Silent
+	// Learner refuses nearly everything.
 	Learner
-	OtherCluster
+
+	// Undecided has named its cluster, and the client has yet to choose one.
+	Undecided
+	// Unidentified has yet to name its cluster.
+	Unidentified
+	// Stray is in another cluster than the client.
+	Stray
 )
 
-var stateLabels = [...]string{"unknown", "healthy", "unreachable", "unresponsive", "no_leader", "learner", "other_cluster"}
-
-func (s State) String() string {
-	if s < 0 || int(s) >= len(stateLabels) {
-		s = Unknown
+// Rank orders the states. Calls use the members of the lowest rank there is, so if all are
+// bad, all are used.
+func (s State) Rank() int {
+	if s >= Unprobed && s <= Failing {
+		return int(Unprobed)
 	}
-	return stateLabels[s]
+	return int(s)
 }
 
-// Status is an endpoint's state, since when it has held, and its cause.
-type Status struct {
-	State State
-	Since time.Time
-	Err   error
-}
+// Healthy reports whether a write can be expected to succeed.
+func (s State) Healthy() bool { return s <= Degraded }
 
-// Become returns s with this state and cause.
-func (s Status) Become(state State, err error, now time.Time) Status {
-	if state != s.State || s.Since.IsZero() {
-		s.Since = now
-	}
-	s.State, s.Err = state, err
-	return s
-}
+// Untroubled reports whether the member is healthy, or has yet to be shown otherwise.
+func (s State) Untroubled() bool { return s <= Doubted }
 
-// Disconnected returns the status of an endpoint that has had no connection since
-// down. dialErr is the cause, if an attempt has failed.
-func (s Status) Disconnected(down time.Time, dialErr error, now time.Time) Status {
+// Answers reports whether the member can at least be expected to refuse a call.
+func (s State) Answers() bool { return s < Silent }
+
+// Admitted reports whether the member is taken to be in the client's cluster.
+func (s State) Admitted() bool { return s < Undecided }
+
+// stateInCluster returns the state of a member that is admitted. slow is set if it is much
+// slower than a peer.
+func (m *Member) stateInCluster(slow bool, now time.Time) State {
 	switch {
-	case dialErr != nil:
-		return s.Become(Unreachable, dialErr, now)
-	case now.Sub(down) >= UnreachableAfter:
-		return s.Become(Unreachable, errNotConnected, now)
-	case s.State == OtherCluster:
-		return s // so that a reconnect does not report it again
-	default:
-		return s.Become(Unknown, nil, now)
-	}
-}
-
-// Stray returns the status of an endpoint that is in another cluster than the client.
-func (s Status) Stray(theirs, ours uint64, now time.Time) Status {
-	return s.Become(OtherCluster, fmt.Errorf("the member is in cluster %x, and the client in cluster %x", theirs, ours), now)
-}
-
-// Connected returns the status of an endpoint whose connection is m. Until a fault has
-// lasted long enough to report, the status stays as it was.
-func (s Status) Connected(m *Member, standing Standing, v Verdict, now time.Time) Status {
-	unresponsive := m.unresponsive(v, now)
-	switch {
-	case s.State == OtherCluster && standing == Pending:
-		return s
-	case m.Outcome == NotVoter:
-		return s.Become(Learner, m.Err, now)
-	case unresponsive != nil:
-		return s.Become(Unresponsive, unresponsive, now)
-	case m.Outcome == Leaderless:
-		return s.Become(NoLeader, m.Err, now)
-	case m.Outcome == Unsupported:
-		return s.Become(Unknown, m.Err, now)
-	case m.Outcome == Quorum && !m.overdue(now) && standing == Admitted:
-		return s.Become(Healthy, nil, now)
-	case s.State == Unreachable, s.State == OtherCluster:
-		return s.Become(Unknown, nil, now)
-	default:
-		return s.Become(s.State, s.Err, now)
-	}
-}
-
-// unresponsive returns why m is to be reported as that, or nil.
-func (m *Member) unresponsive(v Verdict, now time.Time) error {
-	waited := now.Sub(m.Asked) - 2*m.RoundTrip()
-	switch {
-	case m.Outcome == Failed && now.Sub(m.Refusing) >= minTimeout: // a connection that breaks fails a probe first
-		return m.Err
-	case !m.overdue(now) || waited < unresponsiveAfter:
-		return nil
+	case m.outcome == NotVoter:
+		return Learner
 	case m.silent(now):
-		return errSilent
-	case m.Outcome == Leaderless || !m.stuck(now):
-		return nil
-	case v.Behind || waited >= stuckAfter:
-		return errStuck
+		return Silent
+	case m.outcome == Failed && !m.timing.measured():
+		return Unprobed
+	case m.saysNoLeader(now):
+		return NoLeader
+	case m.stuck(now) && m.timing.measured():
+		return Stuck
+	case m.troubled(now):
+		return Failing
+	case m.inDoubt():
+		return Doubted
+	case slow, m.probation > 0 && m.outcome != Unsupported:
+		return Degraded
 	default:
-		return nil
+		return Sound
 	}
+}
+
+func (m *Member) inDoubt() bool { return m.wantedAt.After(m.provedAt) && m.outcome != Unsupported }
+
+// trouble returns since when m has refused probes or been overdue, if it has.
+func (m *Member) trouble(now time.Time) (since time.Time, troubled bool) {
+	switch {
+	case !m.refusingSince.IsZero():
+		return m.refusingSince, true
+	case m.overdue(now):
+		return m.askedAt.Add(m.timeout()), true
+	default:
+		return time.Time{}, false
+	}
+}
+
+func (m *Member) troubled(now time.Time) bool {
+	_, troubled := m.trouble(now)
+	return troubled
+}
+
+func (m *Member) overdue(now time.Time) bool {
+	return !m.askedAt.IsZero() && now.Sub(m.askedAt) >= m.timeout()
+}
+
+// answers reports whether m has lately answered something, and has left no later request
+// overdue.
+func (m *Member) answers(now time.Time) bool {
+	life := answerLife + m.timeout()
+	if m.overdue(now) {
+		return m.echoedAt.After(m.askedAt) && now.Sub(m.echoedAt) < life
+	}
+	return now.Sub(m.answeredAt) < life
+}
+
+func (m *Member) saysNoLeader(now time.Time) bool { return m.outcome == Leaderless && m.answers(now) }
+
+func (m *Member) receiving(now time.Time) bool { return now.Before(m.bulkUntil) }
+
+// unexcused reports whether a probe is overdue, and no large message can be holding it up.
+func (m *Member) unexcused(now time.Time) bool { return m.overdue(now) && !m.receiving(now) }
+
+// stuck is never true of a gateway, where the next request may reach another member.
+func (m *Member) stuck(now time.Time) bool {
+	return !m.id.Gateway && m.unexcused(now) && m.answers(now)
+}
+
+func (m *Member) silent(now time.Time) bool { return m.unexcused(now) && !m.answers(now) }
+
+// silentFor returns for how long m has owed an answer, and has not sent a byte.
+func (m *Member) silentFor(now time.Time) time.Duration {
+	if m.askedAt.IsZero() {
+		return 0
+	}
+	return min(now.Sub(m.askedAt), now.Sub(m.presentAt))
 }

@@ -22,13 +22,13 @@ import (
 const tokenTimeout = time.Second
 
 // Probe puts a question to the member behind conn.
-func (c *Caller) Probe(ctx context.Context, conn *balancer.Conn, question balancer.Question) health.Result {
+func (c *Caller) Probe(ctx context.Context, conn *balancer.Conn, question health.Question) health.Result {
 	c.cfg.Logins.TakeBack()
-	q := c.newInquiry(balancer.Route{Only: conn, Anonymous: true, RequireLeader: question == balancer.ReadQuorum})
+	q := c.newInquiry(balancer.Route{Only: conn, Anonymous: true, RequireLeader: question == health.ReadQuorum})
 	switch question {
-	case balancer.Status:
+	case health.AskStatus:
 		return q.identify(ctx)
-	case balancer.Echo:
+	case health.Echo:
 		err := q.send(ctx, q.route, healthpb.Health_Check_FullMethodName, new(healthpb.HealthCheckRequest), new(healthpb.HealthCheckResponse))
 		if q.conn == nil || errclass.Inspect(err).Expired {
 			return health.Result{}

@@ -78,8 +78,8 @@ func (c *Client) quorumError(h errclass.Heading, last error) error {
 		last = fmt.Errorf("%w; %s", last, cause.SharedHint)
 	}
 	for i := range eps {
-		if eps[i].Status.Err == nil {
-			eps[i].Status.Err = last
+		if eps[i].Report.Err == nil {
+			eps[i].Report.Err = last
 		}
 	}
 	return c.front.QuorumError(h, eps)

@@ -53,7 +53,7 @@ func (c *Client) loggedIn() {
 }
 
 // probe implements balancer.Config.Probe.
-func (c *Client) probe(ctx context.Context, conn *balancer.Conn, q balancer.Question) health.Result {
+func (c *Client) probe(ctx context.Context, conn *balancer.Conn, q health.Question) health.Result {
 	select {
 	case <-c.dialed:
 		return c.Probe(ctx, conn, q)

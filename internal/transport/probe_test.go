@@ -46,7 +46,7 @@ func TestAProbeReadsEachAnswerAndLogsNone(t *testing.T) {
 				r.t.Fatal(err)
 			}
 			r.set("a", refuseProbes(tc.err))
-			got := r.c.probe(r.t.Context(), call.Conn(), balancer.ReadQuorum)
+			got := r.c.probe(r.t.Context(), call.Conn(), health.ReadQuorum)
 			if got.Outcome != tc.want || logs.Len() > 0 {
 				r.t.Errorf("for %v, got %v and the log %v, want %v", tc.err, got, logs.All(), tc.want)
 			}

@@ -19,7 +19,7 @@ type Front interface {
 	// QuorumError says why none of eps has shown a quorum.
 	QuorumError(h errclass.Heading, eps []balancer.Endpoint) error
 	// MemberChanged tells the log and the observer of an endpoint's new state.
-	MemberChanged(ep balancer.Endpoint, was health.State)
+	MemberChanged(ep balancer.Endpoint, was health.Label)
 	// Publish tells them of any other event. What does not apply is zero.
 	Publish(kind event.Kind, endpoint, method string, err error, lost ...clientv3.LeaseID)
 }
@@ -27,11 +27,11 @@ type Front interface {
 // quiet is a Front that publishes nothing.
 type quiet struct{ Front }
 
-func (quiet) MemberChanged(balancer.Endpoint, health.State)                  {}
+func (quiet) MemberChanged(balancer.Endpoint, health.Label)                  {}
 func (quiet) Publish(event.Kind, string, string, error, ...clientv3.LeaseID) {}
 
 // memberChanged implements balancer.Config.MemberChanged.
-func (c *Client) memberChanged(ep balancer.Endpoint, was health.State) {
+func (c *Client) memberChanged(ep balancer.Endpoint, was health.Label) {
 	ending := c.cli.Load() == nil || c.Closing()
 	if ep.Removed && ending {
 		return // it goes with the whole client

@@ -126,7 +126,7 @@ func (rigFront) QuorumError(h errclass.Heading, _ []balancer.Endpoint) error {
 	return errors.New(errclass.NoQuorum + h.String())
 }
 
-func (f rigFront) MemberChanged(ep balancer.Endpoint, _ health.State) {
+func (f rigFront) MemberChanged(ep balancer.Endpoint, _ health.Label) {
 	f.r.locked(func() { f.r.changes = append(f.r.changes, ep) })
 }
 
@@ -480,7 +480,7 @@ func (r *rig) states(name string) (states []string) {
 	r.locked(func() {
 		for _, ep := range r.changes {
 			if ep.Name == name {
-				states = append(states, ep.Status.State.String())
+				states = append(states, ep.Report.Label.String())
 			}
 		}
 	})

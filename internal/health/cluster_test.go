@@ -1,0 +1,51 @@
+package health
+
+import (
+	"testing"
+	"time"
+)
+
+func TestWhichClusterTheBallotsChoose(t *testing.T) {
+	const ours, other = 1, 2
+	var (
+		fresh, settled, astray = Vote{}, Vote{cluster: ours, home: ours}, Vote{cluster: other, home: ours}
+
+		us, them, down = Ballot{Cluster: ours}, Ballot{Cluster: other}, Ballot{}
+		open, gone     = Ballot{Open: true}, Ballot{Cluster: ours, Away: voteLife}
+		restarting     = Ballot{Cluster: ours, Away: voteLife - 1}
+		working        = Ballot{Cluster: ours, quorum: true}
+	)
+	for name, tc := range map[string]struct {
+		vote    Vote
+		ballots []Ballot
+		waited  time.Duration
+		want    uint64
+	}{
+		"a majority needs no wait":            {fresh, []Ballot{us, us, open}, 0, ours},
+		"one of three waits":                  {fresh, []Ballot{them, open, open}, 0, 0},
+		"but not for long":                    {fresh, []Ballot{them, open, open}, firstChoiceTimeout, other},
+		"nor for endpoints that are down":     {fresh, []Ballot{them, down, down}, 0, other},
+		"a tie changes nothing":               {settled, []Ballot{them, us}, time.Hour, ours},
+		"a member that restarts still counts": {settled, []Ballot{them, gone, restarting}, time.Hour, ours},
+		"members that stay away do not":       {settled, []Ballot{them, gone, gone}, changeTimeout, other},
+		"but they get time to come back":      {settled, []Ballot{them, gone, gone}, 0, ours},
+		"a majority elsewhere wins":           {settled, []Ballot{them, them, us}, 0, other},
+		"a tie goes to the first cluster":     {astray, []Ballot{them, working, gone}, 0, ours},
+		"unless that has no quorum":           {astray, []Ballot{them, us, gone}, time.Hour, other},
+	} {
+		start := time.Unix(1000, 0)
+		vote := tc.vote.Count(tc.ballots, false, start).Count(tc.ballots, false, start.Add(tc.waited))
+		if got := vote.Cluster(); got != tc.want {
+			t.Errorf("%s: got %d, want %d", name, got, tc.want)
+		}
+	}
+}
+
+func TestATieDoesNotGoBackToAClusterThatAMajorityHasOverruled(t *testing.T) {
+	now, stray, real := time.Unix(1000, 0), Ballot{Cluster: 1, quorum: true}, Ballot{Cluster: 2}
+	vote := Vote{}.Count([]Ballot{stray, {}, {}}, false, now)
+	vote = vote.Count([]Ballot{stray, real, real}, false, now)
+	if got := vote.Count([]Ballot{stray, real, {}}, false, now).Cluster(); got != real.Cluster {
+		t.Errorf("the client is in cluster %d", got)
+	}
+}
