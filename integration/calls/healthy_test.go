@@ -1,7 +1,6 @@
 package calls
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,8 +12,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/stats"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
@@ -67,19 +64,6 @@ func TestANewClientsFirstWriteTakesAtMostOneMoreRoundTrip(t *testing.T) {
 	}
 }
 
-// A departures is a stats handler that notes when each Put leaves the client.
-type departures struct{ kit.Record[time.Time] }
-
-func (*departures) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
-func (*departures) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
-func (*departures) HandleConn(context.Context, stats.ConnStats)                       {}
-
-func (d *departures) HandleRPC(_ context.Context, s stats.RPCStats) {
-	if out, ok := s.(*stats.OutHeader); ok && out.FullMethod == pb.KV_Put_FullMethodName {
-		d.Add(time.Now())
-	}
-}
-
 func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 	const (
 		roundTrip = 300 * time.Millisecond // so that the machine does not make a write late
@@ -87,9 +71,8 @@ func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 	)
 	c := start(t, cluster.Config{Size: 5, ElectionTimeout: cluster.Steady})
 	c.DelayClients(roundTrip / 2)
-	var left departures
 	cfg := c.ClientConfig()
-	cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(&left)}
+	left := noteDepartures(&cfg)
 	cli := settled(t, c, cfg)
 
 	requests := kit.CountRequests(t, kit.AnyMethod, c.Members...)
@@ -98,7 +81,7 @@ func TestAnOccasionalWriteWaitsForNoProbe(t *testing.T) {
 		time.Sleep(1500 * time.Millisecond)
 		began := time.Now()
 		kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "key", "v")))
-		waits = append(waits, left.All()[i].Sub(began))
+		waits = append(waits, left.of(pb.KV_Put_FullMethodName)[i].Sub(began))
 	}
 	if slices.Sort(waits); waits[writes-2] >= roundTrip/2 { // the longest may be the machine's doing
 		t.Errorf("the writes waited in the client for %v, and a probe takes %v", waits, roundTrip)
