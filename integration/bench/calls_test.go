@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -55,6 +56,21 @@ func (l load) run(b *testing.B, kv clientv3.KV, n int) {
 	})
 }
 
+// burst makes one call for each caller, all at once, and each from a new goroutine.
+func (l load) burst(b *testing.B, kv clientv3.KV) {
+	var running sync.WaitGroup
+	for range l.callers {
+		running.Go(func() {
+			ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+			defer cancel()
+			if err := l.call(ctx, kv); err != nil {
+				b.Error(err)
+			}
+		})
+	}
+	running.Wait()
+}
+
 // startServer starts a member that holds key. One member with no fsync is the
 // fastest that etcd gets, so the client's share of a call is at its largest.
 func startServer(b *testing.B) *cluster.Fixture {
@@ -92,11 +108,26 @@ func BenchmarkCalls(b *testing.B) {
 // BenchmarkCallTimeRatio compares the time that calls take, by turns.
 func BenchmarkCallTimeRatio(b *testing.B) {
 	c := startServer(b)
-	start := time.Now()
 	eachLoad(b, func(b *testing.B, l load) {
-		takeTurns(b, func() time.Duration { return time.Since(start) }, func(k kit.Kind) func() {
+		takeTurns(b, stopwatch(), func(k kit.Kind) func() {
 			cli := connect(b, k, c.For(b))
 			return func() { l.run(b, cli, *turnCalls*l.callers) }
+		})
+	})
+}
+
+// BenchmarkNewGoroutineCPURatio compares the client's CPU for calls that each come from a
+// new goroutine, as in a server. A deeper call pays for copying its stack as that grows.
+func BenchmarkNewGoroutineCPURatio(b *testing.B) {
+	c := startServer(b)
+	eachLoad(b, func(b *testing.B, l load) {
+		takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kit.Kind) func() {
+			cli := connect(b, k, c.For(b))
+			return func() {
+				for range *turnCalls {
+					l.burst(b, cli)
+				}
+			}
 		})
 	})
 }

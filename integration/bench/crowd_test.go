@@ -6,7 +6,6 @@ import (
 	"maps"
 	"net"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
@@ -73,18 +72,6 @@ func BenchmarkBurstCPURatio(b *testing.B) {
 	})}
 	takeTurns(b, func() time.Duration { return clientCPU(b) }, func(k kit.Kind) func() {
 		cli := k.Start(b, cfg)
-		return func() {
-			var running sync.WaitGroup
-			for range calls {
-				running.Go(func() {
-					ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-					defer cancel()
-					if err := get(ctx, cli); err != nil {
-						b.Error(err)
-					}
-				})
-			}
-			running.Wait()
-		}
+		return func() { load{calls, get}.burst(b, cli) }
 	})
 }

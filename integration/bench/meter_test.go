@@ -20,13 +20,17 @@ func clientCPU(b *testing.B) time.Duration {
 
 func serverCPU(b *testing.B, c *cluster.Fixture) (sum time.Duration) {
 	for _, m := range c.Members {
-		used, err := m.CPUTime()
-		if err != nil {
-			b.Fatal(err)
-		}
-		sum += used
+		sum += memberCPU(b, m)
 	}
 	return sum
+}
+
+func memberCPU(b *testing.B, m *cluster.Member) time.Duration {
+	used, err := m.CPUTime()
+	if err != nil {
+		b.Fatal(err)
+	}
+	return used
 }
 
 // liveMemory returns the bytes of heap and stacks that survive collection.

@@ -23,6 +23,8 @@ type layout struct {
 	peers   time.Duration
 	// These are the client's links: to the leader, to one follower, and to the rest.
 	leader, follower, others time.Duration
+	// secure turns on TLS, and auth with signed tokens. The member that receives a call pays for both.
+	secure bool
 }
 
 var (
@@ -30,8 +32,8 @@ var (
 	equidistant = layout{name: "equidistant", members: 3, peers: zone, leader: zone, follower: zone, others: zone}
 	byLeader    = layout{name: "by-leader", members: 3, peers: zone, follower: zone, others: zone}
 
-	layouts = []layout{
-		oneZone,
+	// scripts/bench has these names too.
+	severalZones = []layout{
 		equidistant,
 		byLeader,
 		{name: "by-follower", members: 3, peers: zone, leader: zone, others: zone},
@@ -43,7 +45,7 @@ var (
 
 // start returns a cluster in this layout that holds key.
 func (l layout) start(b *testing.B) *cluster.Fixture {
-	c := cluster.Start(b, cluster.Config{Size: l.members})
+	c := cluster.Start(b, cluster.Config{Size: l.members, ElectionTimeout: cluster.Steady, TLS: l.secure, Auth: l.secure, JWT: l.secure})
 	kit.Check(b, put(b.Context(), c.Admin()))
 	leader, follower := c.Leader(), c.Followers()[0]
 	c.DelayPeers(l.peers)
@@ -53,34 +55,50 @@ func (l layout) start(b *testing.B) *cluster.Fixture {
 	return c
 }
 
-// settle returns a client that goes through c's delays, and has met every member.
-func settle(b *testing.B, k kit.Kind, c *cluster.Fixture) *clientv3.Client {
+// plainAndSecure runs f on a cluster in this layout, and then on a secure one.
+func (l layout) plainAndSecure(b *testing.B, f func(*testing.B, *cluster.Fixture)) {
+	for _, l.secure = range []bool{false, true} {
+		b.Run(fmt.Sprint("secure=", l.secure), func(b *testing.B) { f(b, l.start(b)) })
+	}
+}
+
+// settle returns a client that goes through c's delays, and has made l's call to every member.
+func settle(b *testing.B, k kit.Kind, c *cluster.Fixture, l load) *clientv3.Client {
 	cli := k.Start(b, kit.Through(c.ClientConfig(), c.Members...))
-	load{1, get}.run(b, cli, 2*len(c.Members))
+	l.run(b, cli, 2*len(c.Members))
 	return cli
 }
 
-// compare gives the ratios of what the calls of l add to meter. In each turn clientv3
+// compare gives the ratios of what the calls of l add to meter, and to the leader's CPU time.
+// On one machine a gain for the cluster can hide a loss for the leader. In each turn clientv3
 // uses every member equally often.
 func compare[T ~int64](b *testing.B, c *cluster.Fixture, l load, meter func() T) {
+	leader := c.For(b).Leader()
 	takeTurns(b, meter, func(k kit.Kind) func() {
-		cli := settle(b, k, c)
+		cli := settle(b, k, c, l)
 		return func() { l.run(b, cli, l.callers*len(c.Members)) }
+	}, gauge{"leader-cpu", func() time.Duration { return memberCPU(b, leader) }})
+}
+
+// BenchmarkZoneTimeRatio compares the time of calls when all is in one zone.
+func BenchmarkZoneTimeRatio(b *testing.B) {
+	oneZone.plainAndSecure(b, func(b *testing.B, c *cluster.Fixture) {
+		for _, callers := range []int{1, manyCallers} {
+			b.Run(fmt.Sprint("op=Put/callers=", callers), func(b *testing.B) { compare(b, c, load{callers, put}, stopwatch()) })
+			b.Run(fmt.Sprint("op=Get/callers=", callers), func(b *testing.B) { compare(b, c, load{callers, get}, stopwatch()) })
+		}
 	})
 }
 
-func stopwatch() func() time.Duration {
-	start := time.Now()
-	return func() time.Duration { return time.Since(start) }
-}
-
-// BenchmarkRouteTimeRatio compares the time of a Put, and of a Get of one key.
+// BenchmarkRouteTimeRatio compares the time of a Put, and of a Get of one key, across zones.
+// A few calls go to far members on purpose, so read the total ratio, over eight ops or more.
 func BenchmarkRouteTimeRatio(b *testing.B) {
-	for _, l := range layouts {
+	for _, l := range severalZones {
 		b.Run("layout="+l.name, func(b *testing.B) {
-			c := l.start(b)
-			b.Run("op=Put", func(b *testing.B) { compare(b, c, load{1, put}, stopwatch()) })
-			b.Run("op=Get", func(b *testing.B) { compare(b, c, load{1, get}, stopwatch()) })
+			l.plainAndSecure(b, func(b *testing.B, c *cluster.Fixture) {
+				b.Run("op=Put", func(b *testing.B) { compare(b, c, load{1, put}, stopwatch()) })
+				b.Run("op=Get", func(b *testing.B) { compare(b, c, load{1, get}, stopwatch()) })
+			})
 		})
 	}
 }
@@ -120,7 +138,7 @@ func BenchmarkNewLeaderTimeRatio(b *testing.B) {
 	c := equidistant.start(b)
 	var spent time.Duration
 	takeTurns(b, func() time.Duration { return spent }, func(k kit.Kind) func() {
-		cli := settle(b, k, c)
+		cli := settle(b, k, c, load{1, put})
 		return func() {
 			load{1, put}.run(b, cli, 1) // so that the client knows the leader that is to go
 			c.MoveLeader(c.Followers()[0])
