@@ -57,7 +57,7 @@ func (s *stage) connect(k kind, m *cluster.Member, open func(*clientv3.Client) e
 	}
 	cli.SetEndpoints(endpoints...)
 	for answered := make(map[uint64]bool); len(answered) < len(s.Members); {
-		resp, err := cli.Get(cli.Ctx(), calledKey)
+		resp, err := cli.Get(cli.Ctx(), calledKey, clientv3.WithPrefix()) // ranges go to every member
 		if err != nil {
 			return nil, fmt.Errorf("%s: reaching all members: %w", k.name, err)
 		}
@@ -68,6 +68,21 @@ func (s *stage) connect(k kind, m *cluster.Member, open func(*clientv3.Client) e
 
 func (s *stage) connectCaller(k kind) (*clientv3.Client, error) {
 	return s.connect(k, s.victim, func(*clientv3.Client) error { return nil })
+}
+
+// connectSpared returns a plain client that knows only the survivors.
+func (s *stage) connectSpared() (*clientv3.Client, error) {
+	cfg := s.ClientConfig()
+	cfg.Endpoints = nil
+	for _, m := range s.survivors {
+		cfg.Endpoints = append(cfg.Endpoints, m.Endpoint())
+	}
+	cli, err := clientv3.New(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("connecting to the survivors: %w", err)
+	}
+	context.AfterFunc(s.ctx, func() { _ = cli.Close() })
+	return cli, nil
 }
 
 // recovery returns how long after serving the first answer came to a call that

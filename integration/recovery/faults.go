@@ -23,6 +23,9 @@ const (
 	longestLag = 500 * time.Millisecond
 )
 
+// usualFailedWrites holds in the median run.
+const usualFailedWrites = 4
+
 type fault struct {
 	name    string
 	cause   func(*cluster.Member) error

@@ -1,5 +1,5 @@
 // Command recovery measures how clients get over the loss of one member of three,
-// and prints a Markdown table. It exits with status 1 if etcdx misses a target,
+// and prints Markdown tables. It exits with status 1 if etcdx misses a target,
 // and 2 if it could not measure.
 //
 //	go run ./integration/recovery
@@ -58,7 +58,7 @@ func main() {
 		log.Print(err)
 		os.Exit(2)
 	}
-	fmt.Print(table(rows))
+	fmt.Print(table(rows), "\n", hurriedTable(rows))
 	if missed := misses(rows); missed != nil {
 		log.Print(missed)
 		os.Exit(1)

@@ -40,6 +40,7 @@ type result struct {
 	// slowest is the longest that a call took to succeed, and lag is the same but
 	// for the outage.
 	slowest, lag time.Duration
+	hurried      hurriedResult
 
 	// The rest is about the run, and the same for every kind.
 	outage time.Duration // from the fault until the cluster could serve
@@ -64,11 +65,11 @@ type stage struct {
 // A cast is the clients of one kind. Each has one job, so that none learns of
 // the fault from another's traffic.
 type cast struct {
-	caller, loaded *clientv3.Client
-	watcher        *watcher
-	holders        []*holder
+	caller, loaded, hurrier *clientv3.Client
+	watcher                 *watcher
+	holders                 []*holder
 
-	steady, load *load.Load // on caller, and on loaded
+	steady, load, hurried *load.Load // on caller, loaded and hurrier
 }
 
 // run measures every kind against one fault. phase, from 0 to 1, moves the fault
@@ -95,6 +96,10 @@ func run(f fault, phase float64) ([]result, error) {
 	if err := errors.Join(errs...); err != nil {
 		return nil, err
 	}
+	spared, err := s.connectSpared()
+	if err != nil {
+		return nil, err
+	}
 	loadConfig := followerLoad
 	if f.leader {
 		loadConfig = leaderLoad
@@ -102,7 +107,9 @@ func run(f fault, phase float64) ([]result, error) {
 	for i := range casts {
 		casts[i].steady = load.Start(ctx, casts[i].caller, steadyCalls)
 		casts[i].load = load.Start(ctx, casts[i].loaded, loadConfig)
+		casts[i].hurried = load.Start(ctx, casts[i].hurrier, hurriedLoad)
 	}
+	control := load.Start(ctx, spared, hurriedLoad)
 	time.Sleep(time.Second/2 + time.Duration(phase*float64(time.Second)))
 	if err := s.verify(casts); err != nil {
 		return nil, fmt.Errorf("%w: %w", errShifted, err)
@@ -113,13 +120,17 @@ func run(f fault, phase float64) ([]result, error) {
 		return nil, err
 	}
 	struck := time.Now()
-	loaded := make([]load.Calls, len(casts))
 	var ending sync.WaitGroup
-	for i, cast := range casts {
+	endWithWindow := func(l *load.Load) {
 		ending.Go(func() {
 			time.Sleep(time.Until(struck.Add(loadWindow)))
-			loaded[i] = cast.load.Stop(patience)
+			l.Stop(patience)
 		})
+	}
+	endWithWindow(control)
+	for _, cast := range casts {
+		endWithWindow(cast.load)
+		endWithWindow(cast.hurried)
 	}
 	serving, err := s.firstWrite()
 	if err != nil {
@@ -132,7 +143,7 @@ func run(f fault, phase float64) ([]result, error) {
 
 	ending.Wait()
 	for i, cast := range casts {
-		calls := loaded[i].EndedAfter(striking)
+		calls := cast.load.Calls().EndedAfter(striking)
 		writes := calls.Writes()
 		if !loadConfig.Writes {
 			writes = cast.steady.Calls().EndedAfter(striking).BeganBefore(struck.Add(loadWindow)).Writes()
@@ -141,6 +152,7 @@ func run(f fault, phase float64) ([]result, error) {
 		r.outage = serving.Sub(struck)
 		r.reads, r.writes = tallyOf(calls.Reads()), tallyOf(writes)
 		r.slowest, r.lag = calls.Succeeded().Slowest(), lag(calls.Succeeded(), serving)
+		r.hurried = tallyHurried(cast.hurried.Calls().EndedAfter(striking), control.Calls(), serving)
 	}
 	return results, nil
 }
@@ -196,6 +208,9 @@ func (s *stage) join(k kind) (c cast, err error) {
 		return c, err
 	}
 	if c.loaded, err = s.connectCaller(k); err != nil {
+		return c, err
+	}
+	if c.hurrier, err = s.connectCaller(k); err != nil {
 		return c, err
 	}
 	if c.watcher, err = s.startWatcher(k); err != nil {

@@ -77,7 +77,8 @@ func misses(rows []*row) error {
 		if !r.kind.judged {
 			continue
 		}
-		_, worst := r.summary()
+		median, worst := r.summary()
+		hurried, _ := r.hurriedSummary()
 		check := func(met bool, target string) {
 			if !met {
 				errs = append(errs, fmt.Errorf("%s: %s missed a target: %s", r.fault.name, r.kind.name, target))
@@ -88,6 +89,9 @@ func misses(rows []*row) error {
 		check(worst.lost == 0 || r.fault.noRenewals, "no lease is lost")
 		check(worst.reads.failed == 0, "no read fails")
 		check(worst.writes.failed <= mostFailedWrites, fmt.Sprintf("at most %d writes fail", mostFailedWrites))
+		check(median.writes.failed <= usualFailedWrites, fmt.Sprintf("at most %d writes fail in the median run", usualFailedWrites))
+		check(hurried.afterOutage.failed <= hurried.noise.failed+mostHurriedFailures,
+			fmt.Sprintf("at most %d calls with %v deadlines fail after the outage", mostHurriedFailures, hurriedLoad.Timeout))
 		check(worst.lag <= longestLag, fmt.Sprintf("no call takes more than %v after the outage", longestLag))
 	}
 	return errors.Join(errs...)
