@@ -14,6 +14,7 @@ import (
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -47,8 +48,10 @@ func TestAMinorityServesSerializableReads(t *testing.T) {
 	}
 }
 
+// lostFor is how long a client waits for its own cluster before it follows another.
+const lostFor = 30 * time.Second
+
 func TestAClientFollowsTheOneMemberThatWasRestoredAsANewCluster(t *testing.T) {
-	const lostFor = 30 * time.Second
 	cluster.Long(t)
 	c := start(t, cluster.Config{Size: 3})
 	cli := settled(t, c, c.ClientConfig())
@@ -67,6 +70,38 @@ func TestAClientFollowsTheOneMemberThatWasRestoredAsANewCluster(t *testing.T) {
 		t.Errorf("the watch gave %v", resp.Err())
 	}
 	kit.CheckWorks(t, cli)
+}
+
+func TestAClientThatFollowedAStrayGoesBackToItsFirstClusterOnATie(t *testing.T) {
+	cluster.Long(t)
+	c := start(t, cluster.Config{Size: 3})
+	cfg, third := c.ClientConfig(), proxy.Start(t, c.Members[2].Proxy.Addr())
+	cfg.Endpoints[2] = "http://" + third.Addr()
+	cli := settled(t, c, cfg)
+	kit.Check(t, kit.ErrOf(cli.Put(kit.Bounded(t), "kept", "v")))
+	c.Leader() // so that every member has the key
+
+	for _, m := range c.Members {
+		m.Kill()
+	}
+	c.RestartAlone(c.Members[0])
+	cluster.Eventually(t, lostFor+kit.Patience, func() error { return kit.ErrOf(put(kit.Within(t, time.Second), cli)) })
+
+	// The third member makes the quorum, out of the client's reach.
+	third.Refuse()
+	c.Restart(c.Members[1:]...)
+	kit.Eventually(t, func() error {
+		for range batch {
+			resp, err := cli.Get(kit.Within(t, kit.Brief), "kept")
+			if err != nil {
+				return err
+			}
+			if resp.Count == 0 {
+				return errors.New("a Get missed the key")
+			}
+		}
+		return nil
+	})
 }
 
 // clientv3 repeats a Grant, which is how concurrency.NewSession outlasts an outage.
