@@ -17,33 +17,23 @@ type auth struct {
 }
 
 func (w *auth) Authenticate(ctx context.Context, name string, password string) (*clientv3.AuthenticateResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.Authenticate(call, name, password)
-	return resp, w.end(call, err)
+	return call2(ctx, w.Finish, w.Auth.Authenticate, name, password)
 }
 
 func (w *auth) AuthEnable(ctx context.Context) (*clientv3.AuthEnableResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.AuthEnable(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Auth.AuthEnable)
 }
 
 func (w *auth) AuthDisable(ctx context.Context) (*clientv3.AuthDisableResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.AuthDisable(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Auth.AuthDisable)
 }
 
 func (w *auth) AuthStatus(ctx context.Context) (*clientv3.AuthStatusResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.AuthStatus(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Auth.AuthStatus)
 }
 
 func (w *auth) UserAdd(ctx context.Context, name string, password string) (*clientv3.AuthUserAddResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserAdd(call, name, password)
-	return resp, w.end(call, err)
+	return call2(ctx, w.Finish, w.Auth.UserAdd, name, password)
 }
 
 func (w *auth) UserAddWithOptions(ctx context.Context, name string, password string, opt *clientv3.UserAddOptions) (*clientv3.AuthUserAddResponse, error) {
@@ -53,45 +43,31 @@ func (w *auth) UserAddWithOptions(ctx context.Context, name string, password str
 }
 
 func (w *auth) UserDelete(ctx context.Context, name string) (*clientv3.AuthUserDeleteResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserDelete(call, name)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Auth.UserDelete, name)
 }
 
 func (w *auth) UserChangePassword(ctx context.Context, name string, password string) (*clientv3.AuthUserChangePasswordResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserChangePassword(call, name, password)
-	return resp, w.end(call, err)
+	return call2(ctx, w.Finish, w.Auth.UserChangePassword, name, password)
 }
 
 func (w *auth) UserGrantRole(ctx context.Context, user string, role string) (*clientv3.AuthUserGrantRoleResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserGrantRole(call, user, role)
-	return resp, w.end(call, err)
+	return call2(ctx, w.Finish, w.Auth.UserGrantRole, user, role)
 }
 
 func (w *auth) UserGet(ctx context.Context, name string) (*clientv3.AuthUserGetResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserGet(call, name)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Auth.UserGet, name)
 }
 
 func (w *auth) UserList(ctx context.Context) (*clientv3.AuthUserListResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserList(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Auth.UserList)
 }
 
 func (w *auth) UserRevokeRole(ctx context.Context, name string, role string) (*clientv3.AuthUserRevokeRoleResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.UserRevokeRole(call, name, role)
-	return resp, w.end(call, err)
+	return call2(ctx, w.Finish, w.Auth.UserRevokeRole, name, role)
 }
 
 func (w *auth) RoleAdd(ctx context.Context, name string) (*clientv3.AuthRoleAddResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.RoleAdd(call, name)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Auth.RoleAdd, name)
 }
 
 func (w *auth) RoleGrantPermission(ctx context.Context, name string, key, rangeEnd string, permType clientv3.PermissionType) (*clientv3.AuthRoleGrantPermissionResponse, error) {
@@ -101,15 +77,11 @@ func (w *auth) RoleGrantPermission(ctx context.Context, name string, key, rangeE
 }
 
 func (w *auth) RoleGet(ctx context.Context, role string) (*clientv3.AuthRoleGetResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.RoleGet(call, role)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Auth.RoleGet, role)
 }
 
 func (w *auth) RoleList(ctx context.Context) (*clientv3.AuthRoleListResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.RoleList(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Auth.RoleList)
 }
 
 func (w *auth) RoleRevokePermission(ctx context.Context, role string, key, rangeEnd string) (*clientv3.AuthRoleRevokePermissionResponse, error) {
@@ -119,7 +91,5 @@ func (w *auth) RoleRevokePermission(ctx context.Context, role string, key, range
 }
 
 func (w *auth) RoleDelete(ctx context.Context, role string) (*clientv3.AuthRoleDeleteResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Auth.RoleDelete(call, role)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Auth.RoleDelete, role)
 }

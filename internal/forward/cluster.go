@@ -19,31 +19,21 @@ type cluster struct {
 }
 
 func (w *cluster) MemberAdd(ctx context.Context, peerAddrs []string) (*clientv3.MemberAddResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Cluster.MemberAdd(call, peerAddrs)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Cluster.MemberAdd, peerAddrs)
 }
 
 func (w *cluster) MemberAddAsLearner(ctx context.Context, peerAddrs []string) (*clientv3.MemberAddResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Cluster.MemberAddAsLearner(call, peerAddrs)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Cluster.MemberAddAsLearner, peerAddrs)
 }
 
 func (w *cluster) MemberRemove(ctx context.Context, id uint64) (*clientv3.MemberRemoveResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Cluster.MemberRemove(call, id)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Cluster.MemberRemove, id)
 }
 
 func (w *cluster) MemberUpdate(ctx context.Context, id uint64, peerAddrs []string) (*clientv3.MemberUpdateResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Cluster.MemberUpdate(call, id, peerAddrs)
-	return resp, w.end(call, err)
+	return call2(ctx, w.Finish, w.Cluster.MemberUpdate, id, peerAddrs)
 }
 
 func (w *cluster) MemberPromote(ctx context.Context, id uint64) (*clientv3.MemberPromoteResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Cluster.MemberPromote(call, id)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Cluster.MemberPromote, id)
 }

@@ -68,6 +68,7 @@ func (t *txn) Then(ops ...clientv3.Op) clientv3.Txn { t.Txn.Then(ops...); return
 func (t *txn) Else(ops ...clientv3.Op) clientv3.Txn { t.Txn.Else(ops...); return t }
 
 func (t *txn) Commit() (*clientv3.TxnResponse, error) {
+	growStack(false)
 	resp, err := t.Txn.Commit()
 	return resp, t.finish.end(&t.call, err)
 }

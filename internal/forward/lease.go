@@ -32,9 +32,7 @@ func (w *LeaseService) TimedGrant(ctx context.Context, ttl int64) (*clientv3.Lea
 }
 
 func (w *LeaseService) Revoke(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseRevokeResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Lease.Revoke(call, id)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Lease.Revoke, id)
 }
 
 func (w *LeaseService) TimeToLive(ctx context.Context, id clientv3.LeaseID, opts ...clientv3.LeaseOption) (*clientv3.LeaseTimeToLiveResponse, error) {
@@ -44,7 +42,5 @@ func (w *LeaseService) TimeToLive(ctx context.Context, id clientv3.LeaseID, opts
 }
 
 func (w *LeaseService) Leases(ctx context.Context) (*clientv3.LeaseLeasesResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Lease.Leases(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Lease.Leases)
 }

@@ -20,15 +20,11 @@ type maintenance struct {
 }
 
 func (w *maintenance) AlarmList(ctx context.Context) (*clientv3.AlarmResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Maintenance.AlarmList(call)
-	return resp, w.end(call, err)
+	return call0(ctx, w.Finish, w.Maintenance.AlarmList)
 }
 
 func (w *maintenance) AlarmDisarm(ctx context.Context, m *clientv3.AlarmMember) (*clientv3.AlarmResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Maintenance.AlarmDisarm(call, m)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Maintenance.AlarmDisarm, m)
 }
 
 func (w *maintenance) Defragment(ctx context.Context, endpoint string) (*clientv3.DefragmentResponse, error) {
@@ -53,9 +49,7 @@ func (w *maintenance) HashKV(ctx context.Context, endpoint string, rev int64) (*
 }
 
 func (w *maintenance) MoveLeader(ctx context.Context, transfereeID uint64) (*clientv3.MoveLeaderResponse, error) {
-	call := begin(ctx)
-	resp, err := w.Maintenance.MoveLeader(call, transfereeID)
-	return resp, w.end(call, err)
+	return call1(ctx, w.Finish, w.Maintenance.MoveLeader, transfereeID)
 }
 
 func (w *maintenance) Snapshot(ctx context.Context) (io.ReadCloser, error) {
