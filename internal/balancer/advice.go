@@ -38,13 +38,14 @@ func (r *review) advise(c *Conn, v health.Verdict) {
 	case v.BadFor == 0 && v.State.Untroubled() && r.now.After(c.moveAt):
 		c.moves.Reset()
 	}
-	for a := range c.lateCalls {
-		if t := traitsOf[a.kind]; t.copied && !a.copied && c.member.Strands(a.sent, t.patience) {
-			a.copied = true
-			a.owner.Copy(c)
+	for t := range c.lateCalls {
+		traits, sent := traitsOf[t.call.route.Kind], t.call.PickedAt()
+		if traits.copied && !t.copied && c.member.Strands(sent, traits.patience) {
+			t.copied = true
+			t.owner.Copy(c)
 		}
-		if c.member.Lost(a.sent) {
-			a.owner.Abandon()
+		if c.member.Lost(sent) {
+			t.owner.Abandon()
 		}
 	}
 }

@@ -35,12 +35,12 @@ func TestPickingAllocatesNothing(t *testing.T) {
 	}
 	p.setChoices(choices)
 	for kind := range kinds {
-		call, flight := NewCall(t.Context()), new(Flight)
+		call, timer := NewCall(t.Context()), new(Timer)
 		call.Steer(Route{Kind: kind}, time.Now())
 		n := testing.AllocsPerRun(100, func() {
-			flight.Begin(call, nil)
+			timer.Start(call, nil)
 			_, _ = p.Pick(gbalancer.PickInfo{Ctx: call})
-			flight.End()
+			timer.Stop()
 		})
 		if n != 0 || call.Conn() == nil {
 			t.Errorf("a pick for the kind %d takes %v allocations, and gives %v", kind, n, call.Conn())

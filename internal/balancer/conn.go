@@ -36,7 +36,7 @@ type Conn struct {
 	member    *health.Member
 	retiredAt time.Time // zero unless its endpoint has given it up
 	streams   map[Stream]struct{}
-	lateCalls map[*Flight]struct{}
+	lateCalls map[*Timer]struct{}
 	moveAt    time.Time // its streams are not told again to move before this
 	moves     retry.Backoff
 }
@@ -48,7 +48,7 @@ func (g *group) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
 	c.SetVersion("")
 	c.member, c.moves = health.NewMember(now, c.handshake), moveBackoff
 	if g.monitors() {
-		c.streams, c.lateCalls = make(map[Stream]struct{}), make(map[*Flight]struct{})
+		c.streams, c.lateCalls = make(map[Stream]struct{}), make(map[*Timer]struct{})
 		g.conns = append(g.conns, c)
 	}
 	return c

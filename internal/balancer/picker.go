@@ -135,7 +135,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 	k := pick{picker: p, ctx: info.Ctx, call: call, now: now}
 	c, err := k.choose()
 	if err != nil {
-		call.blocked.Store(p.g)
+		call.blockedIn.Store(p.g)
 		return gbalancer.PickResult{}, err
 	}
 
@@ -148,9 +148,9 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 		result.Metadata = requireLeader
 	}
 	call.picked(c.Conn, now)
-	if f := call.flight.Load(); f != nil {
-		f.arm(call, c.Conn, now)
-		result.Done = f.done
+	if t := call.timer.Load(); t != nil {
+		t.picked(call, c.Conn, now)
+		result.Done = t.done
 	} else if call.route.Stream != nil && p.g.monitors() {
 		result.Done = c.attach(call.route.Stream)
 	}

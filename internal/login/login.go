@@ -115,7 +115,6 @@ func (k *Keeper) authenticate(ctx context.Context, route balancer.Route, u User)
 	req, resp := &pb.AuthenticateRequest{Name: u.Name, Password: u.Password}, new(pb.AuthenticateResponse)
 	err := k.cfg.Invoke(ctx, route, compat.MethodAuthenticate, req, resp)
 	conn := call.Conn()
-	call.Refused() // as far as the other call goes, nothing has been sent
 
 	if unlessAuthIsOff(err) == nil {
 		k.keep(u, resp.Token, resp.GetHeader().GetClusterId())

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -13,17 +14,33 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// mayHaveApplied reports whether an attempt that was sent, and failed with err, may have
-// taken effect. Some refusals prove that it did not only together with the request.
-func (r *request) mayHaveApplied(err error) bool {
-	switch v := errclass.Inspect(err); {
-	case errclass.ReadOnly(r.method, r.req):
+// mayHaveApplied reports whether the attempt that has just returned err may have taken effect.
+// Nothing else decides that, and it says no only with proof.
+func (x *invocation) mayHaveApplied(err error) bool {
+	anySucceeded, failures := x.call.Requests()
+	switch {
+	case errclass.ReadOnly(x.method, x.req), x.own != nil: // a login may be under the record of the program's write
 		return false
+	case err == nil, anySucceeded: // the call may go on to another request, as AlarmDisarm does
+		return true
+	case slices.ContainsFunc(failures, x.leavesDoubt):
+		return true
+	case x.call.Seen() && x.call.Conn() == nil: // the picker held it to the end
+		return false
+	default:
+		return x.leavesDoubt(err)
+	}
+}
+
+// leavesDoubt reports whether a request that was sent, and failed with err, may have taken
+// effect. Some refusals prove that it did not only together with the request.
+func (x *invocation) leavesDoubt(err error) bool {
+	switch v := errclass.Inspect(err); {
 	case v.MaybeApplied():
 		return true
 	case v.KnownText() == errclass.TooLargeText:
-		return !r.exceedsOwnLimit(err) // a proxy may say the same of the reply
-	case r.method == compat.MethodMemberPromote:
+		return !x.exceedsOwnLimit(err) // a proxy may say the same of the reply
+	case x.method == compat.MethodMemberPromote:
 		// A follower sends it to the leader again and again, until it gets one of these.
 		return errclass.Is(err, rpctypes.ErrNoLeader, rpctypes.ErrMemberLearnerNotReady, rpctypes.ErrMemberNotLearner, rpctypes.ErrMemberNotFound)
 	default:
@@ -32,11 +49,11 @@ func (r *request) mayHaveApplied(err error) bool {
 }
 
 // exceedsOwnLimit reports whether err names the size of this request, and this client's limit.
-func (r *request) exceedsOwnLimit(err error) bool {
-	req, ok := r.req.(protoadapt.MessageV1)
+func (x *invocation) exceedsOwnLimit(err error) bool {
+	req, ok := x.req.(protoadapt.MessageV1)
 	if !ok {
 		return false
 	}
-	size, limit := proto.Size(protoadapt.MessageV2Of(req)), findOption[grpc.MaxSendMsgSizeCallOption](r.opts).MaxSendMsgSize
+	size, limit := proto.Size(protoadapt.MessageV2Of(req)), findOption[grpc.MaxSendMsgSizeCallOption](x.opts).MaxSendMsgSize
 	return strings.Contains(err.Error(), fmt.Sprintf("(%d vs. %d)", size, limit))
 }

@@ -50,7 +50,7 @@ type Client struct {
 	// balanced is set if the balancer is in place, and monitored if it checks health.
 	balanced, monitored bool
 	adopted             bool // it stands in for a plain clientv3 client
-	exchanges           sync.Pool
+	invocations         sync.Pool
 
 	// cli is nil until clientv3.New has returned, by when conn may have carried
 	// a login.

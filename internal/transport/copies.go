@@ -1,12 +1,11 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"reflect"
 	"slices"
-	"sync/atomic"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -19,69 +18,76 @@ import (
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
-const (
-	// maxCopies bounds the copies of one call that are sent because another is late.
-	maxCopies = 2
-	// copyGap is how soon the second follows, once the first has been found to need it.
-	copyGap = 20 * time.Millisecond
-)
+// maxCopies bounds the copies of one call that are sent because the one before is late.
+const maxCopies = 2
 
 var errCopied = errors.New("etcdx: the member is late, so the read was also sent to another")
 
-// copies are the further attempts at a call whose member has fallen behind. The first
-// attempt goes on, and whichever is answered first is used.
-type copies struct {
-	first  *exchange
+// A copier sends copies of a call whose member has fallen behind, one at a time. The first
+// attempt goes on beside them, since a member that has only stalled answers that one first.
+type copier struct {
 	cancel context.CancelFunc
 	done   chan struct{}
-	winner *answer // set when done is closed
-
-	avoid  atomic.Pointer[balancer.Conn] // that got the latest one to be late
-	wanted atomic.Bool                   // because that one is a copy
+	winner *answer // set when done is closed; nil if etcd answered no copy
 }
 
 // Copy implements balancer.Owner.
-func (x *exchange) Copy(from *balancer.Conn) {
-	if x.race != nil {
-		x.race.avoid.Store(from)
-		x.race.wanted.Store(true)
+func (x *invocation) Copy(from *balancer.Conn) {
+	if x.onCopy != nil {
+		x.onCopy()
 		return
 	}
 	if !isMessage(x.req) || !isMessage(x.reply) {
 		return
 	}
 	ctx, cancel := context.WithCancel(x.ctx)
-	x.copies = &copies{first: x, cancel: cancel, done: make(chan struct{})}
-	x.copies.avoid.Store(from)
-	go x.copies.run(ctx, x.cancel)
+	c := &copier{cancel: cancel, done: make(chan struct{})}
+	x.copier = c
+	go func() {
+		defer close(c.done)
+		if c.winner = x.sendCopies(ctx, from); c.winner != nil {
+			x.cancel()
+		}
+	}()
 }
 
-func (c *copies) run(ctx context.Context, cancelFirst context.CancelFunc) {
-	defer close(c.done)
-	sent := 1
-	c.winner, _ = retry.Race(ctx, retry.Policy{
-		Gap: func(elapsed time.Duration) time.Duration { return max(copyGap, elapsed/4) },
-		Wanted: func() bool {
-			wanted := c.wanted.Swap(false)
-			if wanted {
-				sent++
+// sendCopies returns etcd's answer to a copy, or nil. Any other failure, such as an
+// interceptor's timeout, is no reason to end the first attempt.
+func (x *invocation) sendCopies(ctx context.Context, avoid *balancer.Conn) *answer {
+	var backoff retry.Backoff
+	for late := 1; ; {
+		y, a := x.newCopy(ctx, avoid)
+		replaced := false
+		y.onCopy = func() {
+			if replaced = late < maxCopies; replaced {
+				y.cancel()
 			}
-			return wanted && sent <= maxCopies
-		},
-		Retryable: memberFailed,
-	}, c.send)
-	if c.winner != nil {
-		cancelFirst()
+		}
+		y.reportRetry(avoid, errCopied)
+		a.err = y.attempt()
+		avoid = cmp.Or(y.call.Conn(), avoid)
+		switch {
+		case memberFailed(a.err):
+			if !retry.Sleep(ctx, backoff.Next()) {
+				return nil
+			}
+		case a.err == nil, errclass.Inspect(a.err).ServerText() != "":
+			return a
+		case replaced:
+			late++
+		default:
+			return nil
+		}
 	}
 }
 
 // stopCopies ends any copies, and returns the one that was answered, or nil.
-func (x *exchange) stopCopies() *answer {
-	c := x.copies
+func (x *invocation) stopCopies() *answer {
+	c := x.copier
 	if c == nil {
 		return nil
 	}
-	x.copies = nil
+	x.copier = nil
 	c.cancel()
 	<-c.done
 	return c.winner
@@ -96,22 +102,14 @@ type answer struct {
 	header, trailer metadata.MD
 }
 
-// send makes one attempt. It fails unless etcd itself has answered, since an interceptor's
-// timeout, say, is no reason to end the first.
-func (c *copies) send(ctx context.Context) (*answer, error) {
-	x := &exchange{request: c.first.request, race: c}
-	a := &answer{reply: newLike(x.reply)}
-	x.req, x.reply, x.route.Avoid = c.first.originalRequest(), a.reply, c.avoid.Load()
-	x.opts = slices.DeleteFunc(slices.Clone(x.opts), isWrittenTo)
-	x.opts = append(x.opts, grpc.Peer(&a.peer), grpc.Header(&a.header), grpc.Trailer(&a.trailer))
-	x.ctx, x.call = balancer.Claim(&balancer.Call{Context: ctx, Internal: x.call.Internal})
-
-	x.reportRetry(x.route.Avoid, errCopied)
-	a.err = x.attempt()
-	if a.err != nil && (memberFailed(a.err) || errclass.Inspect(a.err).ServerText() == "") {
-		return nil, a.err
-	}
-	return a, nil
+// newCopy returns a copy of x, and the answer that it will fill in.
+func (x *invocation) newCopy(ctx context.Context, avoid *balancer.Conn) (*invocation, *answer) {
+	y, a := &invocation{arguments: x.arguments}, &answer{reply: newLike(x.reply)}
+	y.req, y.reply, y.route.Avoid = x.originalRequest(), a.reply, avoid
+	y.opts = slices.DeleteFunc(slices.Clone(x.opts), isWrittenTo)
+	y.opts = append(y.opts, grpc.Peer(&a.peer), grpc.Header(&a.header), grpc.Trailer(&a.trailer))
+	y.ctx, y.call = balancer.Claim(&balancer.Call{Context: ctx, Internal: balancer.IsInternal(x.ctx)})
+	return y, a
 }
 
 func isWrittenTo(opt grpc.CallOption) bool {
@@ -124,7 +122,7 @@ func isWrittenTo(opt grpc.CallOption) bool {
 }
 
 // deliverTo makes a the result of r, whose own attempt has returned.
-func (a *answer) deliverTo(r *request) error {
+func (a *answer) deliverTo(r *arguments) error {
 	reflect.ValueOf(r.reply).Elem().Set(reflect.ValueOf(a.reply).Elem())
 	for _, opt := range r.opts {
 		switch opt := opt.(type) {
@@ -143,7 +141,7 @@ func (a *answer) deliverTo(r *request) error {
 func (c *Client) mayIntercept() bool { return len(c.cfg.DialOptions) > 0 }
 
 // originalRequest returns a new request that equals the one that x was given.
-func (x *exchange) originalRequest() any {
+func (x *invocation) originalRequest() any {
 	encoded, req := x.saved, newLike(x.req)
 	if !x.c.mayIntercept() {
 		encoded = encode(nil, x.req)

@@ -20,7 +20,7 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 	case c.opts.PlainErrors:
 		return err
 	case errors.Is(err, balancer.ErrNoQuorum):
-		return c.quorumError(errclass.Heading{Sent: call.Picks() > 0 || call.MaybeApplied}, nil)
+		return c.quorumError(errclass.Heading{Sent: mayHaveBeenSent(call)}, nil)
 	case errors.Is(err, context.DeadlineExceeded):
 		if why := c.whyLate(call); why != nil {
 			return why
@@ -32,16 +32,20 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 	return errclass.Wrap(err)
 }
 
+// mayHaveBeenSent is for the heading of a call that has waited in vain. A plain clientv3 client,
+// for one, keeps no record that could say no.
+func mayHaveBeenSent(call *balancer.Call) bool { return call.MaybeApplied || !call.Seen() }
+
 // whyLate explains a deadline that passed with no connection or, on request, with no
 // quorum. It returns nil for any other, and if nothing is known.
 func (c *Client) whyLate(call *balancer.Call) error {
-	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: call.Picks() > 0 || call.MaybeApplied || !call.Seen()}
+	h := errclass.Heading{Stopped: context.DeadlineExceeded, Sent: mayHaveBeenSent(call)}
 	switch {
 	case call.Endpoint != "":
 		return c.dialErrorIfKnown(h, withNames(call.BlockedBy(), []string{call.Endpoint}))
 	case call.Blocked():
 		return cmp.Or(c.dialErrorIfKnown(h, withNames(call.BlockedBy(), c.endpoints())), c.quorumErrorIfWanted(h))
-	case call.Picks() == 0: // no record was kept, as under another balancer
+	case call.Conn() == nil: // no record was kept, as under another balancer
 		return cmp.Or(c.dialCauses(h), c.quorumErrorIfWanted(h))
 	default:
 		return c.quorumErrorIfWanted(h)

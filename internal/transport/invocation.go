@@ -22,8 +22,24 @@ var (
 	errStrayMember = status.Error(codes.Unavailable, "etcdx: the member is in another cluster")
 )
 
-// A request is one unary call, as an interceptor gets it.
-type request struct {
+// An invocation is one run of the unary interceptor. It makes the attempts, and acts on the
+// balancer's advice meanwhile. What becomes of them is recorded in its call.
+type invocation struct {
+	arguments
+	timer balancer.Timer
+	// saved is the request as it was before the program's interceptors saw it, if there
+	// can be any. It is kept encoded, which takes no allocation.
+	saved []byte
+
+	// The balancer's advice uses these, while the timer runs.
+	cancel    context.CancelFunc // ends the attempt; nil for a write that has a deadline
+	onCopy    func()             // nil unless this is itself a copy
+	copier    *copier            // nil unless copies are being sent
+	abandoned bool
+}
+
+// arguments are what an invocation was given, and what follows from that.
+type arguments struct {
 	c          *Client
 	ctx        context.Context
 	call       *balancer.Call
@@ -32,58 +48,52 @@ type request struct {
 	cc         *grpc.ClientConn
 	invoker    grpc.UnaryInvoker
 	opts       []grpc.CallOption
+	own        *ownCall // nil for a call of the program's
 	route      balancer.Route
 	began      time.Time
 }
 
-// An exchange sends a request, and acts on the balancer's advice meanwhile.
-type exchange struct {
-	request
-	flight balancer.Flight
-	// saved is the request as it was before the program's interceptors saw it, if there
-	// can be any. It is kept encoded, which takes no allocation.
-	saved []byte
-	// race is set if this exchange sends one of another's copies.
-	race *copies
-
-	// The balancer uses these between the flight's Begin and End.
-	cancel    context.CancelFunc // nil for a write that has a deadline
-	copies    *copies
-	abandoned bool
-}
-
-// newExchange reuses an exchange, so that a call allocates neither it nor its timer.
-func (c *Client) newExchange() *exchange {
-	if x, ok := c.exchanges.Get().(*exchange); ok {
+// newInvocation reuses an invocation, so that a call allocates neither it nor its timer.
+func (c *Client) newInvocation() *invocation {
+	if x, ok := c.invocations.Get().(*invocation); ok {
 		return x
 	}
-	return &exchange{request: request{c: c}}
+	return &invocation{arguments: arguments{c: c}}
 }
 
-func (x *exchange) release() {
+func (x *invocation) release() {
 	c := x.c
-	x.flight.End() // in case an interceptor has panicked
+	x.timer.Stop() // in case an interceptor has panicked
 	x.stopCopies()
 	x.call.Release()
 	clear(x.saved) // it may hold a password
-	x.request, x.cancel, x.abandoned = request{c: c}, nil, false
-	c.exchanges.Put(x)
+	x.arguments, x.cancel, x.abandoned = arguments{c: c}, nil, false
+	c.invocations.Put(x)
 }
 
 // watched reports whether member health applies to the call.
-func (r *request) watched() bool {
-	return r.c.monitored && r.route.Only == nil && r.cc == r.c.conn.Load()
+func (x *invocation) watched() bool { return x.c.monitored && x.routed() }
+
+// routed reports whether etcdx's picker chooses the call's connection.
+func (x *invocation) routed() bool {
+	return x.c.balanced && x.route.Only == nil && x.cc == x.c.conn.Load()
 }
 
-// attempt sends the request once, or more often if it is a read whose member falls behind.
-func (x *exchange) attempt() error {
+// attempt makes one attempt, and records whether it may have been applied.
+func (x *invocation) attempt() (err error) {
 	x.call.Steer(x.route, x.began)
-	if x.route.Only != nil || !x.c.balanced || x.cc != x.c.conn.Load() {
-		err := x.invoker(x.ctx, x.method, x.req, x.reply, x.cc, x.opts...)
+	if x.routed() {
+		err = x.sendWatched()
+	} else {
+		err = x.invoker(x.ctx, x.method, x.req, x.reply, x.cc, x.opts...)
 		x.call.Delivered()
-		return err
 	}
+	x.call.MaybeApplied = x.call.MaybeApplied || x.mayHaveApplied(err)
+	return err
+}
 
+// sendWatched sends the request once, or more often if it is a read whose member falls behind.
+func (x *invocation) sendWatched() error {
 	ctx := x.ctx
 	_, bounded := ctx.Deadline()
 	if x.c.monitored && (x.route.Kind.Copied() || !bounded) {
@@ -93,24 +103,24 @@ func (x *exchange) attempt() error {
 	if x.route.Kind.Copied() && x.c.mayIntercept() {
 		x.saved = encode(x.saved[:0], x.req)
 	}
-	x.flight.Begin(x.call, x)
+	x.timer.Start(x.call, x)
 	err := x.invoker(ctx, x.method, x.req, x.reply, x.cc, x.opts...)
-	x.flight.End()
+	x.timer.Stop()
 	winner := x.stopCopies()
 	switch {
 	case err == nil:
 		return x.answered()
 	case winner != nil:
-		return winner.deliverTo(&x.request)
+		return winner.deliverTo(&x.arguments)
 	default:
 		return x.failed(err)
 	}
 }
 
 // answered takes a reply, and turns it away if a stray gave it.
-func (x *exchange) answered() error {
+func (x *invocation) answered() error {
 	h := headerOf(x.reply)
-	admitted := admits(x.c.pool.Cluster(), h.Cluster)
+	admitted := health.Admits(x.c.pool.Cluster(), h.Cluster)
 	x.call.Answered(h, admitted && takesQuorum(x.route, x.req))
 	if !admitted {
 		return errStrayMember
@@ -118,15 +128,11 @@ func (x *exchange) answered() error {
 	return nil
 }
 
-// admits reports whether a response from this cluster is for a client of own. Either
-// may be zero, which is unknown: grpc-proxy leaves it out of some responses.
-func admits(own, cluster uint64) bool { return own == 0 || cluster == 0 || cluster == own }
-
-func (x *exchange) failed(err error) error {
+func (x *invocation) failed(err error) error {
 	switch v := errclass.Inspect(err); {
 	case x.abandoned && x.ctx.Err() == nil:
 		return errAbandoned
-	case x.flight.ServerTimeout() && !pastDeadline(x.ctx):
+	case x.call.ServerTimeout() && !pastDeadline(x.ctx):
 		// This is the server's own limit on a proposal, which it usually words so.
 		return rpctypes.ErrGRPCTimeout
 	case v.ServerText() != "":
@@ -147,7 +153,7 @@ func senderOf(h *pb.ResponseHeader) health.Header {
 }
 
 // Abandon implements balancer.Owner.
-func (x *exchange) Abandon() {
+func (x *invocation) Abandon() {
 	if _, bounded := x.ctx.Deadline(); !bounded {
 		x.abandoned = true
 		x.cancel()

@@ -30,7 +30,7 @@ const (
 )
 
 // run makes the attempts that etcdx itself adds to one of clientv3's.
-func (x *exchange) run() error {
+func (x *invocation) run() error {
 	var r resender
 	for {
 		err := x.attempt()
@@ -43,7 +43,6 @@ func (x *exchange) run() error {
 		if again := r.prepare(x, err); !again {
 			return err
 		}
-		x.call.MaybeApplied = x.call.MaybeApplied || x.mayHaveApplied(err)
 		x.reportRetry(x.call.Conn(), err)
 		if !retry.Sleep(x.ctx, r.backoff.Next()) {
 			return status.FromContextError(x.ctx.Err()).Err()
@@ -59,7 +58,7 @@ type resender struct {
 }
 
 // prepare readies x for another attempt, and reports whether there is to be one.
-func (r *resender) prepare(x *exchange, err error) bool {
+func (r *resender) prepare(x *invocation, err error) bool {
 	r.attempts++
 	_, bounded := x.ctx.Deadline()
 	switch {
@@ -81,16 +80,14 @@ func (r *resender) prepare(x *exchange, err error) bool {
 }
 
 // prepareWrite is prepare for a write, which is sent again only if it was refused unread.
-func (r *resender) prepareWrite(x *exchange, err error) bool {
+func (r *resender) prepareWrite(x *invocation, err error) bool {
 	switch {
 	case errclass.Is(err, rpctypes.ErrNoLeader) && x.call.AddedLeader():
-		x.call.Refused()
 		return true
 	case errclass.ProposalDropped(err):
 		if r.firstDropped.IsZero() {
 			r.firstDropped = time.Now()
 		}
-		x.call.Refused()
 		return time.Since(r.firstDropped) < resendDroppedFor
 	default:
 		return false
@@ -100,7 +97,7 @@ func (r *resender) prepareWrite(x *exchange, err error) bool {
 // awaitRevision repeats a serializable read as a linearizable one, which waits for its
 // member to catch up. The revision may have come from another member. If there is no
 // quorum to ask, refusal stands.
-func (x *exchange) awaitRevision(refusal error) error {
+func (x *invocation) awaitRevision(refusal error) error {
 	req := x.originalRequest()
 	for r := range rangesIn(req) {
 		if r != nil {
@@ -128,8 +125,8 @@ func proxiedElection(err error) bool {
 	return errclass.Of(err) == errclass.LeaderChange && status.Code(err) == codes.Unknown
 }
 
-func (r *request) reportRetry(from *balancer.Conn, err error) {
-	if !r.call.Internal {
-		r.c.front.Publish(event.CallRetried, endpointOf(from), r.method, err)
+func (x *invocation) reportRetry(from *balancer.Conn, err error) {
+	if !x.call.Internal {
+		x.c.front.Publish(event.CallRetried, endpointOf(from), x.method, err)
 	}
 }

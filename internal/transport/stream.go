@@ -67,8 +67,8 @@ func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 	s.foreignWatch = own == nil && route.Kind == balancer.Watch
 	call.Steer(route, time.Now())
 	if !s.movable {
-		s.flight.Begin(call, s)
-		context.AfterFunc(s.ctx, s.flight.End)
+		s.timer.Start(call, s)
+		context.AfterFunc(s.ctx, s.timer.Stop)
 	}
 	var err error
 	if s.ClientStream, err = streamer(s.ctx, desc, cc, method, opts...); err != nil {
@@ -87,7 +87,7 @@ type observedStream struct {
 	// movable is set for one that can be opened again elsewhere. Any other, such as a
 	// snapshot, is watched as a call is.
 	movable bool
-	flight  balancer.Flight
+	timer   balancer.Timer
 	// foreignWatch is set for a watch stream of clientv3's own, which has just logged in.
 	foreignWatch bool
 	answered     bool
@@ -148,6 +148,7 @@ type cut struct{ error }
 
 func (s *observedStream) ended(err error) error {
 	s.cancel(nil)
+	s.timer.Stop() // before the record can be used again
 	s.release()
 	if why, ok := errors.AsType[cut](context.Cause(s.ctx)); ok && !errors.Is(err, io.EOF) {
 		return why.error

@@ -50,26 +50,23 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, reply a
 		c.setConn(cc)
 		return c.firstLogin(ctx)
 	}
-	x := c.newExchange()
+	x := c.newInvocation()
 	defer x.release()
 	x.method, x.req, x.reply, x.cc, x.invoker, x.opts = method, req, reply, cc, invoker, opts
 	x.begin(ctx)
-	token, picks := c.logins.Token().Serial(), x.call.Picks()
+	token := c.logins.Token().Serial()
 	if err := x.run(); err != nil {
-		return x.conclude(err, token, picks)
-	}
-	if x.route.Kind == balancer.Write {
-		x.call.MaybeApplied = true // the call may go on to another request, as AlarmDisarm does
+		return x.conclude(err, token)
 	}
 	return nil
 }
 
 // begin gives x its record and its route.
-func (x *exchange) begin(ctx context.Context) {
+func (x *invocation) begin(ctx context.Context) {
 	x.ctx, x.call = balancer.Claim(ctx)
 	x.began = time.Now()
-	if own := findOption[*ownCall](x.opts); own != nil {
-		x.route = own.route
+	if x.own = findOption[*ownCall](x.opts); x.own != nil {
+		x.route = x.own.route
 	} else {
 		x.route = routeOf(x.method, x.req)
 		x.c.logins.CheckRefreshed(x.call)
@@ -78,21 +75,17 @@ func (x *exchange) begin(ctx context.Context) {
 	x.route.Identified = carriesToken || !x.route.Kind.Copied()
 }
 
-// conclude records that x has failed, and returns the error for clientv3. The client had
-// this token, and the call this many picks, when x began.
-func (x *exchange) conclude(err error, token uint32, picks int) error {
+// conclude returns the error for clientv3. token is the one that the client had when x began.
+func (x *invocation) conclude(err error, token uint32) error {
 	err = x.c.withoutSecrets(err) // clientv3 logs it
-	if own := findOption[*ownCall](x.opts); own != nil && compat.InsideInterceptor(x.ctx) {
-		own.err = err
+	if x.own != nil && compat.InsideInterceptor(x.ctx) {
+		x.own.err = err
 		return nil
 	}
 	if x.c.logins.NeedsLogin(err) {
 		x.call.RefusedToken = token
 	}
-	sent := !x.call.Seen() || x.call.Picks() > picks
-	maybeApplied := sent && x.mayHaveApplied(err)
-	x.call.MaybeApplied = x.call.MaybeApplied || maybeApplied
-	return forClientv3(x.ctx, x.method, x.req, err, maybeApplied)
+	return forClientv3(x.ctx, x.method, x.req, err, x.call.MaybeApplied)
 }
 
 // forClientv3 returns the error that has clientv3 do the right thing next.
