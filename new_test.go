@@ -218,8 +218,8 @@ func TestAnOutageIsLoggedWhenItBeginsAndEndsAndNotOnEachRetry(t *testing.T) {
 		t.Error(err)
 	}
 	want := []string{
-		"warn etcdx: member is unreachable map[address:etcd-0:2379 cause:" + refusedText + "]",
-		"info etcdx: member is back map[address:etcd-0:2379]",
+		"warn etcdx: member is unreachable map[cause:" + refusedText + " endpoint:etcd-0:2379]",
+		"info etcdx: member is back map[endpoint:etcd-0:2379]",
 	}
 	if got := logs.own(); !slices.Equal(got, want) {
 		t.Errorf("logged\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
