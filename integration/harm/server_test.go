@@ -102,7 +102,12 @@ func TestAnIdleWatchLeavesNoTraceOnTheServer(t *testing.T) {
 				time.Sleep(idleFor)
 
 				after := tollOn(t, c, m)
-				if lines := after.linesSince(before); len(lines) > 0 {
+				lines := after.linesSince(before)
+				// Where the user may not learn the server's version, only one refusal shows the certificate.
+				if !c.AtLeast(3, 7, 0) && len(lines) == 1 && strings.Contains(lines[0], "cannot find a user") {
+					lines = nil
+				}
+				if len(lines) > 0 {
 					t.Errorf("etcd logged %d lines, first: %.400s", len(lines), lines[0])
 				}
 				if n := after.failures - before.failures; n > 0 {

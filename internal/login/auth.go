@@ -2,8 +2,8 @@ package login
 
 import (
 	"context"
-	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -44,11 +44,7 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 		call = balancer.NewCall(ctx)
 		ctx = call
 	}
-	p := Policy{GiveUp: time.Now().Add(Timeout)}
-	if stream.RequiresLeader(ctx) {
-		p.GiveUp = time.Now()
-	}
-	resp, err := k.logIn(ctx, u, p)
+	resp, err := k.logInFor(ctx, call, u)
 	switch {
 	case err == nil:
 		k.lent.Store(true)
@@ -62,6 +58,21 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 	default:
 		return nil, a.finish(call, clientv3.ContextError(ctx, err))
 	}
+}
+
+// logInFor shares the login if call's token has been refused. Any other caller may be the
+// program, which checks a password or wants a new token.
+func (k *Keeper) logInFor(ctx context.Context, call *balancer.Call, u User) (*pb.AuthenticateResponse, error) {
+	if call.RefusedToken == 0 {
+		return k.logIn(ctx, u, policyOfCall(ctx))
+	}
+	if err := k.refresh(ctx, u, call.RefusedToken); err != nil {
+		return nil, err
+	}
+	if t := k.Token(); t.IsSet() {
+		return &pb.AuthenticateResponse{Token: t.value}, nil
+	}
+	return nil, rpctypes.ErrAuthNotEnabled
 }
 
 // CheckRefreshed is for a call that may be making another attempt after its token was

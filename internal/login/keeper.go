@@ -5,6 +5,7 @@
 // [Keeper] takes over the client's Auth field, through which clientv3 logs in:
 //
 //   - A stream that etcdx opens has a [Ticket], and reuses the token.
+//   - The calls for which one token was refused share one login.
 //   - A login as any other user passes through untouched.
 //
 // The package sends through [Config.Invoke], and leaves the choice of member to the balancer.
@@ -22,6 +23,7 @@ import (
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 // Config connects a Keeper to the rest of the client.
@@ -37,6 +39,8 @@ type Config struct {
 	Invoke func(ctx context.Context, route balancer.Route, method string, req, reply any) error
 	// LoggedIn is told of each login that has succeeded.
 	LoggedIn func()
+	// Lifetime ends when the client has been closed.
+	Lifetime context.Context
 }
 
 // A Keeper holds a client's token.
@@ -51,10 +55,16 @@ type Keeper struct {
 	lent atomic.Bool
 	// turn is full during a login in Ensure, so that one serves all.
 	turn chan struct{}
+	// Calls that require a leader share their logins apart, since others' wait for one.
+	refreshes, strictRefreshes retry.Shared[struct{}]
 }
 
 // NewKeeper returns a Keeper that has no token yet.
-func NewKeeper(cfg Config) *Keeper { return &Keeper{cfg: cfg, turn: make(chan struct{}, 1)} }
+func NewKeeper(cfg Config) *Keeper {
+	k := &Keeper{cfg: cfg, turn: make(chan struct{}, 1)}
+	k.refreshes.Linger, k.strictRefreshes.Linger = Timeout, Timeout
+	return k
+}
 
 // GetRequestMetadata implements credentials.PerRPCCredentials.
 func (k *Keeper) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
@@ -109,15 +119,13 @@ func (k *Keeper) NeedsLogin(err error) bool {
 }
 
 // Expire notes that the token with this serial has been refused, so that the next who
-// needs one logs in. It reports whether that is news.
-func (k *Keeper) Expire(serial uint32) bool {
-	t := k.current.Load()
-	if t == nil || t.serial != serial || t.refused {
-		return false
+// needs one logs in.
+func (k *Keeper) Expire(serial uint32) {
+	if t := k.current.Load(); t != nil && t.serial == serial {
+		refused := *t
+		refused.refused = true
+		k.current.CompareAndSwap(t, &refused)
 	}
-	refused := *t
-	refused.refused = true
-	return k.current.CompareAndSwap(t, &refused)
 }
 
 // void stops sending t, so that the next call is refused and logs in again.

@@ -35,7 +35,11 @@ type Policy struct {
 	only *balancer.Conn // if set, the one connection to use
 }
 
-func (p Policy) hasGivenUp() bool { return !p.GiveUp.IsZero() && time.Now().After(p.GiveUp) }
+// ends reports whether a login that has failed with err is not to be tried again.
+func (p Policy) ends(ctx context.Context, err error) bool {
+	hasGivenUp := !p.GiveUp.IsZero() && !time.Now().Before(p.GiveUp)
+	return hasGivenUp || ctx.Err() != nil || !mayPass(err)
+}
 
 func mayPass(err error) bool { return stream.ActionFor(err, false).Retries() }
 
@@ -59,8 +63,13 @@ func (k *Keeper) Ensure(ctx context.Context, u User, p Policy) error {
 	return unlessAuthIsOff(err)
 }
 
-// Renew is Ensure for the user who got t.
-func (k *Keeper) Renew(ctx context.Context, t *Token) error { return k.Ensure(ctx, t.user, Policy{}) }
+// EnsureFresh logs in again if the token would be refused.
+func (k *Keeper) EnsureFresh(ctx context.Context) error {
+	if t := k.Token(); t.IsSet() && t.IsStale() {
+		return k.Ensure(ctx, t.user, Policy{})
+	}
+	return nil
+}
 
 // Replace logs in on conn, where t hangs. conn leads to the given cluster. If etcd refuses
 // the login, t is void, so that calls fail with that refusal and do not hang.
@@ -82,13 +91,10 @@ func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateR
 	for {
 		resp, conn, err := k.authenticate(ctx, route, u)
 		failure := unlessAuthIsOff(err)
-		if failure != nil && (ctx.Err() != nil || !mayPass(err)) {
-			return nil, err
-		}
-		if p.Notify != nil && !errclass.Inspect(err).Expired {
+		if p.Notify != nil && isNews(failure) {
 			p.Notify(failure)
 		}
-		if failure == nil || p.hasGivenUp() {
+		if failure == nil || p.ends(ctx, err) {
 			return resp, err
 		}
 		if !retry.Sleep(ctx, backoff.Next()) {
@@ -98,6 +104,9 @@ func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateR
 		route.Avoid, route.AwaitLeader = conn, p.GiveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
 	}
 }
+
+// isNews reports whether Policy.Notify is to hear of an attempt's result.
+func isNews(err error) bool { return err == nil || mayPass(err) && !errclass.Inspect(err).Expired }
 
 func unlessAuthIsOff(err error) error {
 	if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {

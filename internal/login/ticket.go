@@ -13,6 +13,7 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // A Ticket gets one stream of etcdx's its token. It is a call option for the stream
@@ -22,6 +23,7 @@ type Ticket struct {
 	k      *Keeper
 	policy *Policy               // nil if the stream needs no login
 	used   atomic.Bool           // the stream has had its chance to log in
+	failed atomic.Bool           // that login has failed
 	token  atomic.Pointer[Token] // that the stream opened with; nil before Prepare
 }
 
@@ -57,6 +59,20 @@ func (t *Ticket) Prepare(ctx context.Context) (err error) {
 // Token returns the token that the stream opened with, or nil.
 func (t *Ticket) Token() *Token { return t.token.Load() }
 
+// ActionFor returns what to do about an error of the ticket's stream. If that refuses the
+// token, the next stream logs in. A login that has failed is an outage, unless etcd itself
+// has refused it.
+func (t *Ticket) ActionFor(err error) stream.Action {
+	action := stream.ActionFor(err, t.k.NeedsLogin(err))
+	switch {
+	case action == stream.Login:
+		t.k.Expire(t.Token().Serial())
+	case action == stream.Fatal && t.failed.Load() && errclass.Inspect(err).ServerText() == "":
+		return stream.Retry
+	}
+	return action
+}
+
 func (k *Keeper) unusedTicketIn(ctx context.Context) *Ticket {
 	t, _ := ctx.Value(ticketKey{}).(*Ticket)
 	if t == nil || t.k != k || t.used.Load() {
@@ -70,7 +86,9 @@ func (t *Ticket) use(ctx context.Context, u User) error {
 	if t.policy == nil {
 		return nil
 	}
-	return errclass.Wrap(clientv3.ContextError(ctx, t.k.Ensure(ctx, u, *t.policy)))
+	err := t.k.Ensure(ctx, u, *t.policy)
+	t.failed.Store(err != nil)
+	return errclass.Wrap(clientv3.ContextError(ctx, err))
 }
 
 // TakeBack makes clientv3 forget a token that it has got from Authenticate, and would add

@@ -40,10 +40,6 @@ type Config struct {
 	Cluster func() uint64
 	// Serves reports whether cli is the Caller's client.
 	Serves func(cli *clientv3.Client) bool
-	// Lifetime ends when the client has been closed.
-	Lifetime context.Context
-
-	HasTwoIdentities func() bool
 }
 
 // A Caller makes one client's side calls.
@@ -53,7 +49,8 @@ type Caller struct {
 	latest atomic.Pointer[stream.Cluster]
 	reads  retry.Shared[stream.Cluster]
 	// statusOwed is set if a member could not be asked for its status, for want of a token.
-	statusOwed atomic.Bool
+	statusOwed  atomic.Bool
+	certificate certificateCheck
 	// listsFirst is set while QuorumRead is likely to need a MemberList, and no more.
 	listsFirst atomic.Bool
 }

@@ -15,7 +15,7 @@ import (
 // a refusal proves as much as a result. But a refusal has no header, so a second request
 // follows it. The header is nil if that is refused too.
 func (q *inquiry) readQuorum(ctx context.Context) (*pb.ResponseHeader, stream.Cluster, error) {
-	header, err := q.readAnonymously(ctx)
+	header, err := q.readAsNobody(ctx)
 	if !wasServed(err) {
 		return nil, stream.Cluster{}, err
 	}
@@ -30,39 +30,17 @@ func (q *inquiry) readQuorum(ctx context.Context) (*pb.ResponseHeader, stream.Cl
 	return header, reading, err
 }
 
-// readAnonymously as a rule sends no token. But under a client certificate such a request
-// runs as the user that the certificate names, and etcd logs an error if there is none.
-// There it lists the members, or else sends the token.
-func (q *inquiry) readAnonymously(ctx context.Context) (*pb.ResponseHeader, error) {
-	route := q.route
-	if q.c.cfg.HasTwoIdentities() {
-		if q.c.cfg.Logins.AwaitsFirstLogin() {
-			return q.listMembers(ctx, route) // only the login in New waits for this
-		}
-		if listsWithQuorum(route.Only) {
-			if header, err := q.listMembers(ctx, route); header != nil || err != nil {
-				return header, err
-			}
-		}
-		route.Anonymous = false
-	}
-	return q.countKeys(ctx, route)
-}
-
-// countKeys counts a range that is empty. If the token is refused, it has that renewed.
+// countKeys counts a range that is empty. If it sends a token that is refused, it has that replaced.
 func (q *inquiry) countKeys(ctx context.Context, route balancer.Route) (*pb.ResponseHeader, error) {
 	var resp pb.RangeResponse
 	logins := q.c.cfg.Logins
 	t := logins.Token()
 	err := q.send(ctx, route, compat.MethodRange, errclass.ProbeRequest(), &resp)
 	authWasTurnedOn := errclass.RefusedForAuth(err) && !t.IsSet()
-	if route.Anonymous || !(logins.NeedsLogin(err) || authWasTurnedOn) {
-		return resp.Header, err
+	if needsToken := logins.NeedsLogin(err) || authWasTurnedOn; needsToken && !route.Anonymous {
+		logins.Refresh(t)
 	}
-	if news := logins.Expire(t.Serial()); news {
-		go func() { _ = logins.Renew(q.c.cfg.Lifetime, t) }()
-	}
-	return nil, err
+	return resp.Header, err
 }
 
 // listMembers needs no permission, but grpc-proxy answers it itself, with no header.

@@ -147,10 +147,7 @@ func (a *attempt) Version() string {
 }
 
 func (a *attempt) Failed(err error) stream.Action {
-	action := stream.ActionFor(err, a.c.logins.NeedsLogin(err))
-	if action == stream.Login {
-		a.c.logins.Expire(a.ticket.Token().Serial())
-	}
+	action := a.ticket.ActionFor(err)
 	if call := a.call.Load(); action == stream.NoLeader && call != nil {
 		call.Doubt()
 	}
@@ -161,10 +158,8 @@ func (a *attempt) Failed(err error) stream.Action {
 }
 
 func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
-	if t := a.c.logins.Token(); t.IsSet() && t.IsStale() {
-		if err := a.c.logins.Renew(ctx, t); err != nil {
-			return err
-		}
+	if err := a.c.logins.EnsureFresh(ctx); err != nil {
+		return err
 	}
 	return a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
 }

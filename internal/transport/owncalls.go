@@ -21,25 +21,12 @@ func (c *Client) initOwnCalls() {
 	cluster := func() uint64 { return c.pool.Cluster() }
 	c.logins = login.NewKeeper(login.Config{
 		HasPassword: c.cfg.Username != "" && c.cfg.Password != "",
-		Client:      c.cli.Load, Cluster: cluster, Invoke: c.invokeWhenReady, LoggedIn: c.loggedIn,
+		Client:      c.cli.Load, Cluster: cluster, Invoke: c.invokeWhenReady, LoggedIn: c.loggedIn, Lifetime: c.lifetime,
 	})
 	c.Caller = sidecall.New(sidecall.Config{
 		Invoke: c.invokeWhenReady, InvokeAsStream: c.invokeAsStream,
-		Logins: c.logins, Cluster: cluster, Serves: c.Serves, Lifetime: c.lifetime,
-		HasTwoIdentities: c.hasTwoIdentities,
+		Logins: c.logins, Cluster: cluster, Serves: c.Serves,
 	})
-}
-
-// hasTwoIdentities reports whether the client has a password, and may show a certificate.
-func (c *Client) hasTwoIdentities() bool {
-	if c.cfg.Password == "" || !c.pool.Secured() {
-		return false
-	}
-	tls := c.cfg.TLS
-	if tls == nil {
-		return len(c.cfg.DialOptions) > 0 // which may hold credentials
-	}
-	return len(tls.Certificates) > 0 || tls.GetClientCertificate != nil
 }
 
 // Auth returns the client's Auth field, given the service for the program's own calls.
