@@ -19,6 +19,7 @@ type Conn struct {
 	sc        gbalancer.SubConn
 	meter     *meter
 	handshake time.Duration
+	opened    time.Time
 	ctx       context.Context // ends when it takes no more requests
 	stop      context.CancelFunc
 
@@ -42,7 +43,7 @@ type Conn struct {
 }
 
 func (g *group) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
-	c := &Conn{group: g, endpoint: e, sub: sub, sc: sub.sc(), meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing)}
+	c := &Conn{group: g, endpoint: e, sub: sub, sc: sub.sc(), meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing), opened: now}
 	c.ctx, c.stop = context.WithCancel(g.ctx)
 	c.identity.Store(new(health.Identity))
 	c.SetVersion("")
@@ -84,6 +85,9 @@ func (c *Conn) Version() string { return *c.version.Load() }
 
 // SetVersion notes what the member's status has said.
 func (c *Conn) SetVersion(v string) { c.version.Store(&v) }
+
+// Opened returns when c became ready.
+func (c *Conn) Opened() time.Time { return c.opened }
 
 // Handshake returns how long c took to open.
 func (c *Conn) Handshake() time.Duration { return c.handshake }

@@ -14,6 +14,7 @@ package login
 import (
 	"context"
 	"sync/atomic"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -136,7 +137,7 @@ func (k *Keeper) void(t *Token) {
 }
 
 func (k *Keeper) keep(u User, value string, cluster uint64) {
-	t := &Token{user: u, value: value, cluster: cluster, serial: k.logins.Add(1), expires: expiryOf(value)}
+	t := &Token{user: u, value: value, cluster: cluster, serial: k.logins.Add(1), issued: time.Now(), expires: expiryOf(value)}
 	if old := k.current.Load(); old != nil {
 		t.replaced = old.value
 	}

@@ -23,6 +23,7 @@ type Token struct {
 	cluster  uint64    // that issued it, or zero
 	serial   uint32    // numbers the logins, from 1
 	refused  bool      // by etcd
+	issued   time.Time // when its login returned
 	expires  time.Time // or zero, if only the server knows
 }
 
@@ -45,9 +46,12 @@ func (t *Token) IsStale() bool {
 	return t.isJWT() && time.Now().After(t.expires)
 }
 
-// WorthSending reports whether a probe can gain by carrying t. A stale JWT would only be
-// refused, but a simple token that one member has refused may hang on another.
-func (t *Token) WorthSending() bool { return t.IsSet() && !(t.isJWT() && t.IsStale()) }
+// MayHang reports whether t may hold up the calls on a connection that opened at this time.
+// A simple token names a raft index, and a member waits until it has reached that, which
+// after a restore may be never. A restore brings new connections, so a later token is safe.
+func (t *Token) MayHang(opened time.Time) bool {
+	return t.IsSet() && !t.isJWT() && !t.issued.After(opened)
+}
 
 func (t *Token) isJWT() bool { return !t.expires.IsZero() }
 

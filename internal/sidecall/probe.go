@@ -47,8 +47,7 @@ func (c *Caller) TakeStatusOwed() bool { return c.statusOwed.Swap(false) }
 // identify finds out the member's cluster, and whether it leads. It asks for the status
 // first, because a learner refuses all else, and etcd's standard alert counts those refusals.
 //
-// It also replaces a token that hangs there. A simple token names a raft index, and a
-// member waits until it has reached that. After a restore it would hold every call.
+// It also replaces a token that hangs there, as one from before a restore does.
 func (q *inquiry) identify(ctx context.Context) health.Result {
 	conn, logins := q.route.Only, q.c.cfg.Logins
 	if logins.AwaitsFirstLogin() {
@@ -75,7 +74,7 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 			return q.result(health.NotVoter, header, nil)
 		}
 		// Older servers give their status whatever the token.
-		if isNew && t.IsSet() && !compat.AtLeast(resp.Version, 3, 6, 0) {
+		if isNew && t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
 			hung, _ = q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse))
 		}
 	}
@@ -87,14 +86,16 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 	return result
 }
 
-// sendWithToken makes a request with the client's token, and cancels it if it hangs.
+// sendWithToken makes a request with t, the client's token, and cancels it if t hangs.
 func (q *inquiry) sendWithToken(ctx context.Context, t *login.Token, method string, req, reply any) (hung bool, err error) {
-	if !t.WorthSending() {
-		return false, q.send(ctx, q.route, method, req, reply)
+	conn := q.route.Only
+	if !t.MayHang(conn.Opened()) {
+		// etcd would log a warning for a stale one.
+		return false, q.send(ctx, balancer.Route{Only: conn, Anonymous: t.IsStale()}, method, req, reply)
 	}
-	brief, cancel := retry.CancelAfter(ctx, tokenTimeout+2*q.route.Only.Handshake())
+	brief, cancel := retry.CancelAfter(ctx, tokenTimeout+2*conn.Handshake())
 	defer cancel()
-	err = q.send(brief, balancer.Route{Only: q.route.Only}, method, req, reply)
+	err = q.send(brief, balancer.Route{Only: conn}, method, req, reply)
 	timedOut := brief.Err() != nil && ctx.Err() == nil
 	return err != nil && timedOut, err
 }
