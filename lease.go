@@ -18,9 +18,10 @@ var ErrLeaseUncertain = lease.ErrUncertain
 // keep-alive stream of its own, which ends when it or c is closed.
 //
 // A channel from its KeepAlive closes before the lease can expire: within the TTL
-// of the last renewal whose leader a quorum read has confirmed. So it also closes
-// if no member in reach proves a quorum for about two thirds of the TTL. For a
+// of the last renewal whose leader is known to have been in office. So it also closes
+// if no member in reach can show that for about two thirds of the TTL. For a
 // lease that another client granted, this holds from the first response on.
+// The exception is a leader that pauses: etcd can free live leases when it wakes.
 //
 // If the lease has little or no time left, KeepAlive waits for a first renewal
 // before it returns: for up to DialTimeout + 1 s, or 5 s if that is unset.
@@ -37,7 +38,7 @@ func NewLease(c *clientv3.Client) clientv3.Lease {
 // DialTimeout, or 5 s if that is unset. Afterwards context.Cause gives one of:
 //
 //   - rpctypes.ErrLeaseNotFound: the lease expired or was revoked.
-//   - rpctypes.ErrPermissionDenied: this user may not renew it.
+//   - rpctypes.ErrPermissionDenied: this user could not renew it before it ran out.
 //   - [ErrLeaseUncertain], wrapping the last failure.
 //   - [ErrClusterChanged]: the client has left the cluster that granted it.
 //   - clientv3.ErrKeepAliveHalted: the client was closed.

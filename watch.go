@@ -28,7 +28,8 @@ func (c *client) newWatcher(cli *clientv3.Client) clientv3.Watcher {
 
 // OpenWatch is like c.Watch, but returns an error if the watch cannot start:
 // there is no connection, the user lacks permission, the range is empty or the
-// revision is compacted. A future revision is valid.
+// revision is compacted. A future revision is valid. If the read that checks for
+// a compaction fails, the watch starts, and reports a compaction itself.
 //
 // Opening takes at most DialTimeout, or 5 s if that is unset. ctx bounds the
 // life of the watch, and must be canceled when it is no longer needed.
