@@ -24,6 +24,8 @@ type Client interface {
 	stream.Opener
 	// QuorumRead makes one linearizable read now.
 	QuorumRead(ctx context.Context) (stream.Cluster, error)
+	// ReportLoss publishes the loss of leases. a is the stream that renewed them, or nil.
+	ReportLoss(a stream.Attempt, why error, lost []clientv3.LeaseID)
 	// ToUserError gives err the form in which a caller gets it.
 	ToUserError(err error) error
 	// DialCauses returns why there is no connection, or nil if there is one.

@@ -8,7 +8,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -164,12 +163,12 @@ func (r *renewer) reportIfDue(now time.Time) time.Time {
 }
 
 func (r *renewer) reportLosses() {
-	var about *stream.Stream
+	var about stream.Attempt
 	if r.carrier != nil {
-		about = r.carrier.stream
+		about = r.carrier.stream.Attempt()
 	}
 	for _, lost := range r.losses {
-		r.Report(about, event.LeaseLost, lost.why, lost.ids...)
+		r.client.ReportLoss(about, lost.why, lost.ids)
 	}
 	clear(r.losses)
 }

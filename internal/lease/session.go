@@ -75,7 +75,7 @@ func (s *session) answersPromptly(now time.Time) bool {
 // checksItsDisk reports whether s's member is known to acknowledge nothing while its raft
 // loop is stuck. An older leader whose disk hangs never steps down, and so may earn no time.
 func (s *session) checksItsDisk() bool {
-	if version := s.stream.Version(); version != s.version {
+	if version := s.stream.Attempt().Version(); version != s.version {
 		s.version, s.recent = version, compat.AtLeast(version, 3, 5, 13)
 	}
 	return s.recent

@@ -48,7 +48,7 @@ func (s *Stream) failed(err error) {
 			v.failed(err)
 		} else if was == primary && !v.interrupted {
 			v.interrupted = true
-			v.Report(s, event.StreamInterrupted, err)
+			v.cfg.Opener.Report(s.attempt, event.StreamInterrupted, err)
 		}
 	}
 }

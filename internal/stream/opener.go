@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/event"
@@ -24,9 +23,8 @@ type Opener interface {
 	AllowHedge() bool
 	// Cluster returns what is known of the cluster that the client uses.
 	Cluster() Cluster
-	// Report publishes an event, with its cause and any leases that were lost. If a is
-	// not nil, its endpoint and method are filled in.
-	Report(a Attempt, kind event.Kind, err error, lost ...clientv3.LeaseID)
+	// Report publishes an event. If a is not nil, its endpoint and method are filled in.
+	Report(a Attempt, kind event.Kind, err error)
 }
 
 // A Request describes a stream to open.
@@ -73,7 +71,8 @@ type Attempt interface {
 	// logs in again, and after NoLeader it waits for a member that has one.
 	Failed(err error) Action
 	// Call makes a unary call on the open stream's connection, with the client's
-	// token. Behind a gateway, another member than the stream's may answer.
+	// token, which it renews once if that is stale. Behind a gateway, another member than
+	// the stream's may answer.
 	Call(ctx context.Context, method string, req, reply any) error
 }
 

@@ -26,7 +26,7 @@ const (
 )
 
 // A Stream is one gRPC stream of a Supervisor, with a goroutine for each direction.
-// Context, Call and Update are safe at any time. The other methods need the lock.
+// Attempt, Context and Update are safe at any time. The other methods need the lock.
 type Stream struct {
 	v       *Supervisor
 	attempt Attempt
@@ -43,13 +43,11 @@ type Stream struct {
 	silent   bool      // member health has found that its member sends nothing
 }
 
+// Attempt returns the attempt behind s.
+func (s *Stream) Attempt() Attempt { return s.attempt }
+
 // Context ends with s.
 func (s *Stream) Context() context.Context { return s.ctx }
-
-// Call is Attempt.Call.
-func (s *Stream) Call(ctx context.Context, method string, req, reply any) error {
-	return s.attempt.Call(ctx, method, req, reply)
-}
 
 // Update is Supervisor.Update, but does not run f if s has ended.
 func (s *Stream) Update(f func()) {
@@ -77,12 +75,6 @@ func (s *Stream) Hopeful() bool { return s.Candidate() && !s.Doubted() }
 
 // Stranded reports whether a search for a replacement has been given up.
 func (s *Stream) Stranded() bool { return s.stranded }
-
-// Receiving is Attempt.Receiving.
-func (s *Stream) Receiving() bool { return s.attempt.Receiving() }
-
-// Version is Attempt.Version.
-func (s *Stream) Version() string { return s.attempt.Version() }
 
 // Flush has the session asked for its requests.
 func (s *Stream) Flush() {
@@ -124,9 +116,9 @@ func (s *Stream) Promote() {
 	}
 	switch {
 	case v.interrupted:
-		v.Report(s, event.StreamResumed, nil)
+		v.cfg.Opener.Report(s.attempt, event.StreamResumed, nil)
 	case v.moveReason != nil && !s.Doubted():
-		v.Report(s, event.StreamMoved, v.moveReason)
+		v.cfg.Opener.Report(s.attempt, event.StreamMoved, v.moveReason)
 	}
 	s.role, v.prev, v.wanted = primary, s.attempt, false
 	v.lastErr, v.interrupted, v.moveReason = nil, false, nil

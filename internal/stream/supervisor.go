@@ -8,9 +8,6 @@ import (
 	"sync"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
@@ -120,15 +117,6 @@ func (v *Supervisor) Update(f func()) bool {
 	f()
 	v.reconcile()
 	return true
-}
-
-// Report publishes an event. It is about s, if that is not nil.
-func (v *Supervisor) Report(s *Stream, kind event.Kind, err error, lost ...clientv3.LeaseID) {
-	var about Attempt
-	if s != nil {
-		about = s.attempt
-	}
-	v.cfg.Opener.Report(about, kind, err, lost...)
 }
 
 // Want asks for a stream, unless there is a primary.

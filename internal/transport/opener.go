@@ -55,7 +55,14 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 func (c *Client) AllowHedge() bool { return c.hedges.Take(time.Now()) }
 
 // Report implements stream.Opener.
-func (c *Client) Report(a stream.Attempt, kind event.Kind, err error, lost ...clientv3.LeaseID) {
+func (c *Client) Report(a stream.Attempt, kind event.Kind, err error) { c.report(a, kind, err, nil) }
+
+// ReportLoss is Report for leases that were lost.
+func (c *Client) ReportLoss(a stream.Attempt, why error, lost []clientv3.LeaseID) {
+	c.report(a, event.LeaseLost, why, lost)
+}
+
+func (c *Client) report(a stream.Attempt, kind event.Kind, err error, lost []clientv3.LeaseID) {
 	var endpoint, method string
 	if a, ok := a.(*attempt); ok {
 		endpoint, method = endpointOf(a.conn()), a.req.Method
@@ -157,11 +164,20 @@ func (a *attempt) Failed(err error) stream.Action {
 	return action
 }
 
-func (a *attempt) Call(ctx context.Context, method string, req, reply any) error {
-	if err := a.c.logins.EnsureFresh(ctx); err != nil {
-		return err
+func (a *attempt) Call(ctx context.Context, method string, req, reply any) (err error) {
+	logins := a.c.logins
+	for range 2 { // the second time with a new token
+		if err := logins.EnsureFresh(ctx); err != nil {
+			return err
+		}
+		sent := logins.Token()
+		err = a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
+		if !sent.IsSet() || !logins.NeedsLogin(err) {
+			break
+		}
+		logins.Expire(sent.Serial())
 	}
-	return a.c.invoke(balancer.NewInternalCall(ctx), balancer.Route{Only: a.conn()}, method, req, reply)
+	return err
 }
 
 // Move implements balancer.Stream.

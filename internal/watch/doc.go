@@ -36,7 +36,8 @@
 //
 // # Rollbacks
 //
-// Two linearizable reads in a row that show less than a watch had reached prove a
-// rollback. So does a raft index that has not kept up with the revision: see mark. Each
-// new stream checks that, and one to grpc-proxy, which outlives a restore, every 10 s.
+// A restore ends a member's streams. So each new stream reads at the newest revision that a
+// watch had reached, and a linearizable read that finds it in the future proves a rollback.
+// So does a raft index that has not kept up with the revision: see mark. A stream to
+// grpc-proxy outlives a restore, and repeats the check every 10 s.
 package watch

@@ -39,6 +39,7 @@ type fakeCluster struct {
 	strangers   int
 	statusErr   error
 	statusCalls int
+	readErrs    []error // for the coming reads
 }
 
 type fakeStream struct {
@@ -90,6 +91,11 @@ func (c *fakeCluster) call(ctx context.Context, a *streamtest.Attempt, req, repl
 		if isRead {
 			if read.Revision < c.compacted {
 				err = rpctypes.ErrGRPCCompacted
+			} else if read.Revision > c.committed {
+				err = rpctypes.ErrGRPCFutureRev
+			}
+			if len(c.readErrs) > 0 {
+				err, c.readErrs = c.readErrs[0], c.readErrs[1:]
 			}
 			return
 		}

@@ -50,7 +50,7 @@ func (f *feed) Receive(resp *pb.WatchResponse) (changed bool) {
 	case resp.Created && !f.hasAnswered:
 		f.hasAnswered, f.memberID = true, resp.GetHeader().GetMemberId()
 		close(f.answered)
-		f.hurryIfLandedBadly()
+		f.hurryIfBehind()
 	case resp.WatchId == clientv3.InvalidWatchID:
 		f.group.handOver()
 	case len(resp.Events) > 0 && f.stream.Primary():
@@ -91,7 +91,7 @@ func (f *feed) refused(r *refusal) {
 	}
 }
 
-// behind reports whether f is a replacement on a member that is no better.
+// behind reports whether f is a replacement that has not shown the cluster's revision either.
 func (f *feed) behind() bool {
 	return f.session.kind != kindProxy && f.session.revision < f.minRevision
 }
@@ -99,15 +99,12 @@ func (f *feed) behind() bool {
 // works reports whether f is a candidate that should be promoted.
 func (f *feed) works() bool { return f.stream.Hopeful() && len(f.session.live) > 0 && !f.behind() }
 
-// hurryIfLandedBadly opens the next stream at once if f has reached the very member
-// that is to be left, and there is room for another candidate. A gateway that takes turns
-// sends that one elsewhere. After a wait, the probes in between could bring it round to
-// the same member.
-func (f *feed) hurryIfLandedBadly() {
-	g := f.group
-	toBeLeft := func(other *feed) bool { return other.stream.Doubted() && other.memberID == f.memberID }
-	if f.stream.Hopeful() && f.behind() && len(g.feeds) <= maxCandidates && slices.ContainsFunc(g.feeds, toBeLeft) {
-		g.HedgeNow()
+// hurryIfBehind opens the next stream at once if f is a replacement that is late too, and
+// there is room for another candidate. A gateway that takes turns sends that one elsewhere.
+// After a wait, the probes in between could bring it round to the same member.
+func (f *feed) hurryIfBehind() {
+	if f.stream.Hopeful() && f.behind() && len(f.group.feeds) <= maxCandidates {
+		f.group.HedgeNow()
 	}
 }
 

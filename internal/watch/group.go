@@ -44,18 +44,15 @@ type group struct {
 	refused *watch
 	// progressSent is closed once a reader's progress request is being sent, or g has ended.
 	progressSent chan struct{}
-	schedule     schedule
 
-	mark        *mark // nil until a member's status has given one
-	began       time.Time
-	lastReading time.Time // of the latest quorum read that checkHistory has used
+	schedule schedule
+	mark     *mark // nil until a member's status has given one
 }
 
 func newGroup(ctx context.Context, owner *watcher, key string) *group {
-	now := time.Now()
 	g := &group{
 		owner: owner, key: key, needsLeader: stream.RequiresLeader(ctx),
-		set: newSet(), schedule: schedule{tickAt: now.Add(tickInterval), lagLimit: lagTicks}, began: now,
+		set: newSet(), schedule: schedule{tickAt: time.Now().Add(tickInterval), lagLimit: lagTicks},
 	}
 	g.Supervisor = stream.NewSupervisor(context.WithoutCancel(ctx), stream.Config{
 		Opener:        owner.cfg.Opener,
@@ -116,7 +113,8 @@ func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.
 		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
 	}
 	g.feeds = append(g.feeds, f)
-	g.owner.running.Go(f.inquire)
+	before := g.past()
+	g.owner.running.Go(func() { f.inquire(before) })
 	return f
 }
 

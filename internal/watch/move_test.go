@@ -160,7 +160,7 @@ func TestAStreamThatFallsBehindTheClusterMovesUntold(t *testing.T) {
 	}
 }
 
-func TestOnlyTheFirstReplacementsThatLandOnTheSameMemberAreFollowedAtOnce(t *testing.T) {
+func TestOnlyTheFirstReplacementsThatAreBehindTooAreFollowedAtOnce(t *testing.T) {
 	play(t, func(s *script) {
 		s.watch("key")
 		s.change(func() { s.streams[0].stuckAt, s.usual.stuckAt = 1, 1 })

@@ -92,11 +92,15 @@ func (f *feed) oldestFrom(key []byte, revision int64) int64 {
 	return gone + 1 + int64(sort.Search(int(left-gone-1), isLeft))
 }
 
-// isCompacted reports whether a read shows that revision is compacted. The read is
-// linearizable, because grpc-proxy answers others from its cache.
 func (f *feed) isCompacted(key []byte, revision int64) bool {
+	return errclass.Is(f.readAt(key, revision), rpctypes.ErrCompacted)
+}
+
+// readAt reads key at a revision. The read is linearizable, also because grpc-proxy
+// answers others from its cache.
+func (f *feed) readAt(key []byte, revision int64) error {
 	req := &pb.RangeRequest{Key: readableKey(key), Revision: revision, CountOnly: true}
-	return errclass.Is(f.call(compat.MethodRange, req, new(pb.RangeResponse)), rpctypes.ErrCompacted)
+	return f.call(compat.MethodRange, req, new(pb.RangeResponse))
 }
 
 // readableKey returns a watch's key as the server reads it.

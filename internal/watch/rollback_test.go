@@ -11,7 +11,6 @@ import (
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
-	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func (s *script) expectRolledBack(ch clientv3.WatchChan) {
@@ -42,36 +41,44 @@ func TestARollbackEndsTheWatchesThatWerePastIt(t *testing.T) {
 		s.expectRolledBack(listed)
 		s.expect(future)
 		s.expect(after, s.put("key"))
-		s.expectReports(event.StreamInterrupted, event.StreamResumed, event.ClusterChanged)
+		s.expectReports(event.StreamInterrupted, event.ClusterChanged, event.StreamResumed)
 	})
 }
 
-func TestOnlyTwoLinearizableReadsInARowProveARollback(t *testing.T) {
-	for name, reading := range map[string]func(n int, began time.Time) stream.Cluster{
-		"not linearizable": func(int, time.Time) stream.Cluster { return stream.Cluster{Revision: 50, ReadAt: time.Now()} },
-		"sent too early": func(n int, began time.Time) stream.Cluster {
-			return stream.Cluster{Revision: 50, ReadAt: began.Add(time.Duration(n)), Linearizable: true}
-		},
-		"the same one": func(_ int, began time.Time) stream.Cluster {
-			return stream.Cluster{Revision: 50, ReadAt: began.Add(3 * time.Second), Linearizable: true}
-		},
-		"every other": func(n int, _ time.Time) stream.Cluster {
-			return stream.Cluster{Revision: int64(50 + n%2*50), ReadAt: time.Now(), Linearizable: true}
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			play(t, func(s *script) {
-				s.committed = 100
-				began := time.Now()
-				ch := s.watch("key")
-				for n := range 10 {
-					s.wait(3 * time.Second)
-					s.opener.SetCluster(reading(n, began))
-				}
-				s.expect(ch, s.put("key"))
-			})
-		})
-	}
+func TestARollbackIsNoticedThoughReadsFailAtFirst(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed = 100
+		ch := s.watch("key")
+		s.change(func() { s.readErrs = []error{rpctypes.ErrGRPCNoLeader, errors.New("unknown")} })
+		s.restore(50, 0)
+		s.wait(10 * time.Second)
+		s.expectRolledBack(ch)
+	})
+}
+
+func TestARollbackBehindAProxyIsNoticedWithNoStatus(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed, s.usual.proxy, s.statusErr = 100, true, rpctypes.ErrGRPCPermissionDenied
+		s.readQuorum(true)
+		ch := s.watch("key")
+		s.wait(time.Minute)
+		s.change(func() { s.committed = 50 })
+		s.wait(2 * statusInterval)
+		s.expectRolledBack(ch)
+	})
+}
+
+func TestNoEventOfARestoredStoreComesBeforeAPromptCheck(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed = 100
+		ch := s.watch("key")
+		s.wait(time.Second)
+		s.change(func() { s.lead, s.readTime = -90, maxHold/2 })
+		s.restore(100, 0)
+		s.put("key")
+		s.wait(time.Second)
+		s.expectRolledBack(ch)
+	})
 }
 
 func TestAMemberThatLagsIsNoRollback(t *testing.T) {

@@ -47,7 +47,6 @@ func (g *group) tick(now time.Time) {
 	c.tickAt = now.Add(tickInterval)
 	c.ticks++
 	cluster := g.owner.cfg.Opener.Cluster()
-	g.checkHistory(cluster, now)
 	for _, f := range slices.Clone(g.feeds) {
 		f.tick(cluster)
 	}
@@ -93,7 +92,7 @@ func (f *feed) tick(cluster stream.Cluster) {
 func (f *feed) measureLag(cluster stream.Cluster) {
 	s, l := f.session, &f.lag
 	// Only a member is sure to show its revision, and a busy stream is only slow.
-	excused := s.idle() || s.kind == kindProxy || s.gotEvents || f.stream.Receiving()
+	excused := s.idle() || s.kind == kindProxy || s.gotEvents || f.stream.Attempt().Receiving()
 	replied := s.progress.answered > l.answered
 	s.gotEvents, l.answered = false, s.progress.answered
 	if cluster.Linearizable {

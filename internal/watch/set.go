@@ -41,7 +41,6 @@ type watch struct {
 	retryFrom int64
 	// pendingProgress is how many progress responses the reader is waiting for.
 	pendingProgress int
-	history         historyCheck
 
 	createdNotify bool
 	confirmed     bool // at least once

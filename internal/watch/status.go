@@ -27,9 +27,9 @@ const (
 
 // inquire finds out what f's stream does not show: whether the cluster has been
 // restored, and whether progress replies can be trusted. It runs without the lock.
-func (f *feed) inquire() {
+func (f *feed) inquire(before past) {
 	ctx := f.stream.Context()
-	_ = f.checkRestore() // a stream with a stale token is replaced, and the next checks again
+	f.checkHistory(before) // a stream with a stale token is replaced, and the next checks again
 	select {
 	case <-f.answered:
 	case <-ctx.Done():
@@ -37,23 +37,26 @@ func (f *feed) inquire() {
 	if !retry.Sleep(ctx, statusDelay) {
 		return
 	}
-	useful := f.learnMember()
+	givesMark := f.learnMember()
 
 	// A restore ends a member's streams, but not grpc-proxy's. So there the check is
 	// repeated from time to time, while the store changes.
 	cluster := f.group.owner.cfg.Opener.Cluster
-	for checked := cluster().Revision; useful && retry.Sleep(ctx, statusInterval); {
-		var direct bool
-		f.stream.Update(func() { direct = f.session.kind == kindMember })
-		switch revision := cluster().Revision; {
-		case direct:
+	for checked := cluster().Revision; retry.Sleep(ctx, statusInterval); {
+		revision, direct := cluster().Revision, true
+		f.stream.Update(func() { direct, before = f.session.kind == kindMember, f.group.past() })
+		if direct {
 			return
-		case revision == checked:
-		case f.mark() == nil:
-			useful = f.learnMember()
-		default:
-			// After a failure it stops: etcd would log each use of a token that has expired.
-			checked, useful = revision, f.checkRestore() == nil
+		}
+		if revision == checked {
+			continue
+		}
+		checked = revision
+		if mayAsk := f.checkHistory(before); !mayAsk {
+			return // etcd would log each use of a token that has expired
+		}
+		if givesMark && f.mark() == nil {
+			givesMark = f.learnMember()
 		}
 	}
 }
@@ -95,28 +98,37 @@ func memberOf(s *pb.StatusResponse) uint64 { return s.GetHeader().GetMemberId() 
 
 // askStatus asks until an answer is wanted, or asking again is of no use. After each
 // of the first eager answers it does not wait.
-func (f *feed) askStatus(eager int, wanted func(*pb.StatusResponse) bool) (*pb.StatusResponse, error) {
-	ctx := f.stream.Context()
-	backoff := retry.Backoff{Min: minStatusInterval, Max: statusInterval}
-	for {
-		resp := new(pb.StatusResponse)
-		err := f.call(compat.MethodStatus, new(pb.StatusRequest), resp)
-		switch {
-		case err == nil && wanted(resp):
-			return resp, nil
-		case err == nil && eager > 0:
+func (f *feed) askStatus(eager int, wanted func(*pb.StatusResponse) bool) (resp *pb.StatusResponse, err error) {
+	done := f.persist(func() bool {
+		for {
+			resp = new(pb.StatusResponse)
+			if err = f.call(compat.MethodStatus, new(pb.StatusRequest), resp); err != nil {
+				return refusedForGood(err)
+			}
+			if ok := wanted(resp); ok || eager == 0 {
+				return ok
+			}
 			eager--
-			continue
-		case err != nil && refusedForGood(err):
-			return nil, err
 		}
-		if !retry.Sleep(ctx, backoff.Next()) {
-			return nil, ctx.Err()
-		}
+	})
+	if !done {
+		return nil, f.stream.Context().Err()
 	}
+	return resp, err
 }
 
-// refusedForGood reports whether asking for the status again is of no use. An error that
+// persist repeats try, less and less often, until it is done or f's stream has ended.
+func (f *feed) persist(try func() (done bool)) (done bool) {
+	backoff := retry.Backoff{Min: minStatusInterval, Max: statusInterval}
+	for !try() {
+		if !retry.Sleep(f.stream.Context(), backoff.Next()) {
+			return false
+		}
+	}
+	return true
+}
+
+// refusedForGood reports whether making a side call again is of no use. An error that
 // is unknown, or from a limiter, may pass.
 func refusedForGood(err error) bool {
 	v := errclass.Inspect(err)
@@ -132,7 +144,7 @@ func refusedForGood(err error) bool {
 func (f *feed) call(method string, req, reply any) error {
 	ctx, cancel := retry.CancelAfter(f.stream.Context(), callTimeout)
 	defer cancel()
-	return f.stream.Call(ctx, method, req, reply)
+	return f.stream.Attempt().Call(ctx, method, req, reply)
 }
 
 // ordersProgress reports whether a server of this version sends a progress

@@ -10,7 +10,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/errclass"
@@ -69,7 +68,7 @@ func (o *Opener) SetCluster(c stream.Cluster) {
 }
 
 // Report implements stream.Opener.
-func (o *Opener) Report(_ stream.Attempt, kind event.Kind, _ error, _ ...clientv3.LeaseID) {
+func (o *Opener) Report(_ stream.Attempt, kind event.Kind, _ error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.events = append(o.events, kind)

@@ -1,0 +1,134 @@
+package watch
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/event"
+)
+
+// maxHold is how long a new stream's watches wait for checkHistory. That
+// goes on after that, so that a call which hangs costs them no more.
+const maxHold = 250 * time.Millisecond
+
+// A mark is a point in the cluster's history: at the raft entry index, the store's
+// revision was at most revision.
+//
+// No entry raises the revision by more than one, so from there on the index grows at
+// least as fast. A snapshot restore keeps the revision and starts the index afresh,
+// which shows even after the store has overtaken the watches.
+type mark struct {
+	cluster, index uint64
+	revision       int64
+}
+
+type lineage int
+
+const (
+	// unproven is for a member that has not got to the mark, and may only be lagging.
+	unproven lineage = iota
+	continued
+	restored
+)
+
+// compare says whether the member that gave s continues m's history.
+func (m *mark) compare(s *pb.StatusResponse) lineage {
+	written := s.GetHeader().GetRevision() - m.revision
+	switch index := max(s.RaftIndex, s.RaftAppliedIndex); {
+	case s.GetHeader().GetClusterId() != m.cluster:
+		return unproven
+	case index >= m.index+uint64(max(written, 0)):
+		return continued
+	case written > 0:
+		return restored
+	default:
+		return unproven
+	}
+}
+
+// mark returns the group's mark. It runs without the lock.
+func (f *feed) mark() (m *mark) {
+	f.stream.Update(func() { m = f.group.mark })
+	return m
+}
+
+// A past is what a group had seen of the cluster's history at one moment.
+type past struct {
+	watches  []*watch // those that had begun
+	revision int64    // the newest that one of them had reached, or zero
+	key      []byte   // that watch's, which the user may read
+	mark     *mark    // or nil
+}
+
+func (g *group) past() past {
+	p := past{mark: g.mark}
+	for w := range g.set.watches {
+		if !w.begun {
+			continue
+		}
+		p.watches = append(p.watches, w)
+		if w.next-1 > p.revision {
+			p.key, p.revision = w.request.Key, w.next-1
+		}
+	}
+	return p
+}
+
+// checkHistory ends p's watches if the cluster has been rolled back or restored since p,
+// and then releases f's session. It runs without the lock, and reports whether asking
+// again is of any use.
+func (f *feed) checkHistory(p past) (mayAsk bool) {
+	release := func() { f.stream.Update(f.session.resume) }
+	defer release()
+	defer time.AfterFunc(maxHold, release).Stop()
+
+	// A lagging member shows old revisions too, but not to a linearizable read.
+	var readErr error
+	f.persist(func() bool {
+		if p.revision > 0 {
+			readErr = f.readAt(p.key, p.revision)
+		}
+		class := errclass.Of(readErr)
+		return readErr == nil || class == errclass.FutureRevision || class == errclass.Compacted || refusedForGood(readErr)
+	})
+	if errclass.Is(readErr, rpctypes.ErrFutureRev) {
+		f.rolledBack(p, fmt.Sprintf("the store has not got to revision %d, which a watch had reached", p.revision))
+		return true
+	}
+	if p.mark == nil {
+		return !refusedForGood(readErr)
+	}
+	// A store that stays below the mark proves nothing.
+	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool { return p.mark.compare(s) != unproven || f.mark() != p.mark })
+	if err != nil || p.mark.compare(status) != restored {
+		return err == nil
+	}
+	if p.revision > 0 && f.isCompacted(p.key, p.revision+1) {
+		p.watches = nil // after --mark-compacted, the server itself ends every watch
+	}
+	f.rolledBack(p, fmt.Sprintf("it was restored from a snapshot (the raft index is %d at revision %d, and was %d at revision %d)",
+		status.RaftIndex, status.Header.Revision, p.mark.index, p.mark.revision))
+	return true
+}
+
+// rolledBack ends p's watches. Later ones go on in the new history.
+func (f *feed) rolledBack(p past, why string) {
+	err := fmt.Errorf("%w: its history was rolled back: %s; list again and start a new watch", errclass.ErrClusterChanged, why)
+	g, last := f.group, failure(err)
+	g.Update(func() {
+		if g.mark == p.mark {
+			g.mark = nil
+		}
+		if slices.ContainsFunc(p.watches, g.set.has) { // or else another stream has found it first
+			g.owner.cfg.Opener.Report(nil, event.ClusterChanged, err)
+		}
+		for _, w := range p.watches {
+			g.set.end(w, last)
+		}
+	})
+}
