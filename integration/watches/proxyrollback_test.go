@@ -4,7 +4,6 @@ import (
 	"testing"
 
 	"github.com/etcdx/etcdx/integration/internal/cluster"
-	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 )
 
@@ -16,7 +15,6 @@ func TestARollbackBehindGRPCProxyEndsAWatchWithAuthOn(t *testing.T) {
 	path := c.CopyFolders()
 	cli := subject.Start(t, through(c, c.StartGRPCProxy().Endpoint()))
 	watch := watchPast(t, c, cli)
-	kit.Check(t, kit.ErrOf(cli.Get(kit.Bounded(t), "key")))
 	c.RestoreFolders(path)
 	expectClusterChanged(t, watch, "rolled back")
 }

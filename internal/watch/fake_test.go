@@ -89,7 +89,8 @@ func (c *fakeCluster) call(ctx context.Context, a *streamtest.Attempt, req, repl
 	}
 	c.do(func() {
 		if isRead {
-			if read.Revision < c.compacted {
+			reply.(*pb.RangeResponse).Header = &pb.ResponseHeader{ClusterId: 1}
+			if read.Revision > 0 && read.Revision < c.compacted {
 				err = rpctypes.ErrGRPCCompacted
 			} else if read.Revision > c.committed {
 				err = rpctypes.ErrGRPCFutureRev

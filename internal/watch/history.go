@@ -63,10 +63,12 @@ type past struct {
 	revision int64    // the newest that one of them had reached, or zero
 	key      []byte   // that watch's, which the user may read
 	mark     *mark    // or nil
+	cluster  uint64   // the client's, or zero
+	at       time.Time
 }
 
 func (g *group) past() past {
-	p := past{mark: g.mark}
+	p := past{mark: g.mark, cluster: g.owner.cfg.Opener.Cluster().ID, at: time.Now()}
 	for w := range g.set.watches {
 		if !w.begun {
 			continue
@@ -87,21 +89,18 @@ func (f *feed) checkHistory(p past) (mayAsk bool) {
 	defer release()
 	defer time.AfterFunc(maxHold, release).Stop()
 
-	// A lagging member shows old revisions too, but not to a linearizable read.
-	var readErr error
+	var below bool
+	var err error
 	f.persist(func() bool {
-		if p.revision > 0 {
-			readErr = f.readAt(p.key, p.revision)
-		}
-		class := errclass.Of(readErr)
-		return readErr == nil || class == errclass.FutureRevision || class == errclass.Compacted || refusedForGood(readErr)
+		below, err = f.storeIsBelow(p)
+		return err == nil || refusedForGood(err)
 	})
-	if errclass.Is(readErr, rpctypes.ErrFutureRev) {
+	if below {
 		f.rolledBack(p, fmt.Sprintf("the store has not got to revision %d, which a watch had reached", p.revision))
 		return true
 	}
 	if p.mark == nil {
-		return !refusedForGood(readErr)
+		return err == nil
 	}
 	// A store that stays below the mark proves nothing.
 	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool { return p.mark.compare(s) != unproven || f.mark() != p.mark })
@@ -114,6 +113,27 @@ func (f *feed) checkHistory(p past) (mayAsk bool) {
 	f.rolledBack(p, fmt.Sprintf("it was restored from a snapshot (the raft index is %d at revision %d, and was %d at revision %d)",
 		status.RaftIndex, status.Header.Revision, p.mark.index, p.mark.revision))
 	return true
+}
+
+// storeIsBelow reports whether the store lacks p's revision. A lagging member shows old
+// revisions too, but not to a linearizable read.
+func (f *feed) storeIsBelow(p past) (bool, error) {
+	if p.revision == 0 {
+		return false, nil
+	}
+	_, err := f.readAt(p.key, p.revision)
+	if err == nil || errclass.Is(err, rpctypes.ErrCompacted) {
+		return false, nil
+	}
+	if errclass.Is(err, rpctypes.ErrFutureRev) { // which does not say from which cluster it is
+		header, err := f.readAt(p.key, 0)
+		return err == nil && (p.cluster == 0 || header.GetClusterId() == p.cluster), err
+	}
+	// A token from before a restore hangs the read, but the probes need none.
+	if c := f.group.owner.cfg.Opener.Cluster(); c.Linearizable && c.ID == p.cluster && c.ReadAt.After(p.at) {
+		return c.Revision < p.revision, nil
+	}
+	return false, err
 }
 
 // rolledBack ends p's watches. Later ones go on in the new history.

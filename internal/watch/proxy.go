@@ -93,14 +93,17 @@ func (f *feed) oldestFrom(key []byte, revision int64) int64 {
 }
 
 func (f *feed) isCompacted(key []byte, revision int64) bool {
-	return errclass.Is(f.readAt(key, revision), rpctypes.ErrCompacted)
+	_, err := f.readAt(key, revision)
+	return errclass.Is(err, rpctypes.ErrCompacted)
 }
 
 // readAt reads key at a revision. The read is linearizable, also because grpc-proxy
 // answers others from its cache.
-func (f *feed) readAt(key []byte, revision int64) error {
+func (f *feed) readAt(key []byte, revision int64) (*pb.ResponseHeader, error) {
+	var resp pb.RangeResponse
 	req := &pb.RangeRequest{Key: readableKey(key), Revision: revision, CountOnly: true}
-	return f.call(compat.MethodRange, req, new(pb.RangeResponse))
+	err := f.call(compat.MethodRange, req, &resp)
+	return resp.Header, err
 }
 
 // readableKey returns a watch's key as the server reads it.

@@ -48,7 +48,7 @@ func (f *feed) inquire(before past) {
 		if direct {
 			return
 		}
-		if revision == checked {
+		if revision == checked && (revision == 0 || revision >= before.revision) {
 			continue
 		}
 		checked = revision
