@@ -1,15 +1,10 @@
 package balancer
 
 import (
-	"crypto/tls"
-	"crypto/x509"
-	"math/bits"
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/connectivity"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/resolver"
 
 	"github.com/etcdx/etcdx/internal/cause"
@@ -37,25 +32,14 @@ type endpoint struct {
 	// redialAt is zero unless the next attempt to connect has been put off.
 	redialAt time.Time
 
-	// main is its connection, and spare a second one that is being tried.
+	// main is its connection, and is nil only once the endpoint has been removed. spare is nil
+	// unless a second one is being tried.
 	main, spare *subConn
 	spareTries  retry.Backoff
 	spareUntil  time.Time // when the current try ends, and the next may begin
 
-	// schemeCheck is the other kind of handshake, while that is being tried.
-	schemeCheck gbalancer.SubConn
-	hangUps     int
-}
-
-// A subConn reconnects whenever its connection has closed.
-type subConn struct {
-	// scs has a SubConn for each address, of which there are several only behind an HTTP
-	// proxy. They take turns, and all but the current one are idle.
-	scs     []gbalancer.SubConn
-	current int
-	creds   meteredCreds
-	dialing time.Time
-	conn    *Conn // nil while it is not connected
+	schemeCheck gbalancer.SubConn // nil unless the other kind of handshake is being tried
+	hangUps     int               // counts the failures that have called for one
 }
 
 func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
@@ -72,44 +56,7 @@ func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
 	return e, err
 }
 
-func (sub *subConn) sc() gbalancer.SubConn { return sub.scs[sub.current] }
-
-func (g *group) newSubConn(e *endpoint) (*subConn, error) {
-	sub := &subConn{dialing: time.Now()}
-	sub.creds.TransportCredentials = g.creds
-	for i, addr := range e.addrs {
-		sc, err := g.prepare(addr, &sub.creds, func(s gbalancer.SubConnState) {
-			if i == sub.current {
-				g.update(e, sub, s)
-			}
-		})
-		if err != nil {
-			return nil, err
-		}
-		sub.scs = append(sub.scs, sc)
-	}
-	sub.sc().Connect()
-	return sub, nil
-}
-
-// prepare returns an idle SubConn, whose listener runs under g.mu.
-func (g *group) prepare(addr resolver.Address, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
-	return g.cc.NewSubConn([]resolver.Address{addr}, gbalancer.NewSubConnOptions{
-		CredsBundle:   bundle{creds}, //nolint:staticcheck // It has no successor.
-		StateListener: func(s gbalancer.SubConnState) { g.withLock(func() { listener(s) }) },
-	})
-}
-
-// tryNextAddress follows a failure to connect, and reports whether all have now failed. An
-// address that gRPC is still backing off from is dialed when it says that it is idle.
-func (sub *subConn) tryNextAddress() (allFailed bool) {
-	if len(sub.scs) > 1 {
-		sub.current = (sub.current + 1) % len(sub.scs)
-		sub.sc().Connect()
-	}
-	return sub.current == 0
-}
-
+// update takes gRPC's news of one of e's connections.
 func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 	now := time.Now()
 	switch state := s.ConnectivityState; {
@@ -158,23 +105,6 @@ func (g *group) lose(e *endpoint, now time.Time) {
 	e.Connected, e.down = false, now
 	if g.calling(now) {
 		g.suspectLeader(now) // it may have been the leader's
-	}
-}
-
-// drain ends the probes on sub's connection. The calls on it go on.
-func (sub *subConn) drain(now time.Time) {
-	if sub.conn != nil {
-		sub.conn.stop()
-		sub.conn.member.Closing(now)
-		sub.conn = nil
-	}
-}
-
-// shutDown closes sub's connection once the calls on it have ended.
-func (sub *subConn) shutDown(now time.Time) {
-	sub.drain(now)
-	for _, sc := range sub.scs {
-		go sc.Shutdown() // with a member that has stopped reading, it takes seconds
 	}
 }
 
@@ -245,48 +175,5 @@ func (g *group) trySpare(e *endpoint, now time.Time) {
 		if sub, err := g.newSubConn(e); err == nil { // it fails only on a connection that is closing
 			e.spare = sub
 		}
-	}
-}
-
-// checkScheme finds out why an endpoint that has never worked closes connections
-// at once. It tries TLS in place of plain text or the reverse, through the
-// caller's dialer, with no client certificate and no request.
-func (g *group) checkScheme(e *endpoint) {
-	if e.HasWorked || e.WrongScheme || e.schemeCheck != nil || cause.KindOf(e.Err) != cause.HungUp {
-		return
-	}
-	e.hangUps++
-	if bits.OnesCount(uint(e.hangUps)) != 1 {
-		return // less and less often, while a proxy's backend stays down
-	}
-	other := insecure.NewCredentials()
-	if !e.TLS {
-		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // any certificate is answer enough
-	}
-	done := false
-	sc, err := g.prepare(e.addrs[e.main.current], other, func(s gbalancer.SubConnState) {
-		if done || s.ConnectivityState == connectivity.Connecting {
-			return
-		}
-		done = true
-		go e.schemeCheck.Shutdown()
-		e.WrongScheme, e.schemeCheck = !e.HasWorked && e.speaksOtherScheme(s), nil
-		g.broadcast()
-	})
-	if err == nil { // it fails only on a connection that is closing
-		e.schemeCheck = sc
-		sc.Connect()
-	}
-}
-
-func (e *endpoint) speaksOtherScheme(s gbalancer.SubConnState) bool {
-	kind := cause.KindOf(cause.Original(s.ConnectionError))
-	switch {
-	case s.ConnectivityState == connectivity.Ready:
-		return true
-	case e.TLS:
-		return false // a proxy that speaks TLS may answer plain text in HTTP/1.1, which proves nothing
-	default:
-		return kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS
 	}
 }

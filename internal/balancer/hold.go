@@ -85,7 +85,8 @@ func (k *pick) chooseUnidentified() (choice, error) {
 		k.g.withLock(func() { k.g.skipVoteWait = true })
 	}
 	// A stray would acknowledge a write, and would learn the password from a login.
-	if route.Kind == Login || traitsOf[route.Kind].needsQuorum && k.endpoints > 1 {
+	mayBeStray := k.endpoints > 1
+	if route.Kind == Login || mayBeStray && traitsOf[route.Kind].needsQuorum {
 		return k.holdForQuorum()
 	}
 	return k.route(), nil

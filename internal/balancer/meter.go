@@ -20,9 +20,9 @@ const (
 // messages, and a large one on a thin link would look like silence.
 type meter struct {
 	net.Conn
-	received  atomic.Int64
+	received  atomic.Int64 // all bytes that have been read
 	delivered atomic.Int64 // received, when the latest whole message was seen
-	lastByte  stamp
+	lastByte  stamp        // when one was last read
 	gap       atomic.Int64 // the longest wait for a recent large read
 	written   atomic.Int64 // the bytes of each write that has begun
 	flushed   atomic.Int64 // the bytes of each write that has ended
@@ -78,7 +78,7 @@ func (c *meteredCreds) ClientHandshake(ctx context.Context, authority string, ra
 	return m, info, nil
 }
 
-// bundle is the only way to give one SubConn credentials of its own.
+// bundle is a workaround: gRPC has no other way to give one SubConn credentials of its own.
 type bundle struct {
 	creds credentials.TransportCredentials
 }

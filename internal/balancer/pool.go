@@ -91,8 +91,8 @@ func (p *Pool) Proceed() {
 	}
 }
 
-// Close closes the balancer of a connection that has been closed. gRPC may fail to, if
-// two goroutines close the connection at once.
+// Close closes the balancer of a connection that has been closed. It is a workaround: gRPC
+// may fail to do that, if two goroutines close the connection at once.
 func (p *Pool) Close() {
 	if g := p.current.Load(); g != nil {
 		g.Close()

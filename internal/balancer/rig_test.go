@@ -1,0 +1,145 @@
+package balancer
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/goleak"
+	gbalancer "google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/resolver"
+
+	"github.com/etcdx/etcdx/internal/etcdtest"
+	"github.com/etcdx/etcdx/internal/health"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A rig stands in for gRPC under a balancer, on a fake clock. Each address is one letter.
+type rig struct {
+	gbalancer.ClientConn
+	t *testing.T
+	g *group
+
+	mu     sync.Mutex
+	picker gbalancer.Picker
+	subs   map[string]*fakeSubConn // the latest for each address
+	probes string                  // the address of each quorum read, in order
+}
+
+type fakeSubConn struct {
+	gbalancer.SubConn
+	r        *rig
+	addr     string
+	opts     gbalancer.NewSubConnOptions
+	connects int
+	shutDown bool
+}
+
+// withRig gives the balancer these endpoints. One of several letters has several addresses.
+func withRig(t *testing.T, endpoints []string, test func(*rig)) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
+		r := &rig{t: t, subs: make(map[string]*fakeSubConn)}
+		pool := New(Config{
+			Interval: time.Second, Probe: r.probe, Names: func() []string { return endpoints },
+			MemberChanged: func(Endpoint, health.Label) {},
+		})
+		defer pool.Release()
+		r.g = builder{}.Build(r, gbalancer.BuildOptions{DialCreds: insecure.NewCredentials()}).(*group)
+		defer r.g.Close()
+		state := gbalancer.ClientConnState{BalancerConfig: policyConfig{pool: pool}}
+		for _, letters := range endpoints {
+			var e resolver.Endpoint
+			for _, addr := range letters {
+				e.Addresses = append(e.Addresses, resolver.Address{Addr: string(addr)})
+			}
+			state.ResolverState.Endpoints = append(state.ResolverState.Endpoints, e)
+		}
+		etcdtest.Check(t, r.g.UpdateClientConnState(state))
+		test(r)
+	})
+}
+
+func (r *rig) locked(f func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f()
+}
+
+func (r *rig) NewSubConn(addrs []resolver.Address, opts gbalancer.NewSubConnOptions) (gbalancer.SubConn, error) {
+	if len(addrs) != 1 {
+		return nil, errors.New("a SubConn takes one address")
+	}
+	sub := &fakeSubConn{r: r, addr: addrs[0].Addr, opts: opts}
+	r.locked(func() { r.subs[sub.addr] = sub })
+	return sub, nil
+}
+
+func (r *rig) UpdateState(s gbalancer.State) { r.locked(func() { r.picker = s.Picker }) }
+func (s *fakeSubConn) Connect()              { s.r.locked(func() { s.connects++ }) }
+func (s *fakeSubConn) Shutdown()             { s.r.locked(func() { s.shutDown = true }) }
+
+// probe answers for a healthy member of cluster 1.
+func (r *rig) probe(_ context.Context, c *Conn, q health.Question) health.Result {
+	result := health.Result{Outcome: health.Answered, Header: health.Header{Cluster: 1, Term: 1}, Sent: time.Now(), Took: time.Millisecond}
+	if q == health.ReadQuorum {
+		result.Outcome = health.Quorum
+		r.locked(func() { r.probes += c.sc.(*fakeSubConn).addr })
+	}
+	return result
+}
+
+// sub returns how an address's SubConn stands, once all that is under way has settled.
+func (r *rig) sub(addr string) (sub fakeSubConn) {
+	synctest.Wait()
+	r.locked(func() { sub = *r.subs[addr] })
+	return sub
+}
+
+func (r *rig) tell(addr string, state connectivity.State, err error) {
+	r.sub(addr).opts.StateListener(gbalancer.SubConnState{ConnectivityState: state, ConnectionError: err})
+	synctest.Wait()
+}
+
+func (r *rig) connect(addrs ...string) {
+	for _, addr := range addrs {
+		creds := r.sub(addr).opts.CredsBundle.TransportCredentials() //nolint:staticcheck // The balancer sets it.
+		_, _, err := creds.ClientHandshake(r.t.Context(), addr, nil)
+		etcdtest.Check(r.t, err)
+		r.tell(addr, connectivity.Ready, nil)
+	}
+	time.Sleep(time.Second)
+}
+
+// fail ends an attempt to connect, and gRPC's backoff after it.
+func (r *rig) fail(addr string, err error) {
+	r.tell(addr, connectivity.Connecting, nil)
+	r.tell(addr, connectivity.TransientFailure, err)
+	r.tell(addr, connectivity.Idle, nil)
+}
+
+// pick returns the address that a call gets.
+func (r *rig) pick(kind Kind) (string, error) {
+	synctest.Wait()
+	var picker gbalancer.Picker
+	r.locked(func() { picker = r.picker })
+	call := NewCall(r.t.Context())
+	call.Steer(Route{Kind: kind}, time.Now())
+	result, err := picker.Pick(gbalancer.PickInfo{Ctx: call})
+	if err != nil {
+		return "", err
+	}
+	return result.SubConn.(*fakeSubConn).addr, nil
+}
+
+// takeProbes returns where quorum reads have gone since it was last called.
+func (r *rig) takeProbes() (addrs string) {
+	synctest.Wait()
+	r.locked(func() { addrs, r.probes = r.probes, "" })
+	return addrs
+}

@@ -1,0 +1,74 @@
+package balancer
+
+import (
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/etcdx/etcdx/internal/health"
+)
+
+// route returns the connection whose turn it is.
+func (k *pick) route() choice {
+	route := &k.call.route
+	if route.Avoid != nil {
+		return k.avoiding(route.Avoid)
+	}
+	if traitsOf[route.Kind].toLeader {
+		leader, known := k.find(func(c choice) bool { return c.Leads && c.State.Untroubled() })
+		// Only the leader can serve MoveLeader. A stream goes there unless another is in better health.
+		if known && (route.Kind == MoveLeader || leader.State == k.best[0].State) {
+			return leader
+		}
+	}
+	if route.Serializable && k.best[0].State == health.Silent { // a learner is better than that
+		return k.oneOf(orAll(k.all, func(c choice) bool { return c.State == health.Learner }))
+	}
+	return k.oneOf(k.best)
+}
+
+// avoiding returns the best connection but one, unless none of the others answers.
+func (k *pick) avoiding(avoid *Conn) choice {
+	others := bestOf(orAll(k.all, func(c choice) bool { return c.Conn != avoid }))
+	if state := others[0].State; state.Admitted() && !state.Answers() {
+		return k.oneOf(k.best)
+	}
+	return k.oneOf(others)
+}
+
+// oneOf gives the choices turns, and passes over any that is clearly slower than another.
+func (k *pick) oneOf(choices []choice) choice {
+	route, n := &k.call.route, uint64(len(choices))
+	switch {
+	case n == 1:
+		return choices[0]
+	case route.Kind == Watch, route.Kind == KeepAlive:
+		return choices[rand.N(n)]
+	}
+	turn := k.g.firstTurn + k.g.turns[route.Kind].Add(1)
+	if sort := route.sort(); sort != untimed && turn/n%openRound != 0 {
+		var room [8]choice // so that a pick allocates nothing
+		choices = k.notClearlySlower(room[:0], choices, sort)
+	}
+	return choices[turn%uint64(len(choices))]
+}
+
+// notClearlySlower appends to kept those of choices that are not clearly slower than the
+// quickest. That one is always among them.
+func (k *pick) notClearlySlower(kept, choices []choice, sort sort) []choice {
+	quickest, lowest := -1, time.Duration(math.MaxInt64)
+	for i, c := range choices {
+		if average := c.paces[sort].averageTime(); average > 0 && average < lowest {
+			quickest, lowest = i, average
+		}
+	}
+	if quickest < 0 {
+		return append(kept, choices...) // no call has ended yet
+	}
+	for i, c := range choices {
+		if i == quickest || !c.paces[sort].clearlySlower(lowest, k.now) {
+			kept = append(kept, c)
+		}
+	}
+	return kept
+}

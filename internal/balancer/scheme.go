@@ -1,0 +1,58 @@
+package balancer
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"math/bits"
+
+	gbalancer "google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/etcdx/etcdx/internal/cause"
+)
+
+// checkScheme finds out why an endpoint that has never worked closes connections
+// at once. It tries TLS in place of plain text or the reverse, through the
+// caller's dialer, with no client certificate and no request.
+func (g *group) checkScheme(e *endpoint) {
+	schemeKnown := e.HasWorked || e.WrongScheme
+	if schemeKnown || e.schemeCheck != nil || cause.KindOf(e.Err) != cause.HungUp {
+		return
+	}
+	e.hangUps++
+	if bits.OnesCount(uint(e.hangUps)) != 1 {
+		return // less and less often, while a proxy's backend stays down
+	}
+	other := insecure.NewCredentials()
+	if !e.TLS {
+		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // any certificate is answer enough
+	}
+	done := false
+	sc, err := g.prepare(e.addrs[e.main.current], other, func(s gbalancer.SubConnState) {
+		if done || s.ConnectivityState == connectivity.Connecting {
+			return
+		}
+		done = true
+		go e.schemeCheck.Shutdown()
+		e.WrongScheme, e.schemeCheck = !e.HasWorked && e.speaksOtherScheme(s), nil
+		g.broadcast()
+	})
+	if err == nil { // it fails only on a connection that is closing
+		e.schemeCheck = sc
+		sc.Connect()
+	}
+}
+
+func (e *endpoint) speaksOtherScheme(s gbalancer.SubConnState) bool {
+	kind := cause.KindOf(cause.Original(s.ConnectionError))
+	switch {
+	case s.ConnectivityState == connectivity.Ready:
+		return true
+	case e.TLS:
+		return false // a proxy that speaks TLS may answer plain text in HTTP/1.1, which proves nothing
+	default:
+		return kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS
+	}
+}
