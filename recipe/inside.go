@@ -66,9 +66,9 @@ func countGrant(ctx context.Context, id clientv3.LeaseID) context.Context {
 }
 
 // A route tells whether a member serves a watch, and not a proxy.
-type route = *watch.Route
+type route = *watch.Source
 
-func withRoute(ctx context.Context) (context.Context, route) { return watch.WithRoute(ctx) }
+func withRoute(ctx context.Context) (context.Context, route) { return watch.WithSource(ctx) }
 
 // notApplied makes etcdx.MaybeApplied false for err, provided that nothing wraps it further.
 func notApplied(err error) error { return errclass.WrapNotApplied(err) }

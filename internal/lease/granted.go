@@ -18,7 +18,7 @@ func CountGrant(ctx context.Context, id clientv3.LeaseID) context.Context {
 
 // offerGrant gives a new listener that first response, if ctx asks for it.
 func (l *lease) offerGrant(ctx context.Context, ln *listener) {
-	if l.start != nil || ctx.Value(countGrantKey{l.id}) == nil {
+	if l.firstWait != nil || ctx.Value(countGrantKey{l.id}) == nil {
 		return
 	}
 	select {

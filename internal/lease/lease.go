@@ -56,7 +56,7 @@ type Registry struct {
 	mu       sync.Mutex
 	renewers map[*lessor]*renewer // that have not stopped
 	running  int                  // goroutines of streams, which outlast their engine while they drain
-	drained  chan struct{}        // closed once none is running
+	drained  chan struct{}        // closed once none is running; nil until the first has started
 }
 
 // lessor is a clientv3.Lease that makes its own renewals.
@@ -64,7 +64,7 @@ type lessor struct {
 	Service
 	*Registry
 	client Client
-	main   bool
+	main   bool // clientv3.Client.Close closes this one
 	closed bool // guarded by Registry.mu
 }
 
@@ -121,8 +121,9 @@ func (c *lessor) Close() error {
 	c.mu.Unlock()
 	// The connection is about to be closed, which cancels every lease client's streams.
 	closing := c.client.Closing()
+	haltsAll := c.main && closing
 	for _, r := range c.active() {
-		if r.owner == c || c.main && closing {
+		if haltsAll || r.owner == c {
 			r.Update(r.halt)
 		}
 	}

@@ -51,14 +51,16 @@ func (a ack) expiry(start time.Time) time.Time { return start.Add(a.ttl - expiry
 // foreignTo reports whether a is known to be from another cluster than this one. Zero
 // means unknown.
 func (a ack) foreignTo(cluster uint64) bool {
-	return a.cluster != 0 && cluster != 0 && a.cluster != cluster
+	bothKnown := a.cluster != 0 && cluster != 0
+	return bothKnown && a.cluster != cluster
 }
 
 // outdates reports whether a is from a term that r shows to be over.
 func (r reading) outdates(a ack) bool { return r.term > a.term && !a.foreignTo(r.cluster) }
 
-// A proof is the latest reading, with the time that acknowledgements have earned since.
-type proof struct {
+// A tenure is how long a leader is known to have been in office: until the latest reading,
+// and for the time that its acknowledgements have earned since.
+type tenure struct {
 	reading
 	// proven is a time from before which no later leader counts a TTL. It is never
 	// before reading.sent, and is zero until there has been a reading.
@@ -67,21 +69,21 @@ type proof struct {
 	failed bool
 }
 
-// confirmsUntil returns the deadline that p and a give together, or zero.
-func (p proof) confirmsUntil(a ack) time.Time {
-	if p.proven.IsZero() || a.sent.IsZero() {
+// confirmsUntil returns the deadline that t and a give together, or zero.
+func (t tenure) confirmsUntil(a ack) time.Time {
+	if t.proven.IsZero() || a.sent.IsZero() {
 		return time.Time{}
 	}
-	if p.term > a.term || a.foreignTo(p.cluster) {
+	if t.term > a.term || a.foreignTo(t.cluster) {
 		return time.Time{}
 	}
-	return a.expiry(retry.Earliest(a.sent, p.proven))
+	return a.expiry(retry.Earliest(a.sent, t.proven))
 }
 
-// canEarn reports whether a is an acknowledgement that p may earn time with.
-func (p proof) canEarn(a ack) bool {
-	sameLeader := p.term != 0 && a.term == p.term && !a.foreignTo(p.cluster)
-	return sameLeader && !p.failed
+// canEarn reports whether a is an acknowledgement that t may earn time with.
+func (t tenure) canEarn(a ack) bool {
+	sameLeader := a.term == t.term && !a.foreignTo(t.cluster)
+	return sameLeader && !t.failed
 }
 
 // A record is what is known of one lease.
@@ -90,9 +92,9 @@ type record struct {
 	deadline time.Time // zero if nothing has been confirmed
 }
 
-// with returns rec with its deadline as far out as p allows.
-func (rec record) with(p proof) record {
-	rec.deadline = retry.Latest(rec.deadline, p.confirmsUntil(rec.ack))
+// with returns rec with its deadline as far out as t allows.
+func (rec record) with(t tenure) record {
+	rec.deadline = retry.Latest(rec.deadline, t.confirmsUntil(rec.ack))
 	return rec
 }
 
@@ -101,12 +103,12 @@ func (rec record) with(p proof) record {
 // The zero value knows nothing.
 type ledger struct {
 	mu      sync.Mutex
-	proof   proof
+	tenure  tenure
 	lastAck ack // the latest that was given to earn, or zero
 	// earnsFrom is when the first arrived of the acknowledgements in a row that end with lastAck.
 	earnsFrom time.Time
 
-	records map[clientv3.LeaseID]record // of leases that were kept alive; proof has yet to be applied
+	records map[clientv3.LeaseID]record // of leases that were kept alive; tenure has yet to be applied
 	sweepAt int                         // the size at which to drop the records that expired long ago
 	grants  grants                      // of leases that are not in records
 }
@@ -115,25 +117,25 @@ type ledger struct {
 func (g *ledger) read(r reading) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if r.sent.Before(g.proof.sent) {
+	if r.sent.Before(g.tenure.sent) {
 		return
 	}
-	if r.term == g.proof.term && r.cluster == g.proof.cluster {
-		g.proof = proof{reading: r, proven: retry.Latest(g.proof.proven, r.sent)}
+	if r.term == g.tenure.term && r.cluster == g.tenure.cluster {
+		g.tenure = tenure{reading: r, proven: retry.Latest(g.tenure.proven, r.sent)}
 		return
 	}
-	for id, rec := range g.records { // r may not confirm all that the old proof did
-		g.records[id] = rec.with(g.proof)
+	for id, rec := range g.records { // r may not confirm all that the old tenure did
+		g.records[id] = rec.with(g.tenure)
 	}
-	g.proof = proof{reading: r, proven: r.sent}
+	g.tenure = tenure{reading: r, proven: r.sent}
 }
 
 // readFailed notes the failure of the quorum read that was sent at this time.
 func (g *ledger) readFailed(sent time.Time) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if sent.After(g.proof.sent) {
-		g.proof.failed = true
+	if sent.After(g.tenure.sent) {
+		g.tenure.failed = true
 	}
 }
 
@@ -142,25 +144,25 @@ func (g *ledger) readFailed(sent time.Time) {
 func (g *ledger) earn(a ack, now time.Time) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	last, p := g.lastAck, &g.proof
+	last, t := g.lastAck, &g.tenure
 	if !a.sent.After(last.sent) {
 		return
 	}
 	g.lastAck = a
 	// The leader gave both answers between the first send and the second arrival.
-	inARow := p.canEarn(last) && p.canEarn(a) && now.Sub(last.sent) <= maxEarningGap
+	inARow := t.canEarn(last) && t.canEarn(a) && now.Sub(last.sent) <= maxEarningGap
 	if !inARow {
 		g.earnsFrom = now // it may have been paused until this moment
 		return
 	}
-	from := retry.Latest(retry.Latest(g.earnsFrom, last.sent), p.proven)
-	p.proven = p.proven.Add(max(a.sent.Sub(from), 0))
+	from := retry.Latest(retry.Latest(g.earnsFrom, last.sent), t.proven)
+	t.proven = t.proven.Add(max(a.sent.Sub(from), 0))
 }
 
-func (g *ledger) latestProof() proof {
+func (g *ledger) latestTenure() tenure {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.proof
+	return g.tenure
 }
 
 // granted notes a Grant, which is a reading too.
@@ -187,7 +189,7 @@ func (g *ledger) takeUp(id clientv3.LeaseID, now time.Time, wait time.Duration) 
 		g.store(id, recordOfGrant(a))
 	}
 	rec, known := g.records[id]
-	return rec.with(g.proof), !known && g.grants.forgotOneDueWithin(now, wait)
+	return rec.with(g.tenure), !known && g.grants.forgotOneDueWithin(now, wait)
 }
 
 // acknowledged notes a renewal, and returns the lease's record. Answers may come in
@@ -197,7 +199,7 @@ func (g *ledger) acknowledged(id clientv3.LeaseID, a ack) record {
 	defer g.mu.Unlock()
 	rec := g.find(id)
 	g.grants.remove(id)
-	rec.deadline = retry.Latest(rec.deadline, g.proof.confirmsUntil(a))
+	rec.deadline = retry.Latest(rec.deadline, g.tenure.confirmsUntil(a))
 	if !a.sent.Before(rec.sent) {
 		rec.ack = a
 	}
@@ -219,7 +221,7 @@ func (g *ledger) find(id clientv3.LeaseID) record {
 	if a, found := g.grants.find(id); found {
 		return recordOfGrant(a)
 	}
-	return g.records[id].with(g.proof)
+	return g.records[id].with(g.tenure)
 }
 
 // forget drops a lease that is gone. Its deadline may be years away.

@@ -48,7 +48,7 @@ func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) {
 		return
 	}
 	now := time.Now()
-	r.takeProof(now) // the lease's Grant may be a reading
+	r.takeTenure(now) // the lease's Grant may be a reading
 	l := r.leases[id]
 	if l == nil {
 		l = r.ledger.newLease(id, now, firstTimeout(r.client.DialTimeout()))
@@ -57,7 +57,7 @@ func (r *renewer) join(ctx context.Context, id clientv3.LeaseID, ln *listener) {
 	l.listeners = append(l.listeners, ln)
 	l.offerGrant(ctx, ln)
 	ln.stop = context.AfterFunc(ctx, func() { r.Update(func() { r.leave(l, ln, nil) }) })
-	if l.start != nil && l.start.blocks {
+	if l.firstWait != nil && l.firstWait.blocks {
 		ln.settled = make(chan struct{})
 	}
 	if !l.waiting() {

@@ -175,7 +175,7 @@ func (m *model) renew() {
 				m.client.earn(&m.ledger, a, m.now)
 			}
 			m.ledger.acknowledged(1, a)
-			m.earned = max(m.earned, m.ledger.proof.proven.Sub(m.ledger.proof.sent))
+			m.earned = max(m.earned, m.ledger.tenure.proven.Sub(m.ledger.tenure.sent))
 		})
 	}
 	m.send(arrive)
@@ -239,9 +239,9 @@ func TestTheModelCatchesNaiveRules(t *testing.T) {
 		"an old server earns time":  {earnsAnywhere: true},
 		"a gap of any length earns": {earn: func(g *ledger, a ack, _ time.Time) { g.earn(a, g.lastAck.sent) }},
 		"a gap earns twice its length": {earn: func(g *ledger, a ack, now time.Time) {
-			before := g.proof.proven
+			before := g.tenure.proven
 			g.earn(a, now)
-			g.proof.proven = g.proof.proven.Add(g.proof.proven.Sub(before))
+			g.tenure.proven = g.tenure.proven.Add(g.tenure.proven.Sub(before))
 		}},
 		"renewals that queued up in a pause earn": {earn: func(g *ledger, a ack, _ time.Time) { g.earn(a, a.sent) }},
 	} {

@@ -78,27 +78,27 @@ func (o *once) finish(resp *response, err error) {
 	close(o.done)
 }
 
-// NewSession implements stream.Engine.
-func (o *once) NewSession(*stream.Stream) stream.Session[request, response] {
-	return &onceSession{once: o, unsent: []*request{{ID: int64(o.id)}}}
+// NewHandler implements stream.Engine.
+func (o *once) NewHandler(*stream.Stream) stream.Handler[request, response] {
+	return &onceSender{once: o, unsent: []*request{{ID: int64(o.id)}}}
 }
 
-// A onceSession implements stream.Session, for a stream that carries one renewal.
-type onceSession struct {
+// A onceSender implements stream.Handler, for a stream that carries one renewal.
+type onceSender struct {
 	once   *once
 	unsent []*request
 }
 
-func (s *onceSession) Requests() []*request {
+func (s *onceSender) Requests() []*request {
 	requests := s.unsent
 	s.unsent = nil
 	return requests
 }
 
-func (s *onceSession) Receive(resp *response) bool {
+func (s *onceSender) Receive(resp *response) bool {
 	s.once.finish(resp, nil)
 	return false
 }
 
-func (*onceSession) Retired()         {}
-func (*onceSession) Ended(error) bool { return false }
+func (*onceSender) Retired()         {}
+func (*onceSender) Ended(error) bool { return false }

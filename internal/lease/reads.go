@@ -58,7 +58,7 @@ func (r *renewer) readReturned(sent, previous time.Time, err error) {
 	switch {
 	case errors.Is(err, stream.ErrReadRefused):
 		lasts := r.refusals.add(sent, previous)
-		refusedBefore := !r.proof.sent.IsZero() && r.proof.term == 0
+		refusedBefore := !r.tenure.sent.IsZero() && r.tenure.term == 0
 		if lasts || refusedBefore {
 			r.ledger.read(reading{sent: sent})
 		}
@@ -67,29 +67,29 @@ func (r *renewer) readReturned(sent, previous time.Time, err error) {
 	}
 }
 
-// takeProof acts on the ledger's proof, if that has changed. Its reading may also be from
+// takeTenure acts on the ledger's tenure, if that has changed. Its reading may also be from
 // a probe, a Grant or another lease client.
-func (r *renewer) takeProof(now time.Time) {
-	if shared := r.client.Cluster(); shared.ProvesTerm && shared.ReadAt.After(r.proof.sent) {
+func (r *renewer) takeTenure(now time.Time) {
+	if shared := r.client.Cluster(); shared.ProvesTerm && shared.ReadAt.After(r.tenure.sent) {
 		r.ledger.read(reading{sent: shared.ReadAt, cluster: shared.ID, term: shared.Term})
 	}
-	previous := r.proof
-	r.proof = r.ledger.latestProof()
-	if r.proof == previous {
+	previous := r.tenure
+	r.tenure = r.ledger.latestTenure()
+	if r.tenure == previous {
 		return
 	}
-	r.readSent = retry.Latest(r.readSent, r.proof.sent)
+	r.readSent = retry.Latest(r.readSent, r.tenure.sent)
 	for l := range r.starting {
 		r.startIfConfirmed(l, now)
 	}
-	if r.proof.term == previous.term {
+	if r.tenure.term == previous.term {
 		return
 	}
-	if previous.term != 0 && !r.silentAt.IsZero() { // the carrier may be waiting for the old leader
-		r.silentAt = retry.Earliest(r.silentAt, now.Add(minHedgeGap))
+	if previous.term != 0 && !r.lateAt.IsZero() { // the carrier may be waiting for the old leader
+		r.lateAt = retry.Earliest(r.lateAt, now.Add(minHedgeGap))
 	}
 	for _, l := range r.leases {
-		if l.ttl > 0 && r.proof.outdates(l.ack) {
+		if l.ttl > 0 && r.tenure.outdates(l.ack) {
 			r.renew(l, now)
 		}
 	}
@@ -98,10 +98,10 @@ func (r *renewer) takeProof(now time.Time) {
 // confirm does what is due for a lease whose acknowledgement awaits a quorum read: it
 // repeats the read, and earns time meanwhile. It returns when to look again.
 func (r *renewer) confirm(l *lease, now time.Time) time.Time {
-	if !l.nextRead(r.proof.reading, r.readSent).After(now) {
+	if !l.nextRead(r.tenure.reading, r.readSent).After(now) {
 		r.read(now)
 	}
-	next := l.nextRead(r.proof.reading, r.readSent)
+	next := l.nextRead(r.tenure.reading, r.readSent)
 	if !r.canEarn(l) {
 		return next
 	}
@@ -117,5 +117,5 @@ func (r *renewer) confirm(l *lease, now time.Time) time.Time {
 
 // canEarn reports whether further renewals could move l's deadline with no reading.
 func (r *renewer) canEarn(l *lease) bool {
-	return r.carrier != nil && r.carrier.checksItsDisk() && r.proof.canEarn(l.ack)
+	return r.carrier != nil && r.carrier.checksItsDisk() && r.tenure.canEarn(l.ack)
 }

@@ -49,24 +49,24 @@ type renewer struct {
 	ledger *ledger
 	ctx    context.Context // of its quorum reads
 	cancel context.CancelFunc
-	began  time.Time
+	began  time.Time // ticks count from here
 
-	leases   map[clientv3.LeaseID]*lease
-	starting map[*lease]struct{} // whose first response waits for a reading
-	attendAt time.Time           // no lease needs attention before this
-	idleAt   time.Time           // when to stop; zero while there are leases
+	leases   map[clientv3.LeaseID]*lease // each has a listener
+	starting map[*lease]struct{}         // whose first response waits for a reading
+	attendAt time.Time                   // no lease needs attention before this; zero means that any may
+	idleAt   time.Time                   // when to stop; zero while there are leases
 
-	sessions []*session // those that are not retired, oldest first
-	// carrier gets all renewals. It is the oldest session, or nil if there is none.
-	carrier *session
-	// silentAt is when the carrier will be in doubt. It is zero while no answer is owed.
-	silentAt time.Time
+	senders []*sender // those that are not retired, oldest first
+	// carrier gets all renewals. It is the oldest sender, or nil if there is none.
+	carrier *sender
+	// lateAt is when the carrier will be in doubt. It is zero while no answer is owed.
+	lateAt time.Time
 
 	renewed time.Time // when the latest renewal of any lease was queued
 
-	proof    proof     // the ledger's, as of the last Step
-	readSent time.Time // when the latest quorum read was, answered or not
-	readErr  error     // of the latest that returned
+	tenure   tenure    // the ledger's, as of the last Step
+	readSent time.Time // when the latest quorum read was, answered or not; never before tenure.sent
+	readErr  error     // of the latest read of its own that returned, or nil
 	refusals refusalRun
 
 	denied         []*lease // those that are, longest untried first; may hold some that have ended
@@ -103,14 +103,10 @@ func (c *lessor) supervise(ctx context.Context, hedgeGap func(time.Duration) tim
 
 func (r *renewer) hedgeGap(time.Duration) time.Duration {
 	now := time.Now()
-	if !r.silent(now) {
-		return minPatience
+	if l := r.mostUrgent(); l != nil && r.late(now) {
+		return min(max(l.closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
 	}
-	l := r.mostUrgent()
-	if l == nil {
-		return minPatience
-	}
-	return min(max(l.closesAt().Sub(now)/10, minHedgeGap), maxHedgeGap)
+	return minPatience
 }
 
 // mostUrgent returns the lease that closes first among those that are not denied, or nil.
@@ -125,7 +121,7 @@ func (r *renewer) mostUrgent() (first *lease) {
 
 // Step implements stream.Engine.
 func (r *renewer) Step(now time.Time) time.Time {
-	r.takeProof(now)
+	r.takeTenure(now)
 	r.chooseCarrier(now)
 	if !now.Before(r.attendAt) {
 		r.attendAt = time.Time{}
@@ -144,10 +140,10 @@ func (r *renewer) Step(now time.Time) time.Time {
 	}
 	r.idleAt = time.Time{}
 	r.Want()
-	if r.silent(now) {
+	if r.late(now) {
 		r.Doubt(errclass.ErrNotAcknowledged)
 	} else {
-		next = retry.Earliest(next, r.silentAt)
+		next = retry.Earliest(next, r.lateAt)
 	}
 	return retry.Earliest(next, r.attendAt)
 }
@@ -155,7 +151,7 @@ func (r *renewer) Step(now time.Time) time.Time {
 // attend does what is due for l, and has it attended again in time for what is next.
 func (r *renewer) attend(l *lease, now time.Time) {
 	if l.deadline.Sub(now) <= l.ttl/2 {
-		l.deadline = retry.Latest(l.deadline, r.ledger.lookup(l.id).deadline) // the proof may have moved it
+		l.deadline = retry.Latest(l.deadline, r.ledger.lookup(l.id).deadline) // the tenure may have moved it
 	}
 	if !l.closesAt().After(now) {
 		r.lose(l, r.whyRanOut(l))
@@ -165,7 +161,7 @@ func (r *renewer) attend(l *lease, now time.Time) {
 	if !l.denied {
 		next = retry.Earliest(next, r.renewIfDue(l, now))
 	}
-	if l.awaitsRead(r.proof.reading) {
+	if l.awaitsRead(r.tenure.reading) {
 		next = retry.Earliest(next, r.confirm(l, now))
 	}
 	r.attendAt = retry.Earliest(r.attendAt, next)
@@ -202,7 +198,7 @@ func (r *renewer) whyRanOut(l *lease) error {
 		return rpctypes.ErrPermissionDenied
 	case r.Err() != nil:
 		return &uncertainError{r.Err()}
-	case !l.awaitsRead(r.proof.reading):
+	case !l.awaitsRead(r.tenure.reading):
 		return &uncertainError{errclass.ErrNotAcknowledged}
 	case r.readErr != nil:
 		return &uncertainError{r.readErr}
@@ -225,17 +221,17 @@ func (r *renewer) renew(l *lease, now time.Time) {
 
 // expectAnswer has the carrier put in doubt, unless it answers something in time for l.
 func (r *renewer) expectAnswer(l *lease, now time.Time) {
-	r.silentAt = retry.Earliest(r.silentAt, now.Add(l.patience(now)))
+	r.lateAt = retry.Earliest(r.lateAt, now.Add(l.patience(now)))
 }
 
-func (r *renewer) silent(now time.Time) bool { return !r.silentAt.IsZero() && !r.silentAt.After(now) }
+func (r *renewer) late(now time.Time) bool { return !r.lateAt.IsZero() && !r.lateAt.After(now) }
 
 // chooseCarrier gives a new carrier the renewals that the last one left unanswered.
 func (r *renewer) chooseCarrier(now time.Time) {
-	if r.carrier != nil || len(r.sessions) == 0 {
+	if r.carrier != nil || len(r.senders) == 0 {
 		return
 	}
-	r.carrier = r.sessions[0]
+	r.carrier = r.senders[0]
 	for _, l := range slices.SortedFunc(maps.Values(r.leases), byUrgency) {
 		if l.waiting() {
 			r.expectAnswer(l, now)
@@ -248,15 +244,16 @@ func (r *renewer) chooseCarrier(now time.Time) {
 func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
 	l.record, l.heard = r.ledger.acknowledged(l.id, a), true
 	l.waitingSince = time.Time{}
-	if !l.denied && (a.sent.Before(l.renewed) || r.proof.outdates(a)) {
+	stillOwed := a.sent.Before(l.renewed) || r.tenure.outdates(a)
+	if stillOwed && !l.denied {
 		l.waitingSince = l.renewed
 	}
 	switch {
-	case l.start != nil:
-		if !l.start.blocks { // an open channel waits no longer than the TTL
-			l.start.until = retry.Earliest(l.start.until, a.expiry(a.sent))
+	case l.firstWait != nil:
+		if !l.firstWait.blocks { // an open channel waits no longer than the TTL
+			l.firstWait.until = retry.Earliest(l.firstWait.until, a.expiry(a.sent))
 		}
-		l.start.resp, r.starting[l] = resp, struct{}{}
+		l.firstWait.resp, r.starting[l] = resp, struct{}{}
 		r.startIfConfirmed(l, now)
 	case l.deadline.After(now):
 		l.deliver(resp)
@@ -268,11 +265,12 @@ func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
 func (r *renewer) startIfConfirmed(l *lease, now time.Time) {
 	l.deadline = r.ledger.lookup(l.id).deadline
 	left := l.deadline.Sub(now)
-	if left <= 0 || left < minFirstResponse && l.awaitsRead(r.proof.reading) {
+	worthWaiting := left < minFirstResponse && l.awaitsRead(r.tenure.reading)
+	if left <= 0 || worthWaiting {
 		return
 	}
-	l.deliver(l.start.resp)
-	l.start = nil
+	l.deliver(l.firstWait.resp)
+	l.firstWait = nil
 	delete(r.starting, l)
 	r.attendAt = retry.Earliest(r.attendAt, l.deadline)
 }
@@ -295,7 +293,7 @@ func (r *renewer) Failed(err error) {
 // stopIfIdle is for a renewer with no leases. It returns when to look again, or zero.
 func (r *renewer) stopIfIdle(now time.Time) time.Time {
 	r.idleAt = retry.Earliest(r.idleAt, now.Add(idleAfter))
-	works := r.carrier != nil && r.carrier.stream.Primary() && r.silentAt.IsZero()
+	works := r.carrier != nil && r.carrier.stream.Primary() && r.lateAt.IsZero()
 	if works && now.Before(r.idleAt) {
 		return r.idleAt
 	}

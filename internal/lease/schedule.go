@@ -34,25 +34,25 @@ const (
 	minFirstResponse = time.Second
 )
 
-// A lease is one that has listeners.
+// A lease is one that is being kept alive. It has ended once it has no listener.
 type lease struct {
 	record    // the ledger's, as of the last look
 	id        clientv3.LeaseID
 	listeners []*listener
-	start     *start // nil if the deadline alone says when it closes
-	heard     bool   // this renewer has had an acknowledgement
-	denied    bool   // it is in renewer.denied, and no session sends it
+	firstWait *firstWait // nil if the deadline alone says when it closes
+	heard     bool       // this renewer has had an acknowledgement
+	denied    bool       // it is in renewer.denied, and no sender sends it
 
 	renewed time.Time // when the latest renewal was queued
 	// waitingSince is when an unanswered renewal was queued. It is zero once the latest
 	// has been answered.
 	waitingSince time.Time
-	queuedOn     *session
+	queuedOn     *sender // the last that has it in its queue, or nil
 }
 
-// A start is the wait for a first response, of a lease whose deadline is near or unknown.
-type start struct {
-	until time.Time
+// A firstWait is the wait for a first response, of a lease whose deadline is near or unknown.
+type firstWait struct {
+	until time.Time // when it is given up
 	// blocks is set if KeepAlive waits too, since a channel must not be open past the deadline.
 	blocks bool
 	resp   *response // the latest acknowledgement, which waits for a reading; or nil
@@ -71,11 +71,11 @@ func (g *ledger) newLease(id clientv3.LeaseID, now time.Time, wait time.Duration
 	l := &lease{id: id, record: known}
 	switch {
 	case known.ttl == 0:
-		l.start = &start{until: now.Add(wait), blocks: mayRunOut}
+		l.firstWait = &firstWait{until: now.Add(wait), blocks: mayRunOut}
 	case known.deadline.Sub(now) < min(known.ttl/2, wait):
 		// An answer may come too late for an open channel, as after a slow Grant, and the
 		// lease still be alive: the renewal arrives sooner, or another client has made one.
-		l.start = &start{until: now.Add(wait), blocks: true}
+		l.firstWait = &firstWait{until: now.Add(wait), blocks: true}
 	}
 	return l
 }
@@ -85,8 +85,8 @@ func (l *lease) waiting() bool { return !l.waitingSince.IsZero() }
 
 // closesAt returns when the listeners are told that the lease may be gone.
 func (l *lease) closesAt() time.Time {
-	if l.start != nil {
-		return retry.Latest(l.deadline, l.start.until)
+	if l.firstWait != nil {
+		return retry.Latest(l.deadline, l.firstWait.until)
 	}
 	return l.deadline
 }
@@ -130,7 +130,7 @@ func (l *lease) awaitsRead(latest reading) bool {
 // waitsForProbeUntil returns until when l needs no read of its own. Where probes come as
 // often as its renewals, their readings leave it no less time in an outage.
 func (l *lease) waitsForProbeUntil(latest reading) time.Time {
-	if l.start != nil || interval(l.ttl) < probeGap {
+	if l.firstWait != nil || interval(l.ttl) < probeGap {
 		return time.Time{}
 	}
 	return latest.sent.Add(probeGap)
@@ -140,7 +140,7 @@ func (l *lease) waitsForProbeUntil(latest reading) time.Time {
 // l has left, so that an outage takes few reads whatever the TTL, and most when they matter.
 func (l *lease) nextRead(latest reading, lastSent time.Time) time.Time {
 	gap := l.closesAt().Sub(lastSent) / 4
-	if l.start != nil { // a first response is waiting, so the gaps begin short and double
+	if l.firstWait != nil { // a first response is waiting, so the gaps begin short and double
 		gap = min(gap, lastSent.Sub(l.sent))
 	}
 	if probeBy := l.waitsForProbeUntil(latest); !probeBy.IsZero() && !lastSent.After(latest.sent) {

@@ -24,7 +24,8 @@ const (
 	NoLeader
 	// Closed means that the client has been closed.
 	Closed
-	// Fatal means that another stream would fail in the same way.
+	// Fatal means that another stream is likely to fail in the same way. clientv3 ends its
+	// watches on such an error too. Leases try again all the same.
 	Fatal
 )
 

@@ -107,7 +107,8 @@ func (s *Stream) retry(err error, action Action) bool {
 		v.logins++
 		v.HedgeNow()
 	}
-	if !action.Retries() || action == Login && v.logins >= maxLogins {
+	loginsAreFutile := action == Login && v.logins >= maxLogins
+	if loginsAreFutile || !action.Retries() {
 		return false
 	}
 	v.wanted = true
@@ -131,7 +132,7 @@ func (s *Stream) notified(err error) {
 	case errors.Is(err, ErrMove):
 		s.silent = errors.Is(err, ErrSilent)
 		s.Doubt(ErrMove)
-	case s.session == nil: // a login has failed
+	case s.handler == nil: // a login has failed
 		s.note(err)
 	}
 }

@@ -37,7 +37,8 @@ func (s *Stream) awaitLeader(now time.Time) {
 	// A stream that has answered may be on a member with a leader. If not, its server
 	// will end it, unless that server has gone silent.
 	serves := func(other *Stream) bool {
-		return other != s && !other.answered.IsZero() && other.role != draining && !other.silent
+		answers := !other.answered.IsZero() && !other.silent
+		return answers && other != s && other.role != draining
 	}
 	if !v.leaderBy.IsZero() || slices.ContainsFunc(v.streams, serves) {
 		return

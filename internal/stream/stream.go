@@ -15,6 +15,7 @@ import (
 // drainTimeout is how long a stream has to end cleanly.
 const drainTimeout = 5 * time.Second
 
+// A role only ever advances, in this order. The package comment draws it.
 type role int
 
 const (
@@ -34,13 +35,13 @@ type Stream struct {
 	cancel  context.CancelFunc
 	wake    chan struct{} // there is something to send
 
-	session  lifecycle // nil until the stream is open
+	handler  lifecycle // nil until the stream is open
 	role     role
-	answered time.Time // when the first response came
+	answered time.Time // when the first response came, or zero
 	doubt    error     // why a replacement is being sought, or nil
 	loggedIn bool      // its token is from a login that it made itself
 	stranded bool      // a search for a replacement has been given up
-	silent   bool      // member health has found that its member sends nothing
+	silent   bool      // from member health's ErrSilent until the next response
 }
 
 // Attempt returns the attempt behind s.
@@ -76,7 +77,7 @@ func (s *Stream) Hopeful() bool { return s.Candidate() && !s.Doubted() }
 // Stranded reports whether a search for a replacement has been given up.
 func (s *Stream) Stranded() bool { return s.stranded }
 
-// Flush has the session asked for its requests.
+// Flush has the handler asked for its requests.
 func (s *Stream) Flush() {
 	select {
 	case s.wake <- struct{}{}:
@@ -88,8 +89,9 @@ func (s *Stream) Flush() {
 // or s is promoted.
 func (s *Stream) Doubt(reason error) {
 	v := s.v
-	if s.role >= draining || s.role == retired && v.hasPrimary() {
-		return // it has been replaced already
+	replaced := s.role == retired && v.hasPrimary()
+	if replaced || s.role >= draining {
+		return
 	}
 	if !v.Moving() {
 		v.moveReason, v.moveBegan = reason, time.Now()
@@ -110,8 +112,9 @@ func (s *Stream) Doubt(reason error) {
 // also ends a doubt about the primary, unless member health has advised the move.
 func (s *Stream) Promote() {
 	v := s.v
-	nothingToEnd := !v.wanted || errors.Is(s.doubt, ErrMove)
-	if s.Retired() || s.Primary() && nothingToEnd {
+	endsASearch := v.wanted && !errors.Is(s.doubt, ErrMove)
+	changesNothing := s.Primary() && !endsASearch
+	if s.Retired() || changesNothing {
 		return
 	}
 	switch {
@@ -133,16 +136,16 @@ func (s *Stream) Promote() {
 func (s *Stream) retire() {
 	switch {
 	case s.Retired():
-	case s.session == nil:
+	case s.handler == nil:
 		s.Drop()
 	default:
 		s.role = retired
-		s.session.Retired()
+		s.handler.Retired()
 	}
 }
 
 // Drain retires s, closes the sending side, and reads to the end.
-// Servers before 3.7 count a keep-alive stream that is canceled as
+// Workaround: servers before 3.7 count a keep-alive stream that is canceled as
 // Unavailable, which trips the usual alert on failed requests.
 func (s *Stream) Drain() {
 	s.retire()
@@ -165,7 +168,7 @@ func (s *Stream) end(err error) (mended bool) {
 	s.role = ended
 	s.cancel()
 	s.v.streams = slices.DeleteFunc(s.v.streams, func(other *Stream) bool { return other == s })
-	return s.session != nil && s.session.Ended(err)
+	return s.handler != nil && s.handler.Ended(err)
 }
 
 // run opens s, and receives until it ends.
@@ -176,28 +179,28 @@ func run[Req, Resp any](s *Stream, e Engine[Req, Resp]) {
 		s.Update(func() { s.failed(err) })
 		return
 	}
-	var session Session[Req, Resp]
+	var handler Handler[Req, Resp]
 	s.Update(func() {
-		session = e.NewSession(s)
-		s.session = session
+		handler = e.NewHandler(s)
+		s.handler = handler
 	})
-	if session == nil { // s was dropped or drained while it opened
+	if handler == nil { // s was dropped or drained while it opened
 		_ = call.CloseSend()
 		_ = call.RecvMsg(new(Resp))
 		return
 	}
-	s.v.cfg.Go(func() { send(s, session, call) })
+	s.v.cfg.Go(func() { send(s, handler, call) })
 	for {
 		resp := new(Resp)
 		if err := call.RecvMsg(resp); err != nil {
 			s.Update(func() { s.failed(err) })
 			return
 		}
-		receive(s, session, resp)
+		receive(s, handler, resp)
 	}
 }
 
-func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
+func receive[Req, Resp any](s *Stream, handler Handler[Req, Resp], resp *Resp) {
 	v := s.v
 	v.mu.Lock()
 	defer v.mu.Unlock()
@@ -208,17 +211,17 @@ func receive[Req, Resp any](s *Stream, session Session[Req, Resp], resp *Resp) {
 	if s.answered.IsZero() {
 		s.answered = time.Now()
 	}
-	changed := session.Receive(resp)
+	changed := handler.Receive(resp)
 	if changed {
 		v.reconcile()
 	}
 }
 
-func send[Req, Resp any](s *Stream, session Session[Req, Resp], call grpc.ClientStream) {
+func send[Req, Resp any](s *Stream, handler Handler[Req, Resp], call grpc.ClientStream) {
 	for {
 		var requests []*Req
 		last := true // if the supervisor has stopped
-		s.Update(func() { requests, last = session.Requests(), s.role == draining })
+		s.Update(func() { requests, last = handler.Requests(), s.role == draining })
 		for _, req := range requests {
 			err := call.SendMsg(req)
 			// After io.EOF, RecvMsg gets the reason why the stream has ended. Or it has not:

@@ -15,10 +15,10 @@ import (
 const budgetPoll = 250 * time.Millisecond
 
 // An Engine speaks one protocol over a Supervisor's streams. Its methods, and its
-// sessions', run under the supervisor's lock, and must not block.
+// handlers', run under the supervisor's lock, and must not block.
 type Engine[Req, Resp any] interface {
-	// NewSession is called when a stream has opened, as a candidate.
-	NewSession(*Stream) Session[Req, Resp]
+	// NewHandler is called when a stream has opened, as a candidate.
+	NewHandler(*Stream) Handler[Req, Resp]
 	// Step is called after every change, and at the time that it last returned,
 	// unless that is zero.
 	Step(now time.Time) (next time.Time)
@@ -29,8 +29,8 @@ type Engine[Req, Resp any] interface {
 	Failed(err error)
 }
 
-// A Session is an engine's side of one stream.
-type Session[Req, Resp any] interface {
+// A Handler is an engine's side of one stream.
+type Handler[Req, Resp any] interface {
 	// Requests returns what is to be sent now. It is called once the stream is open,
 	// and after each Flush.
 	Requests() []*Req
@@ -77,11 +77,11 @@ type Supervisor struct {
 	stopped bool
 	timer   *time.Timer // for the next reconcile
 
-	streams []*Stream // oldest first
+	streams []*Stream // oldest first; none has ended, and at most one is the primary
 
 	// wanted is set from when a new stream is needed until one is promoted.
 	wanted  bool
-	prev    Attempt // what the next attempt follows
+	prev    Attempt // what the next attempt follows; nil at first, and in a new cluster
 	backoff retry.Backoff
 	retryAt time.Time // no stream opens before this
 	hedgeAt time.Time // nor a hedge before this
@@ -89,10 +89,10 @@ type Supervisor struct {
 	// leaderBy is when the wait for a leader ends, or zero if there is none.
 	leaderBy time.Time
 
-	lastErr     error // why there is no working stream, or nil
-	interrupted bool  // event.StreamInterrupted has been reported
-	moveReason  error // why a stream is being left, or nil
-	moveBegan   time.Time
+	lastErr     error     // why there is no working stream, or nil
+	interrupted bool      // from event.StreamInterrupted until a stream is promoted
+	moveReason  error     // why a stream is being left, or nil
+	moveBegan   time.Time // when that doubt arose; it means nothing unless Moving
 }
 
 // NewSupervisor returns a supervisor that opens no stream until Want is called. Its
@@ -174,7 +174,7 @@ func (v *Supervisor) Stop() {
 // Drain is Stop, but ends all streams cleanly, also one that is just opening.
 func (v *Supervisor) Drain() {
 	for _, s := range slices.Clone(v.streams) {
-		if s.session == nil && !s.attempt.Waiting() {
+		if s.handler == nil && !s.attempt.Waiting() {
 			s.role = max(s.role, retired) // so that it is not dropped
 		}
 		s.Drain()

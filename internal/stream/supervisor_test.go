@@ -54,18 +54,18 @@ type engine struct {
 	dialErr error
 }
 
-type session struct{ *stream.Stream }
+type handler struct{ *stream.Stream }
 
-func (session) Requests() []*request { return nil }
-func (s session) Retired()           { s.Drain() }
-func (session) Ended(err error) bool { return errors.Is(err, errMended) }
+func (handler) Requests() []*request { return nil }
+func (s handler) Retired()           { s.Drain() }
+func (handler) Ended(err error) bool { return errors.Is(err, errMended) }
 
-func (s session) Receive(*response) bool {
+func (s handler) Receive(*response) bool {
 	s.Promote()
 	return true
 }
 
-func (e *engine) NewSession(s *stream.Stream) stream.Session[request, response] { return session{s} }
+func (e *engine) NewHandler(s *stream.Stream) stream.Handler[request, response] { return handler{s} }
 func (e *engine) Failed(err error)                                              { e.failures = append(e.failures, err) }
 
 func (e *engine) Step(now time.Time) time.Time {

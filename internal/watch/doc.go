@@ -38,6 +38,6 @@
 //
 // A restore ends a member's streams. So each new stream reads at the newest revision that a
 // watch had reached, and a linearizable read that finds it in the future proves a rollback.
-// So does a raft index that has not kept up with the revision: see mark. A stream to
+// So does a raft index that has not kept up with the revision: see milestone. A stream to
 // grpc-proxy outlives a restore, and repeats the check every 10 s.
 package watch

@@ -17,23 +17,24 @@ import (
 // ready before the watch's confirmation had gone out.
 const maxOversized = 4
 
-// A feed joins an open stream to its session. It is a stream.Session.
+// A feed joins an open stream to its session. It is a stream.Handler.
 type feed struct {
 	group   *group
 	stream  *stream.Stream
 	session *session
 
-	hasAnswered bool
+	hasAnswered bool          // answered is closed
 	answered    chan struct{} // closed on the first answer to a create
 	memberID    uint64        // from that answer, or zero
-	// minRevision is what a replacement must show to be better than what it replaces.
+	// minRevision is what a replacement must show to be better than what it replaces. It is
+	// zero for a stream that replaces none in doubt.
 	minRevision int64
-	// reading is set while a read for the session is under way.
-	reading bool
-	lag     lag
+	// readPending is set while a read for the session is under way.
+	readPending bool
+	lag         lag
 }
 
-// Requests implements stream.Session.
+// Requests implements stream.Handler.
 func (f *feed) Requests() []*pb.WatchRequest {
 	f.group.releaseRequesters()
 	requests := f.session.outbox
@@ -41,7 +42,7 @@ func (f *feed) Requests() []*pb.WatchRequest {
 	return requests
 }
 
-// Receive implements stream.Session.
+// Receive implements stream.Handler.
 func (f *feed) Receive(resp *pb.WatchResponse) (changed bool) {
 	r := f.session.receive(resp)
 	switch {
@@ -59,10 +60,10 @@ func (f *feed) Receive(resp *pb.WatchResponse) (changed bool) {
 	return true
 }
 
-// Retired implements stream.Session.
+// Retired implements stream.Handler.
 func (f *feed) Retired() { f.session.retire() }
 
-// Ended implements stream.Session.
+// Ended implements stream.Handler.
 func (f *feed) Ended(err error) (mended bool) {
 	g := f.group
 	g.feeds = slices.DeleteFunc(g.feeds, func(other *feed) bool { return other == f })

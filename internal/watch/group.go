@@ -45,8 +45,8 @@ type group struct {
 	// progressSent is closed once a reader's progress request is being sent, or g has ended.
 	progressSent chan struct{}
 
-	schedule schedule
-	mark     *mark // nil until a member's status has given one
+	schedule  schedule
+	milestone *milestone // nil until a member's status has given one
 }
 
 func newGroup(ctx context.Context, owner *watcher, key string) *group {
@@ -104,10 +104,11 @@ func (g *group) releaseRequesters() {
 	}
 }
 
-// NewSession implements stream.Engine.
-func (g *group) NewSession(s *stream.Stream) stream.Session[pb.WatchRequest, pb.WatchResponse] {
+// NewHandler implements stream.Engine.
+func (g *group) NewHandler(s *stream.Stream) stream.Handler[pb.WatchRequest, pb.WatchResponse] {
 	// A restore ends all streams, so there has been none if one has just refused a watch.
-	mayBeRestored := g.mark != nil && (g.refused == nil || len(g.feeds) == 0)
+	unbroken := g.refused != nil && len(g.feeds) > 0
+	mayBeRestored := g.milestone != nil && !unbroken
 	f := &feed{stream: s, group: g, session: g.set.open(mayBeRestored), answered: make(chan struct{})}
 	if g.Moving() {
 		f.minRevision = g.owner.cfg.Opener.Cluster().Revision
@@ -134,10 +135,12 @@ func (g *group) Step(now time.Time) time.Time {
 	if i := slices.IndexFunc(g.feeds, (*feed).works); i >= 0 {
 		g.feeds[i].stream.Promote()
 	}
-	if w := g.refused; w != nil && w.served() {
+	switch w := g.refused; {
+	case w == nil:
+	case w.served():
 		g.LoginHelped()
-	}
-	if w := g.refused; w != nil && (w.served() || !g.set.has(w)) {
+		g.refused = nil
+	case !g.set.has(w):
 		g.refused = nil
 	}
 	for _, f := range slices.Clone(g.feeds) {
@@ -162,7 +165,7 @@ func (g *group) Failed(err error) {
 	case errors.Is(err, errclass.ErrClusterChanged):
 		// The watches that no server has confirmed start over in the new cluster.
 		g.set.endIf(func(w *watch) bool { return w.confirmed }, err)
-		g.set.namesCluster, g.mark = false, nil
+		g.set.namesCluster, g.milestone = false, nil
 		g.Want()
 	case errclass.Of(err) == errclass.Closed:
 		g.endAll(err)

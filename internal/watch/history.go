@@ -16,13 +16,13 @@ import (
 // goes on after that, so that a call which hangs costs them no more.
 const maxHold = 250 * time.Millisecond
 
-// A mark is a point in the cluster's history: at the raft entry index, the store's
+// A milestone is a point in the cluster's history: at the raft entry index, the store's
 // revision was at most revision.
 //
 // No entry raises the revision by more than one, so from there on the index grows at
 // least as fast. A snapshot restore keeps the revision and starts the index afresh,
 // which shows even after the store has overtaken the watches.
-type mark struct {
+type milestone struct {
 	cluster, index uint64
 	revision       int64
 }
@@ -30,14 +30,14 @@ type mark struct {
 type lineage int
 
 const (
-	// unproven is for a member that has not got to the mark, and may only be lagging.
+	// unproven is for a member that has not got to the milestone, and may only be lagging.
 	unproven lineage = iota
 	continued
 	restored
 )
 
 // compare says whether the member that gave s continues m's history.
-func (m *mark) compare(s *pb.StatusResponse) lineage {
+func (m *milestone) compare(s *pb.StatusResponse) lineage {
 	written := s.GetHeader().GetRevision() - m.revision
 	switch index := max(s.RaftIndex, s.RaftAppliedIndex); {
 	case s.GetHeader().GetClusterId() != m.cluster:
@@ -51,24 +51,24 @@ func (m *mark) compare(s *pb.StatusResponse) lineage {
 	}
 }
 
-// mark returns the group's mark. It runs without the lock.
-func (f *feed) mark() (m *mark) {
-	f.stream.Update(func() { m = f.group.mark })
+// milestone returns the group's milestone. It runs without the lock.
+func (f *feed) milestone() (m *milestone) {
+	f.stream.Update(func() { m = f.group.milestone })
 	return m
 }
 
 // A past is what a group had seen of the cluster's history at one moment.
 type past struct {
-	watches  []*watch // those that had begun
-	revision int64    // the newest that one of them had reached, or zero
-	key      []byte   // that watch's, which the user may read
-	mark     *mark    // or nil
-	cluster  uint64   // the client's, or zero
-	at       time.Time
+	watches   []*watch   // those that had begun
+	revision  int64      // the newest that one of them had reached, or zero
+	key       []byte     // that watch's, which the user may read
+	milestone *milestone // or nil
+	cluster   uint64     // the client's, or zero
+	at        time.Time
 }
 
 func (g *group) past() past {
-	p := past{mark: g.mark, cluster: g.owner.cfg.Opener.Cluster().ID, at: time.Now()}
+	p := past{milestone: g.milestone, cluster: g.owner.cfg.Opener.Cluster().ID, at: time.Now()}
 	for w := range g.set.watches {
 		if !w.begun {
 			continue
@@ -99,19 +99,21 @@ func (f *feed) checkHistory(p past) (mayAsk bool) {
 		f.rolledBack(p, fmt.Sprintf("the store has not got to revision %d, which a watch had reached", p.revision))
 		return true
 	}
-	if p.mark == nil {
+	if p.milestone == nil {
 		return err == nil
 	}
-	// A store that stays below the mark proves nothing.
-	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool { return p.mark.compare(s) != unproven || f.mark() != p.mark })
-	if err != nil || p.mark.compare(status) != restored {
+	// A store that stays below the milestone proves nothing.
+	status, err := f.askStatus(0, func(s *pb.StatusResponse) bool {
+		return p.milestone.compare(s) != unproven || f.milestone() != p.milestone
+	})
+	if err != nil || p.milestone.compare(status) != restored {
 		return err == nil
 	}
 	if p.revision > 0 && f.isCompacted(p.key, p.revision+1) {
 		p.watches = nil // after --mark-compacted, the server itself ends every watch
 	}
 	f.rolledBack(p, fmt.Sprintf("it was restored from a snapshot (the raft index is %d at revision %d, and was %d at revision %d)",
-		status.RaftIndex, status.Header.Revision, p.mark.index, p.mark.revision))
+		status.RaftIndex, status.Header.Revision, p.milestone.index, p.milestone.revision))
 	return true
 }
 
@@ -141,8 +143,8 @@ func (f *feed) rolledBack(p past, why string) {
 	err := fmt.Errorf("%w: its history was rolled back: %s; list again and start a new watch", errclass.ErrClusterChanged, why)
 	g, last := f.group, failure(err)
 	g.Update(func() {
-		if g.mark == p.mark {
-			g.mark = nil
+		if g.milestone == p.milestone {
+			g.milestone = nil
 		}
 		if slices.ContainsFunc(p.watches, g.set.has) { // or else another stream has found it first
 			g.owner.cfg.Opener.Report(nil, event.ClusterChanged, err)

@@ -11,9 +11,9 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// In grpc-proxy, a watch at a compacted revision leaves a dead broadcast for its range.
-// Later watches of any client join that, are confirmed, and hear nothing. So unless the
-// server is known to be a member, a watch resumes only after a read at its revision.
+// Workaround: in grpc-proxy, a watch at a compacted revision leaves a dead broadcast for its
+// range. Later watches of any client join that, are confirmed, and hear nothing. So unless
+// the server is known to be a member, a watch resumes only after a read at its revision.
 
 // readableTicks is how long one read serves.
 const readableTicks = 3
@@ -33,7 +33,11 @@ func (s *session) toRead() (lowest *watch) {
 		return nil
 	}
 	for _, sub := range s.queue {
-		if w := sub.watch; w != nil && s.needsRead(w) && (lowest == nil || w.next < lowest.next) {
+		w := sub.watch
+		if w == nil || !s.needsRead(w) {
+			continue
+		}
+		if lowest == nil || w.next < lowest.next {
 			lowest = w
 		}
 	}
@@ -63,19 +67,19 @@ func (s *session) ageRead() {
 
 // readIfNeeded starts the read that f's session is waiting for.
 func (f *feed) readIfNeeded() {
-	if f.reading {
+	if f.readPending {
 		return
 	}
 	w := f.session.toRead()
 	if w == nil {
 		return
 	}
-	f.reading = true
+	f.readPending = true
 	key, revision := w.request.Key, w.next
 	f.group.owner.running.Go(func() {
 		oldest := f.oldestFrom(key, revision)
 		f.stream.Update(func() {
-			f.reading = false
+			f.readPending = false
 			f.session.read(revision, oldest)
 		})
 	})

@@ -29,10 +29,10 @@ var errLagging = errors.New("etcdx: the watch stream has fallen behind the clust
 
 // A schedule is the state of a group's periodic work.
 type schedule struct {
-	tickAt   time.Time
-	ticks    int
-	lagLimit int
-	calm     int // ticks for which the primary has kept up
+	tickAt   time.Time // the next; never zero
+	ticks    int       // so far
+	lagLimit int       // the ticks of lag that put a stream in doubt, from lagTicks to maxLagTicks
+	calm     int       // ticks for which the primary has kept up
 }
 
 // lag follows a stream that is behind the cluster.
@@ -58,7 +58,8 @@ func (g *group) tick(now time.Time) {
 	} else if c.calm == calmTicks {
 		c.lagLimit = lagTicks
 	}
-	if g.set.oversized > 0 && primary != nil && !g.Moving() && primary.session.caughtUp() {
+	settled := primary != nil && !g.Moving()
+	if g.set.oversized > 0 && settled && primary.session.caughtUp() {
 		g.set.oversized = 0
 	}
 	g.handOver()
@@ -81,7 +82,8 @@ func (f *feed) tick(cluster stream.Cluster) {
 	// Progress shows that a stream has kept up, and lets a quiet watch change streams. A
 	// reader's request is repeated, since a server ignores one while a watch catches up.
 	lagging := f.lag.revision > 0 && f.lag.ticks < lagTicks
-	if round || lagging || several || s.retired || s.owesProgress() {
+	changingStreams := several || s.retired
+	if round || lagging || changingStreams || s.owesProgress() {
 		s.askProgress()
 	}
 }
@@ -92,7 +94,8 @@ func (f *feed) tick(cluster stream.Cluster) {
 func (f *feed) measureLag(cluster stream.Cluster) {
 	s, l := f.session, &f.lag
 	// Only a member is sure to show its revision, and a busy stream is only slow.
-	excused := s.idle() || s.kind == kindProxy || s.gotEvents || f.stream.Attempt().Receiving()
+	busy := s.gotEvents || f.stream.Attempt().Receiving()
+	excused := busy || s.idle() || s.kind == kindProxy
 	replied := s.progress.answered > l.answered
 	s.gotEvents, l.answered = false, s.progress.answered
 	if cluster.Linearizable {
@@ -116,8 +119,9 @@ func (f *feed) measureLag(cluster stream.Cluster) {
 // actOnLag doubts a stream that is behind, and in the end drops one that is stuck.
 func (f *feed) actOnLag() {
 	g, l := f.group, f.lag
+	cannotMove := f.stream.Retired() || f.stream.Stranded()
 	switch limit := g.schedule.lagLimit; {
-	case l.ticks >= stuckTicks && (f.stream.Retired() || f.stream.Stranded()):
+	case l.ticks >= stuckTicks && cannotMove:
 		f.stream.Drop()
 	case f.stream.Candidate() && g.Moving(): // the next hedge deals with it
 	case l.ticks%limit == 0 && !f.stream.Doubted():

@@ -21,10 +21,10 @@ type subscription struct {
 	watch   *watch // nil once it has left the watch
 	session *session
 
-	id        int64
-	start     int64 // the revision that was asked for
-	createdAt int64 // the store's revision when it confirmed the watch, or zero if unknown
-	fragments []*mvccpb.Event
+	id        int64           // the one asked for, or zero; once live, the server's
+	start     int64           // the revision that was asked for
+	createdAt int64           // the store's revision when it confirmed the watch, or zero if unknown
+	fragments []*mvccpb.Event // of a response that has not all come
 
 	earlierAsks int   // how many progress requests went out before the create
 	progressRev int64 // the latest progress reply, to resume from once it is trusted
@@ -204,7 +204,7 @@ func (s *session) sendPing() {
 
 func (s *session) sendCreate(sub *subscription, r *pb.WatchCreateRequest, start int64) {
 	s.lastID++ // from 1, while grpc-proxy's start at 0 and so never match
-	// kine refuses or ignores a create that carries an ID.
+	// Workaround: kine refuses or ignores a create that carries an ID.
 	if s.set.namesCluster && s.kind != kindProxy {
 		sub.id = s.lastID
 	}
@@ -218,11 +218,12 @@ func (s *session) sendCreate(sub *subscription, r *pb.WatchCreateRequest, start 
 	}})
 }
 
-// startFor returns the revision to ask for. A watch that starts above the store's
-// revision makes a member ignore progress requests, so it resumes one early. Not
+// startFor returns the revision to ask for. Workaround: a watch that starts above the
+// store's revision makes a member ignore progress requests, so it resumes one early. Not
 // so in grpc-proxy, where asking for a compacted revision silences the range.
 func (s *session) startFor(w *watch) int64 {
-	if s.kind == kindMember && w.next > max(s.revision, 1) && w.next != w.request.StartRevision {
+	aboveStore, asAsked := w.next > max(s.revision, 1), w.next == w.request.StartRevision
+	if s.kind == kindMember && aboveStore && !asAsked {
 		return w.next - 1
 	}
 	return w.next
@@ -308,17 +309,22 @@ func (s *session) learnKind(header *pb.ResponseHeader, refused bool, askedID, gi
 
 func (sub *subscription) confirm(header *pb.ResponseHeader) {
 	w := sub.watch
-	sub.caughtUp = sub.start == 0 || sub.createdAt > 0 && sub.start > sub.createdAt
+	fromNow, storeKnown := sub.start == 0, sub.createdAt > 0
+	needsNoHistory := storeKnown && sub.start > sub.createdAt
+	sub.caughtUp = fromNow || needsNoHistory
 	if w.next == 0 {
 		w.advance(sub.createdAt)
 		w.floor = w.next
 	}
-	w.begun = w.begun || w.next > 0 && w.next-1 <= sub.createdAt
+	if w.next > 0 && w.next-1 <= sub.createdAt {
+		w.begun = true
+	}
 	if !w.confirmed {
 		w.start(header)
 	}
 	// A watch from now has a gap if another stream gave it an earlier now.
-	if sub.start == 0 && w.next > 0 && (sub.createdAt == 0 || sub.createdAt >= w.next) {
+	mayBeLater := !storeKnown || sub.createdAt >= w.next
+	if fromNow && w.next > 0 && mayBeLater {
 		sub.restart()
 	}
 }

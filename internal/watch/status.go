@@ -15,7 +15,7 @@ import (
 const (
 	// statusDelay spares a stream that is soon over, as a lock's often is, any question.
 	statusDelay = 100 * time.Millisecond
-	// A question is repeated after minStatusInterval at first, and statusInterval at most.
+	// A side call is repeated after minStatusInterval at first, and statusInterval at most.
 	minStatusInterval = 250 * time.Millisecond
 	statusInterval    = 10 * time.Second
 	// gatewayTries is how often a question is repeated at once if another member has
@@ -37,7 +37,7 @@ func (f *feed) inquire(before past) {
 	if !retry.Sleep(ctx, statusDelay) {
 		return
 	}
-	givesMark := f.learnMember()
+	givesMilestone := f.learnMember()
 
 	// A restore ends a member's streams, but not grpc-proxy's. So there the check is
 	// repeated from time to time, while the store changes.
@@ -48,20 +48,21 @@ func (f *feed) inquire(before past) {
 		if direct {
 			return
 		}
-		if revision == checked && (revision == 0 || revision >= before.revision) {
+		belowWatches := revision > 0 && revision < before.revision
+		if revision == checked && !belowWatches {
 			continue
 		}
 		checked = revision
 		if mayAsk := f.checkHistory(before); !mayAsk {
 			return // etcd would log each use of a token that has expired
 		}
-		if givesMark && f.mark() == nil {
-			givesMark = f.learnMember()
+		if givesMilestone && f.milestone() == nil {
+			givesMilestone = f.learnMember()
 		}
 	}
 }
 
-// learnMember asks for the member's version, and gives the group a mark if it lacks
+// learnMember asks for the member's version, and gives the group a milestone if it lacks
 // one. It reports whether the server has given one, now or before.
 func (f *feed) learnMember() bool {
 	g := f.group
@@ -69,9 +70,10 @@ func (f *feed) learnMember() bool {
 	f.stream.Update(func() { member = f.memberID })
 
 	first, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return member == 0 || memberOf(s) == member })
-	// Only servers newer than the fix keep their status from a user. kine, which is no
-	// member, names a version whose order it does not keep.
-	if errclass.RefusedForAuth(err) || err == nil && member != 0 && ordersProgress(first.Version) {
+	// kine, which is no member, names a version whose order it does not keep.
+	knownToOrder := err == nil && member != 0 && ordersProgress(first.Version)
+	// Only servers newer than the fix keep their status from a user.
+	if knownToOrder || errclass.RefusedForAuth(err) {
 		f.stream.Update(func() {
 			f.session.trustProgress()
 			g.handOver()
@@ -80,15 +82,15 @@ func (f *feed) learnMember() bool {
 	if err != nil || memberOf(first) == 0 || first.RaftAppliedIndex == 0 {
 		return false
 	}
-	if f.mark() != nil {
+	if f.milestone() != nil {
 		return true
 	}
 
-	// A member reads its revision before its index, so the mark takes a second answer.
+	// A member reads its revision before its index, so the milestone takes a second answer.
 	second, err := f.askStatus(gatewayTries, func(s *pb.StatusResponse) bool { return memberOf(s) == memberOf(first) })
 	if err == nil {
 		f.stream.Update(func() {
-			g.mark = &mark{cluster: first.Header.ClusterId, index: first.RaftAppliedIndex, revision: second.Header.Revision}
+			g.milestone = &milestone{cluster: first.Header.ClusterId, index: first.RaftAppliedIndex, revision: second.Header.Revision}
 		})
 	}
 	return err == nil
@@ -150,5 +152,8 @@ func (f *feed) call(method string, req, reply any) error {
 // ordersProgress reports whether a server of this version sends a progress
 // reply only after the events that it covers.
 func ordersProgress(server string) bool {
-	return compat.AtLeast(server, 3, 5, 8) || strings.HasPrefix(server, "3.4.") && compat.AtLeast(server, 3, 4, 25)
+	if strings.HasPrefix(server, "3.4.") {
+		return compat.AtLeast(server, 3, 4, 25)
+	}
+	return compat.AtLeast(server, 3, 5, 8)
 }

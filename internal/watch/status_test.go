@@ -119,7 +119,7 @@ func TestAProxyIsAskedAgainOnlyUntilTheTokenIsStale(t *testing.T) {
 }
 
 func TestOnlyAnIndexThatHasNotKeptUpShowsARestore(t *testing.T) {
-	m := mark{cluster: 1, index: 500, revision: 100}
+	m := milestone{cluster: 1, index: 500, revision: 100}
 	for name, tc := range map[string]struct {
 		cluster, index uint64
 		revision       int64
@@ -139,7 +139,7 @@ func TestOnlyAnIndexThatHasNotKeptUpShowsARestore(t *testing.T) {
 	}
 }
 
-// With no quorum reads, only the index shows the restore, once the store passes the mark.
+// With no quorum reads, only the index shows the restore, once the store passes the milestone.
 func TestARestoreIsNoticedWhetherOrNotTheStoreHasOvertakenTheWatch(t *testing.T) {
 	for _, restoredAt := range []int64{99, 150} {
 		play(t, func(s *script) {
@@ -207,7 +207,7 @@ func TestAGatewaysRefusalOfTheStatusProvesNoVersion(t *testing.T) {
 	})
 }
 
-// The restored store stays below the mark, so its index proves nothing either way.
+// The restored store stays below the milestone, so its index proves nothing either way.
 func TestOnceReadsHaveShownARestoreTheStreamGetsToKnowItsMember(t *testing.T) {
 	play(t, func(s *script) {
 		s.committed = 100

@@ -69,7 +69,7 @@ func (w *watcher) Watch(ctx context.Context, key string, opts ...clientv3.OpOpti
 		}
 		added := g.Update(func() {
 			box.unhook = context.AfterFunc(ctx, func() { g.Update(leave) })
-			g.bindRoute(ctx, wt)
+			g.bindSource(ctx, wt)
 			g.add(wt)
 		})
 		if added { // if not, the group has just ended

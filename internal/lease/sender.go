@@ -15,15 +15,15 @@ import (
 // backlog is how many unanswered renewals a stream may have before any is held back.
 const backlog = 64
 
-// A session is the renewals on one stream.
-type session struct {
+// A sender has the renewals of one stream. It is a stream.Handler.
+type sender struct {
 	r      *renewer
 	stream *stream.Stream
 
 	queue      []*lease  // to be sent
 	unanswered []renewal // oldest first
-	// outOfOrder is set once an answer has been. An etcd member's never is, but
-	// grpc-proxy answers when it renews for itself.
+	// outOfOrder is set once an answer has overtaken another. That shows grpc-proxy, which
+	// answers when it renews for itself. A member answers in order.
 	outOfOrder bool
 
 	version string // the member's, as of the last look; parsing it is slow
@@ -35,11 +35,11 @@ type renewal struct {
 	sent  time.Time
 }
 
-// NewSession implements stream.Engine. Only an answer shows that a stream works, so
+// NewHandler implements stream.Engine. Only an answer shows that a stream works, so
 // each starts with a renewal.
-func (r *renewer) NewSession(st *stream.Stream) stream.Session[request, response] {
-	s := &session{r: r, stream: st}
-	r.sessions = append(r.sessions, s)
+func (r *renewer) NewHandler(st *stream.Stream) stream.Handler[request, response] {
+	s := &sender{r: r, stream: st}
+	r.senders = append(r.senders, s)
 	if l := r.mostUrgent(); l != nil {
 		r.expectAnswer(l, time.Now())
 		s.enqueue(l)
@@ -47,7 +47,7 @@ func (r *renewer) NewSession(st *stream.Stream) stream.Session[request, response
 	return s
 }
 
-func (s *session) enqueue(l *lease) {
+func (s *sender) enqueue(l *lease) {
 	if l.queuedOn != s {
 		l.queuedOn = s
 		s.queue = append(s.queue, l)
@@ -56,33 +56,33 @@ func (s *session) enqueue(l *lease) {
 }
 
 // backlogged reports whether s leads to a member that has many renewals still to answer.
-func (s *session) backlogged() bool {
+func (s *sender) backlogged() bool {
 	return !s.outOfOrder && len(s.queue)+len(s.unanswered) >= backlog
 }
 
 // behindOn reports whether a renewal of l is waiting its turn in a busy server, so that
 // another would only delay the rest. On a link that is merely slow, a quorum read takes
 // as long as a renewal.
-func (s *session) behindOn(l *lease) bool {
-	return s.backlogged() && l.waiting() && !s.r.proof.sent.Before(l.waitingSince)
+func (s *sender) behindOn(l *lease) bool {
+	return s.backlogged() && l.waiting() && !s.r.tenure.sent.Before(l.waitingSince)
 }
 
 // answersPromptly reports whether a renewal could be answered soon enough to earn time.
-func (s *session) answersPromptly(now time.Time) bool {
+func (s *sender) answersPromptly(now time.Time) bool {
 	return len(s.unanswered) == 0 || now.Sub(s.unanswered[0].sent) < maxEarningGap
 }
 
 // checksItsDisk reports whether s's member is known to acknowledge nothing while its raft
 // loop is stuck. An older leader whose disk hangs never steps down, and so may earn no time.
-func (s *session) checksItsDisk() bool {
+func (s *sender) checksItsDisk() bool {
 	if version := s.stream.Attempt().Version(); version != s.version {
 		s.version, s.recent = version, compat.AtLeast(version, 3, 5, 13)
 	}
 	return s.recent
 }
 
-// Requests implements stream.Session.
-func (s *session) Requests() []*request {
+// Requests implements stream.Handler.
+func (s *sender) Requests() []*request {
 	r, now, cluster := s.r, time.Now(), s.r.client.Cluster().ID
 	batch, requests := make([]request, len(s.queue)), make([]*request, 0, len(s.queue))
 	s.unanswered = slices.Grow(s.unanswered, len(s.queue))
@@ -99,7 +99,7 @@ func (s *session) Requests() []*request {
 			requests = append(requests, &batch[i])
 			s.unanswered = append(s.unanswered, renewal{lease: l, sent: now})
 			recentReadServes := now.Sub(r.readSent) < l.readGap()
-			if !recentReadServes && !now.Before(l.waitsForProbeUntil(r.proof.reading)) {
+			if !recentReadServes && !now.Before(l.waitsForProbeUntil(r.tenure.reading)) {
 				r.read(now)
 			}
 		}
@@ -108,15 +108,15 @@ func (s *session) Requests() []*request {
 	return requests
 }
 
-// Receive implements stream.Session. An answer on a retired stream still counts.
-func (s *session) Receive(resp *response) bool {
+// Receive implements stream.Handler. An answer on a retired stream still counts.
+func (s *sender) Receive(resp *response) bool {
 	renewal, ok := s.takeOldest(clientv3.LeaseID(resp.ID))
 	if !ok {
 		return false
 	}
 	r, l, now := s.r, renewal.lease, time.Now()
 	a := newAck(renewal.sent, resp.Header, resp.TTL)
-	outdated := r.proof.outdates(a)
+	outdated := r.tenure.outdates(a)
 	if a.ttl > 0 && s.checksItsDisk() {
 		r.ledger.earn(a, now)
 	}
@@ -137,7 +137,7 @@ func (s *session) Receive(resp *response) bool {
 }
 
 // takeOldest removes and returns the oldest unanswered renewal of a lease.
-func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
+func (s *sender) takeOldest(id clientv3.LeaseID) (renewal, bool) {
 	i := slices.IndexFunc(s.unanswered, func(r renewal) bool { return r.lease.id == id })
 	if i < 0 {
 		return renewal{}, false
@@ -150,10 +150,10 @@ func (s *session) takeOldest(id clientv3.LeaseID) (renewal, bool) {
 }
 
 // promote takes s for a stream that works.
-func (s *session) promote(now time.Time) {
+func (s *sender) promote(now time.Time) {
 	s.stream.Promote()
 	s.r.LoginHelped()
-	s.r.silentAt = time.Time{}
+	s.r.lateAt = time.Time{}
 	if len(s.unanswered) > 0 {
 		s.r.expectAnswer(s.unanswered[0].lease, now)
 	}
@@ -162,29 +162,29 @@ func (s *session) promote(now time.Time) {
 	}
 }
 
-// Retired implements stream.Session.
-func (s *session) Retired() {
+// Retired implements stream.Handler.
+func (s *sender) Retired() {
 	s.leave()
 	s.stream.Drain()
 }
 
-// Ended implements stream.Session. A server ends the stream at the first lease that the
+// Ended implements stream.Handler. A server ends the stream at the first lease that the
 // user may not renew, so the next stream works without that lease.
-func (s *session) Ended(err error) (mended bool) {
+func (s *sender) Ended(err error) (mended bool) {
 	denied := len(s.unanswered) > 0 && errclass.Is(err, rpctypes.ErrPermissionDenied)
 	if denied {
 		s.r.deny(s.unanswered[0].lease)
 		if s.r.carrier == s {
-			s.r.silentAt = time.Time{} // a refusal is an answer
+			s.r.lateAt = time.Time{} // a refusal is an answer
 		}
 	}
 	s.leave()
 	return denied
 }
 
-func (s *session) leave() {
+func (s *sender) leave() {
 	s.queue = nil
-	s.r.sessions = slices.DeleteFunc(s.r.sessions, func(other *session) bool { return other == s })
+	s.r.senders = slices.DeleteFunc(s.r.senders, func(other *sender) bool { return other == s })
 	if s.r.carrier == s {
 		s.r.carrier = nil
 	}
