@@ -102,7 +102,7 @@ func TestTheREADMEFindsAComparisonInADependency(t *testing.T) {
 	out, err := u.run(readmeBlock(t, "errorlint"))
 	files := regexp.MustCompile(`\w+\.go\b`).FindAllString(out, -1)
 	slices.Sort(files)
-	if err == nil || !slices.Equal(slices.Compact(files), []string{"main.go", "store.go"}) {
-		t.Errorf("want findings in main.go and store.go, and none in clientv3 or etcdx; got %v:\n%s", err, out)
+	if want := []string{"cache.go", "lock.go", "main.go", "store.go"}; err == nil || !slices.Equal(slices.Compact(files), want) {
+		t.Errorf("want findings in %v and nowhere else; got %v:\n%s", want, err, out)
 	}
 }

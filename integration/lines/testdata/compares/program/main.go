@@ -1,5 +1,5 @@
-// This program has one == of its own, and one in a dependency. The README's
-// command must find both.
+// This program has one == of its own, and others in a dependency. The README's
+// command must find all that could be about etcd.
 package main
 
 import (
@@ -7,6 +7,9 @@ import (
 	"fmt"
 
 	"example.com/store"
+	_ "example.com/store/cache"
+	_ "example.com/store/lock"
+	_ "example.com/store/unrelated"
 
 	"github.com/etcdx/etcdx"
 )
