@@ -7,8 +7,9 @@ import (
 )
 
 // patience bounds each of the testbed's own waits. It is only ever used up by a
-// failure, so it allows for a very crowded machine.
-func (c *Cluster) patience() time.Duration { return 30 * time.Second }
+// failure, so it allows for a very crowded machine. There an election can take several
+// rounds of up to two timeouts, and a new member's announcement that is lost costs two more.
+func (c *Cluster) patience() time.Duration { return 30*time.Second + 8*c.Config.ElectionTimeout }
 
 // The pause between polls doubles from the first of these to the second.
 const (
