@@ -14,7 +14,6 @@ import (
 	"sync"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/resolver"
@@ -30,9 +29,13 @@ const (
 	maxRefusalPause   = 30 * time.Second
 )
 
-// standInDelay is how long a new channel waits for a listing, which takes a quorum,
-// before it makes do with addresses that may be stale.
-const standInDelay = 250 * time.Millisecond
+// A new channel waits so long for a listing, which takes a quorum, before it asks any
+// member. It waits so much longer before it makes do with the addresses that it last had,
+// which may be very old.
+const (
+	askAnyMemberAfter = 250 * time.Millisecond
+	recallAfter       = time.Second
+)
 
 var errNotAnAddress = errors.New(`the value is neither host:port, unix:path, nor JSON with an "Addr"`)
 
@@ -44,8 +47,8 @@ var errNotAnAddress = errors.New(`the value is neither host:port, unix:path, nor
 // skipped, and logged with c's logger.
 //
 // It keeps the last addresses while etcd is away or refuses it, and never gives up
-// until c is closed. A channel that starts or wakes at such a time gets the last that
-// this builder had for its target, or those of any member that still answers.
+// until c is closed. A channel that starts or wakes at such a time gets those of any
+// member that still answers, or else the last that this builder had for its target.
 //
 // Calls wait for the first address, as upstream's do, and the log names the empty
 // prefix. They fail with the cause while etcd cannot be asked for that address, and
@@ -141,42 +144,58 @@ func (s *service) follow(ctx context.Context, listed func()) {
 
 // standIn publishes what can be had without a quorum. ctx ends with the first listing.
 func (s *service) standIn(ctx context.Context) {
-	if sleep(ctx, s.c, standInDelay) != nil {
+	if sleep(ctx, s.c, askAnyMemberAfter) != nil {
 		return
 	}
 	last := s.builder.recall(s.prefix)
-	if len(last.addresses) > 0 {
-		s.publish(ctx, last)
+	brief, cancel := context.WithTimeout(ctx, recallAfter)
+	found := s.askAnyMember(brief)
+	cancel()
+	if !found.replaces(last) {
+		if len(last.addresses) > 0 {
+			s.publish(ctx, last)
+		}
+		found = s.askAnyMember(ctx)
 	}
+	if found.replaces(last) {
+		s.publish(ctx, found)
+	}
+}
+
+// replaces reports whether r, from a member that may lag, is of more use than last.
+func (r roster) replaces(last roster) bool {
+	return len(r.addresses) > 0 && r.revision >= last.revision
+}
+
+// askAnyMember returns an empty roster if it fails. The listing reports such trouble.
+func (s *service) askAnyMember(ctx context.Context) roster {
 	resp, err := get(ctx, s.c, s.prefix, clientv3.WithPrefix(), clientv3.WithSerializable())
-	if err != nil || resp.Header.GetRevision() < last.revision { // a member may lag
-		return
+	if err != nil {
+		return roster{}
 	}
 	addresses := make(map[string]string)
 	for _, kv := range resp.Kvs {
-		s.add(addresses, kv)
+		if address, err := parseAddress(kv.Value); err == nil {
+			addresses[string(kv.Key)] = address
+		}
 	}
-	if len(addresses) > 0 {
-		s.publish(ctx, rosterOf(addresses, resp.Header.GetRevision()))
-	}
+	return rosterOf(addresses, resp.Header.GetRevision())
 }
 
 func (s *service) apply(addresses map[string]string, events []*clientv3.Event) {
 	for _, ev := range events {
-		delete(addresses, string(ev.Kv.Key))
-		if ev.Type == clientv3.EventTypePut {
-			s.add(addresses, ev.Kv)
+		key := string(ev.Kv.Key)
+		delete(addresses, key)
+		if ev.Type == clientv3.EventTypeDelete {
+			continue
 		}
+		address, err := parseAddress(ev.Kv.Value)
+		if err != nil {
+			logger(s.c).Warn("etcdx: the resolver skips a key", zap.String("key", key), zap.Error(err))
+			continue
+		}
+		addresses[key] = address
 	}
-}
-
-func (s *service) add(addresses map[string]string, kv *mvccpb.KeyValue) {
-	address, err := parseAddress(kv.Value)
-	if err != nil {
-		logger(s.c).Warn("etcdx: the resolver skips a key", zap.String("key", string(kv.Key)), zap.Error(err))
-		return
-	}
-	addresses[string(kv.Key)] = address
 }
 
 func rosterOf(addresses map[string]string, revision int64) roster {
