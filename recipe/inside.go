@@ -25,15 +25,19 @@ const sideCallTimeout = 4 * time.Second
 var traceHeaders = []string{"traceparent", "tracestate", "grpc-trace-bin"}
 
 // sideCall returns the context for a check that a recipe makes for itself, and whose
-// failure must end nothing. It is etcdx.IsProbe, and no part of the caller's trace. Of
-// ctx it keeps the end, and the metadata, by which a gateway may route or admit it.
+// failure must end nothing. It is etcdx.IsProbe, and no part of the caller's trace.
 func sideCall(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(balancer.NewInternalCall(untraced(ctx)), timeout)
+}
+
+// untraced keeps of ctx only its end, and the metadata by which a gateway may route or
+// admit a call.
+func untraced(ctx context.Context) context.Context {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	for _, header := range traceHeaders {
 		md.Delete(header)
 	}
-	ctx = metadata.NewOutgoingContext(withoutValues{ctx}, md)
-	return context.WithTimeout(balancer.NewInternalCall(ctx), timeout)
+	return metadata.NewOutgoingContext(withoutValues{ctx}, md)
 }
 
 type withoutValues struct{ context.Context }

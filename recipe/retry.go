@@ -101,7 +101,7 @@ func (w *witness) sawQuorum(ctx context.Context) bool {
 		return true
 	}
 	if w.cancel == nil {
-		ctx, w.cancel = context.WithCancel(ctx)
+		ctx, w.cancel = context.WithCancel(untraced(ctx))
 		w.checking.Go(func() { w.answered.Store(etcdx.CheckQuorum(ctx, w.c) == nil) })
 	}
 	return false

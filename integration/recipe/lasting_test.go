@@ -27,9 +27,10 @@ var errUnheardOf = status.Error(codes.Unknown, "something new went wrong")
 
 // A mirror runs a ListWatch in the background.
 type mirror struct {
-	e    *env
-	copy atomic.Value // a string
-	last chan error   // the error that ended the loop
+	e        *env
+	copy     atomic.Value // a string
+	listings atomic.Int64
+	last     chan error // the error that ended the loop
 }
 
 func (e *env) startMirror(cli *client) *mirror {
@@ -41,6 +42,9 @@ func (e *env) startMirror(cli *client) *mirror {
 		for u, err := range recipe.ListWatch(ctx, cli.Client, e.name) {
 			if err != nil && !etcdx.IsTransient(err) {
 				m.last <- err
+			}
+			if u.Listed {
+				m.listings.Add(1)
 			}
 			if err == nil {
 				r.apply(u)
@@ -207,13 +211,12 @@ func TestListWatchResumesAWatchThatFailedWithoutListing(t *testing.T) {
 	e := onShared(t)
 	cli := e.newClient()
 	relent := e.refuseWatches(cli)
-	reads := cli.recordRanges(e.name)
 	m := e.startMirror(cli)
 	e.put(e.name+"a", "")
 	relent()
 	m.awaitCurrent()
-	if loads := loadingValues(reads.All()); len(loads) != 1 {
-		t.Fatalf("want one listing, got %v", loads)
+	if n := m.listings.Load(); n != 1 {
+		t.Fatalf("there were %d listings", n)
 	}
 }
 

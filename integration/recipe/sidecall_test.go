@@ -2,16 +2,15 @@ package recipe_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
@@ -77,7 +76,8 @@ func TestWhatAReaderAsksAfterItsListingIsAProbeOutsideItsTrace(t *testing.T) {
 	e := onShared(t)
 	e.put(e.name+"a", "")
 	cli := e.newClient()
-	r := e.newReader(context.WithValue(e.ctx, traceKey{}, "a span"), cli, e.name)
+	traced := metadata.AppendToOutgoingContext(context.WithValue(e.ctx, traceKey{}, "a span"), "traceparent", "a span", "tenant", "a")
+	r := e.newReader(traced, cli, e.name)
 	r.next()
 	var faults kit.Record[string]
 	checked := make(chan struct{})
@@ -88,6 +88,9 @@ func TestWhatAReaderAsksAfterItsListingIsAProbeOutsideItsTrace(t *testing.T) {
 			faults.Add(fmt.Sprintf("%v has IsProbe=%t, and the trace %v", req, etcdx.IsProbe(ctx), ctx.Value(traceKey{})))
 		}
 		if isRange && strings.HasPrefix(string(r.Key), e.name) {
+			if md, _ := metadata.FromOutgoingContext(ctx); len(md["traceparent"]) > 0 || len(md["tenant"]) != 1 {
+				faults.Add(fmt.Sprintf("%v has the metadata %v", req, md))
+			}
 			sawCheck()
 		}
 		return send()
@@ -124,35 +127,21 @@ func TestAFreeLockAndItsReleaseTakeThreeCalls(t *testing.T) {
 	})
 }
 
-func TestAClientAtRestSendsNoMoreReadsForItsRecipes(t *testing.T) {
-	kit.SkipBehindProxy(t, "has readers audit their copies")
-	e := onShared(t)
-	countReads := func(cli *client) *atomic.Int64 {
-		var reads atomic.Int64
-		cli.setHook(func(_ context.Context, req any, send func() error) error {
-			switch req.(type) {
-			case *pb.RangeRequest, *pb.MemberListRequest:
-				reads.Add(1)
-			}
-			return send()
-		})
-		return &reads
-	}
-	control, cli := e.newClient(), e.newClient()
-	kit.Watch(t, control, e.name)
+func TestAClientAtRestSharesOneQuorumReadAmongProbesLeasesAndReaders(t *testing.T) {
+	kit.SkipBehindProxy(t, "renews on its own schedule")
+	e, c := onOwn(t, cluster.Config{})
+	cli := e.newClient()
 	e.register(cli, e.name+"service", "", 10*time.Second)
 	e.startMirror(cli)
-	probes, reads := countReads(control), countReads(cli)
 
-	// On a loaded machine, a late answer brings further probes.
-	const rest = 8 * time.Second
+	// One read every 2 s. On a loaded machine, a late answer brings further probes.
+	const rest, limit = 10 * time.Second, 6
 	e.eventually(func() error {
-		probes.Store(0)
-		reads.Store(0)
+		reads := kit.CountRequests(t, "Range", c.Members...)
 		time.Sleep(rest)
-		t.Logf("%d reads in %v, and %d by a client that only watches", reads.Load(), rest, probes.Load())
-		if reads.Load() > probes.Load()+1 {
-			return errors.New("the recipes add reads")
+		n := reads.Total()
+		if t.Logf("%d reads in %v", n, rest); n > limit {
+			return fmt.Errorf("want at most %d reads", limit)
 		}
 		return nil
 	})
