@@ -127,16 +127,18 @@ func TestAFreeLockAndItsReleaseTakeThreeCalls(t *testing.T) {
 	})
 }
 
+// The test is not parallel, because a member that answers late is probed more often.
 func TestAClientAtRestSharesOneQuorumReadAmongProbesLeasesAndReaders(t *testing.T) {
 	kit.SkipBehindProxy(t, "renews on its own schedule")
-	e, c := onOwn(t, cluster.Config{})
+	cluster.Long(t)
+	c := cluster.Start(t, cluster.Config{})
+	e := newEnv(t, c.Cluster)
 	cli := e.newClient()
 	e.register(cli, e.name+"service", "", 10*time.Second)
 	e.startMirror(cli)
 
-	// One read every 2 s. On a loaded machine, a late answer brings further probes.
-	const rest, limit = 10 * time.Second, 6
-	e.eventually(func() error {
+	const rest, limit = 10 * time.Second, 6 // one read every 2 s
+	cluster.Eventually(t, time.Minute, func() error {
 		reads := kit.CountRequests(t, "Range", c.Members...)
 		time.Sleep(rest)
 		n := reads.Total()

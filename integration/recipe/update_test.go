@@ -199,14 +199,17 @@ func TestUpdateCountsExactlyWhileTheLeaderIsKilledTwice(t *testing.T) {
 			}
 		})
 	}
+	// The writers are stuck if no update comes. Their rate depends on the machine.
 	awaitUpdates := func() {
-		want := updates.Load() + 20
-		e.eventually(func() error {
-			if updates.Load() < want {
-				return errors.New("the writers are stuck")
-			}
-			return nil
-		})
+		for want := updates.Load() + 8; updates.Load() < want; {
+			before := updates.Load()
+			e.eventually(func() error {
+				if updates.Load() == before {
+					return errors.New("the writers are stuck")
+				}
+				return nil
+			})
+		}
 	}
 	for range 2 {
 		awaitUpdates()
