@@ -32,7 +32,7 @@ func Leaders(ctx context.Context, c *clientv3.Client, prefix string) iter.Seq2[*
 	}
 }
 
-// A line is one range over Leaders. Its methods report whether the reader wants more.
+// A line is the queue as one range over Leaders knows it. Its methods report whether the reader wants more.
 type line struct {
 	prefix string // with its slash
 	keys   map[string]*mvccpb.KeyValue
@@ -62,7 +62,7 @@ func (l *line) follow(u Update, err error) bool {
 	return l.tell()
 }
 
-// tell yields the first in line, if that is news.
+// tell yields the first in line, unless that was the last thing yielded.
 func (l *line) tell() bool {
 	var first *mvccpb.KeyValue
 	for _, kv := range l.keys {

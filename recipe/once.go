@@ -156,7 +156,8 @@ func (o *Once) commit(ctx context.Context, cmps []clientv3.Cmp, then, otherwise 
 		return Outcome{}, unsentError{errOnceClosed} // Close may have seen r unused
 	}
 	for {
-		// An attempt that hangs against an expired receipt would be left in doubt.
+		// After a lapse the receipt may have expired. Check it first: if an attempt against
+		// an expired receipt got no answer, nothing could tell whether it had applied.
 		if r.key == "" || r.lapses != o.lapses.Load() {
 			if err := o.prepare(ctx, r); err != nil {
 				return Outcome{}, unsentError{fmt.Errorf("creating a receipt under %q: %w", o.prefix, err)}

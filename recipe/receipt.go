@@ -56,26 +56,26 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 	// The second branch also runs when the guard fails, so writes in it need a
 	// guard of their own. Nesting is kept to that case: it is slow, and older
 	// servers, such as 3.5.21, leave nested writes out of the quota.
-	x := exchange{c: c, nested: slices.ContainsFunc(otherwise, func(op clientv3.Op) bool { return !op.IsGet() })}
-	if x.nested {
+	s := submission{c: c, nested: slices.ContainsFunc(otherwise, func(op clientv3.Op) bool { return !op.IsGet() })}
+	if s.nested {
 		otherwise = []clientv3.Op{clientv3.OpTxn(guard, slices.Concat(otherwise, record(ranOtherwise)), read)}
 	} else {
 		otherwise = slices.Concat(otherwise, read)
 	}
-	got, err := x.send(ctx, slices.Concat(guard, cmps), slices.Concat(then, record(ranThen)), otherwise)
+	got, err := s.send(ctx, slices.Concat(guard, cmps), slices.Concat(then, record(ranThen)), otherwise)
 	if err != nil {
-		return Outcome{}, x.failure(err)
+		return Outcome{}, s.failure(err)
 	}
 	outcome := Outcome{Succeeded: got.resp.Succeeded, Revision: got.resp.Header.Revision, Response: got.resp}
 
 	if got.found != nil && got.found.ModRevision == r.modRevision {
 		// The comparisons failed, and nothing was written. That is the outcome,
 		// once no other attempt can come late and find them true.
-		if !x.mayHaveApplied.Load() {
+		if !s.mayHaveApplied.Load() {
 			return outcome, nil
 		}
-		if got, err = x.send(ctx, guard, record(ranOtherwise), read); err != nil {
-			return Outcome{}, x.failure(err)
+		if got, err = s.send(ctx, guard, record(ranOtherwise), read); err != nil {
+			return Outcome{}, s.failure(err)
 		}
 	}
 
@@ -83,14 +83,14 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 		r.modRevision, r.version = got.resp.Header.Revision, r.version+1
 		return outcome, nil
 	}
-	// The value tells all that happened only if it is the one write since.
-	if got.found == nil || got.found.CreateRevision != r.createRevision || got.found.Version != r.version+1 {
+	// The value says which branch ran only if nothing else has been written since.
+	if !r.writtenOnceSince(got.found) {
 		r.key = ""
-		return Outcome{}, x.failure(errReceiptGone)
+		return Outcome{}, s.failure(errReceiptGone)
 	}
 	r.modRevision, r.version = got.found.ModRevision, got.found.Version
 	switch value := string(got.found.Value); {
-	case value == ranOtherwise && !x.nested:
+	case value == ranOtherwise && !s.nested:
 		return outcome, nil
 	case value == ranThen || value == ranOtherwise:
 		return Outcome{Succeeded: value == ranThen, Revision: r.modRevision}, nil
@@ -99,8 +99,13 @@ func (r *receipt) send(ctx context.Context, c *clientv3.Client, cmps []clientv3.
 	}
 }
 
-// An exchange is all the attempts of one send.
-type exchange struct {
+// writtenOnceSince reports whether found is r's key, exactly one write later.
+func (r *receipt) writtenOnceSince(found *mvccpb.KeyValue) bool {
+	return found != nil && found.CreateRevision == r.createRevision && found.Version == r.version+1
+}
+
+// A submission is all the attempts to get one transaction to etcd.
+type submission struct {
 	c      *clientv3.Client
 	nested bool // the second branch is one nested transaction
 
@@ -116,26 +121,26 @@ type reply struct {
 	found *mvccpb.KeyValue // nil if it wrote, or there is no receipt
 }
 
-func (x *exchange) send(ctx context.Context, cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (reply, error) {
-	return write(ctx, x.c, sizeOf(cmps, then, otherwise), func(ctx context.Context) (got reply, err error) {
-		x.waiting.Add(1)
-		resp, err := x.c.Txn(ctx).If(cmps...).Then(then...).Else(otherwise...).Commit()
-		others := x.waiting.Add(-1)
+func (s *submission) send(ctx context.Context, cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (reply, error) {
+	return write(ctx, s.c, sizeOf(cmps, then, otherwise), func(ctx context.Context) (got reply, err error) {
+		s.waiting.Add(1)
+		resp, err := s.c.Txn(ctx).If(cmps...).Then(then...).Else(otherwise...).Commit()
+		others := s.waiting.Add(-1)
 		if err == nil {
-			got, err = x.parse(resp)
+			got, err = s.parse(resp)
 		}
 		switch {
 		case got.wrote || etcdx.MaybeApplied(err):
-			x.mayHaveApplied.Store(true)
+			s.mayHaveApplied.Store(true)
 		case err == nil && others > 0:
-			_ = sleep(ctx, x.c, replyGrace) // cut short if that reply comes
+			_ = sleep(ctx, s.c, replyGrace) // cut short if that reply comes
 		}
 		return got, err
 	})
 }
 
-func (x *exchange) parse(resp *clientv3.TxnResponse) (reply, error) {
-	if x.nested && !resp.Succeeded && len(resp.Responses) > 0 {
+func (s *submission) parse(resp *clientv3.TxnResponse) (reply, error) {
+	if s.nested && !resp.Succeeded && len(resp.Responses) > 0 {
 		resp.Responses = resp.Responses[0].GetResponseTxn().GetResponses()
 	}
 	at, err := keyStateOf(resp)
@@ -161,9 +166,10 @@ func sizeOf(cmps []clientv3.Cmp, then, otherwise []clientv3.Op) (size int) {
 	return size
 }
 
-// failure keeps the refusal of one attempt from being taken for that of all.
-func (x *exchange) failure(err error) error {
-	if x.mayHaveApplied.Load() {
+// failure marks err as in doubt if any attempt may have applied, even though etcd
+// refused the last.
+func (s *submission) failure(err error) error {
+	if s.mayHaveApplied.Load() {
 		return fmt.Errorf("%w: %w", errInDoubt, err)
 	}
 	return err

@@ -222,7 +222,7 @@ func (r *Registration) putAndWatch(ctx context.Context) (err error) {
 		at, err = putIf(ctx, r.c, r.key, r.value, r.lease, 0)
 	}
 	if err == nil {
-		at, err = r.mend(ctx, at)
+		at, err = r.restoreKey(ctx, at)
 	}
 	if err != nil {
 		return err
@@ -241,7 +241,7 @@ func (r *Registration) putAndWatch(ctx context.Context) (err error) {
 			err = ctx.Err()
 		}
 		if err == nil {
-			at, err = r.mend(ctx, at)
+			at, err = r.restoreKey(ctx, at)
 		}
 	}
 	return err
@@ -255,8 +255,8 @@ func (r *Registration) holds(at keyState, value string) bool {
 	return r.onLease(at) && string(at.kv.Value) == value
 }
 
-// mend puts the key until it is right or someone else's, and says which in Err.
-func (r *Registration) mend(ctx context.Context, at keyState) (keyState, error) {
+// restoreKey puts the key until it is right or someone else's, and says which in Err.
+func (r *Registration) restoreKey(ctx context.Context, at keyState) (keyState, error) {
 	for !r.holds(at, r.value) {
 		if at.kv != nil && !r.onLease(at) {
 			r.setErr(fmt.Errorf("%w, with lease %x", ErrKeyTaken, at.kv.Lease))
