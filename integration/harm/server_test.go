@@ -103,8 +103,8 @@ func TestAnIdleWatchLeavesNoTraceOnTheServer(t *testing.T) {
 
 				after := tollOn(t, c, m)
 				lines := after.linesSince(before)
-				// Where the user may not learn the server's version, only one refusal shows the certificate.
-				if !c.AtLeast(3, 7, 0) && len(lines) == 1 && strings.Contains(lines[0], "cannot find a user") {
+				// Until the server's version is known, only a refusal can show that there is a certificate.
+				if len(lines) == 1 && strings.Contains(lines[0], "cannot find a user") {
 					lines = nil
 				}
 				if len(lines) > 0 {

@@ -54,7 +54,9 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 		// The status would be refused, and the first login is waiting for the cluster's ID.
 		q.c.statusOwed.Store(true)
 		header, err := q.emptyTxn(ctx, q.route)
-		return q.result(health.Answered, header, err)
+		if err != nil || logins.AwaitsFirstLogin() { // with one endpoint, it may be over by now
+			return q.result(health.Answered, header, err)
+		}
 	}
 
 	var resp pb.StatusResponse

@@ -1,0 +1,83 @@
+package login_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
+)
+
+// restore has the first token hang on a new connection. Servers before 3.6 give their
+// status whatever the token. Logins fail with refusal, unless that is nil.
+func (f fixture) restore(version string, cluster uint64, refusal error) {
+	f.Set(func(rules *etcdtest.GuardRules) {
+		rules.Version, rules.Cluster = version, cluster
+		rules.Before = func(ctx context.Context, r etcdtest.Request) error {
+			ignoresToken := r.Method == "Status" && version < "3.6"
+			switch {
+			case r.Method == "Authenticate":
+				return refusal
+			case r.Token == "token-1" && !ignoresToken:
+				<-ctx.Done()
+				return ctx.Err()
+			default:
+				return nil
+			}
+		}
+	})
+	f.Disconnect()
+}
+
+func TestATokenThatHangsAfterARestoreIsReplaced(t *testing.T) {
+	for _, version := range []string{"3.5.21", "3.7.4"} {
+		withClient(t, func(f fixture) {
+			f.restore(version, 1, nil)
+			if err := f.put(f.Context(), 10*time.Second); err != nil {
+				f.Error(version, err)
+			}
+		})
+	}
+}
+
+func TestATokenThatHangsAndCannotBeReplacedFailsCallsWithTheReason(t *testing.T) {
+	withClient(t, func(f fixture) {
+		f.restore("3.7.4", 1, rpctypes.ErrGRPCAuthFailed)
+		if err := f.put(f.Context(), 10*time.Second); !errors.Is(err, rpctypes.ErrAuthFailed) {
+			f.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestAnotherClusterWhereTheTokenHangsIsSentNoPassword(t *testing.T) {
+	withClient(t, func(f fixture) {
+		if n := f.logins(func() { f.restore("3.7.4", 2, nil); time.Sleep(5 * time.Second) }); n > 0 {
+			f.Errorf("%d logins", n)
+		}
+	})
+}
+
+func TestAMemberThatIsSlowToGiveItsStatusCostsANewClientNoSecondLogin(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
+		g := etcdtest.StartGuard(t)
+		g.Set(func(rules *etcdtest.GuardRules) {
+			rules.Before = func(_ context.Context, r etcdtest.Request) error {
+				time.Sleep(map[string]time.Duration{"Authenticate": time.Millisecond, "Status": 3 * time.Second}[r.Method])
+				return nil
+			}
+		})
+		logins := g.During("Authenticate", func() {
+			cli, err := etcdx.New(g.Config())
+			etcdtest.Check(t, err)
+			time.Sleep(time.Minute)
+			_ = cli.Close()
+		})
+		if len(logins) != 1 {
+			t.Errorf("%d logins", len(logins))
+		}
+	})
+}

@@ -1,0 +1,58 @@
+package sidecall_test
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx"
+	"github.com/etcdx/etcdx/internal/etcdtest"
+)
+
+func TestTheStatusIsAskedForOnceThereIsAToken(t *testing.T) {
+	for _, login := range []time.Duration{10 * time.Millisecond, 100 * time.Millisecond} {
+		withMember(t, func(f *fixture) {
+			f.Set(func(rules *etcdtest.GuardRules) {
+				rules.Before = func(_ context.Context, r etcdtest.Request) error {
+					time.Sleep(map[string]time.Duration{"Authenticate": login, "Txn": 50 * time.Millisecond}[r.Method])
+					return nil
+				}
+			})
+			if got := f.During("Status", func() { f.start() }); len(got) == 0 || got[0].Token != "token-1" {
+				f.Errorf("after a login of %v the requests were %v", login, got)
+			}
+		})
+	}
+}
+
+func TestAStatusThatWasRefusedForItsTokenIsAskedForAfterTheNextLogin(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		f.start()
+		f.Revoke()
+		f.Disconnect()
+		time.Sleep(5 * time.Second)
+		sent := f.During("", func() { f.keepProbed(); time.Sleep(5 * time.Second) })
+		if sent[0].Method != "Authenticate" || !slices.Contains(sent, etcdtest.Request{Method: "Status", Token: "token-2", Probe: true}) {
+			f.Errorf("the requests were %v", sent)
+		}
+	})
+}
+
+func TestAProbeThatAnInterceptorAnswersItselfSaysNothingOfTheMember(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		f.start(grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if etcdx.IsProbe(ctx) {
+				return nil
+			}
+			return invoke(ctx, method, req, reply, cc, opts...)
+		}))
+		f.keepProbed()
+		time.Sleep(10 * time.Second)
+		if state := etcdx.Members(f.cli)[0].State; state == etcdx.MemberHealthy {
+			f.Errorf("the member is %v", state)
+		}
+	})
+}
