@@ -63,3 +63,13 @@ func TestAContextThatGetsNoRenewalSaysThatItWasDenied(t *testing.T) {
 		}
 	})
 }
+
+func TestADenialPutsNoStreamInDoubt(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 60}, denied), func(s *leaseScript) {
+		s.hold(s.t.Context(), 1)
+		s.runFor(55 * time.Second)
+		if n := s.openStreams(); n > 1 {
+			s.t.Errorf("%d streams are open", n)
+		}
+	})
+}

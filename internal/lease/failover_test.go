@@ -185,7 +185,7 @@ func TestLeasesThatRunOutTogetherDoNotEachClassifyTheCause(t *testing.T) {
 	}
 }
 
-// Each token serves one renewal, as when a script keeps changing roles.
+// Each token serves one renewal.
 func TestRefusalsThatEachLoginMendsCostNoBackoff(t *testing.T) {
 	opened := make(map[int]time.Duration)
 	var mu sync.Mutex
@@ -196,7 +196,7 @@ func TestRefusalsThatEachLoginMendsCostNoBackoff(t *testing.T) {
 			opened[r.stream] = r.at
 		}
 		if r.at > opened[r.stream] {
-			return scriptedAnswer{err: rpctypes.ErrGRPCAuthOldRevision}
+			return scriptedAnswer{err: rpctypes.ErrGRPCInvalidAuthToken}
 		}
 		return scriptedAnswer{ttl: 3}
 	}, func(s *leaseScript) {

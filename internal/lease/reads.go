@@ -107,9 +107,7 @@ func (r *renewer) confirm(l *lease, now time.Time) time.Time {
 	}
 	earnAt := retry.Latest(l.deadline.Add(-l.ttl/2), r.renewed.Add(earningInterval))
 	if !earnAt.After(now) {
-		if r.carrier.answersPromptly(now) {
-			r.renew(l, now)
-		}
+		r.renew(l, now)
 		earnAt = now.Add(earningInterval)
 	}
 	return retry.Earliest(next, earnAt)

@@ -402,3 +402,44 @@ func TestAFirstResponseDoesNotWaitForItsReadOnceASecondIsConfirmed(t *testing.T)
 		}
 	})
 }
+
+func TestABurstOfRefusalsConfirmsNothing(t *testing.T) {
+	scriptLeases(t, promptly(2), func(s *leaseScript) {
+		s.read = func(at time.Duration) scriptedAnswer {
+			if at > 900*time.Millisecond && at < 1800*time.Millisecond {
+				return scriptedAnswer{err: stream.ErrReadRefused}
+			}
+			return scriptedAnswer{after: never}
+		}
+		s.grant(2)
+		h := s.hold(s.t.Context(), 2)
+		s.runFor(2 * time.Second)
+		s.expectEnded(h)
+	})
+}
+
+func TestARefusalThatHasLastedCountsAtOnceAfterAnOutage(t *testing.T) {
+	scriptLeases(t, promptly(5), func(s *leaseScript) {
+		s.read = func(at time.Duration) scriptedAnswer {
+			if at > 10*time.Second && at < 13700*time.Millisecond {
+				return scriptedAnswer{after: never}
+			}
+			return scriptedAnswer{err: stream.ErrReadRefused}
+		}
+		s.grant(5)
+		h := s.hold(s.t.Context(), 5)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
+func TestAFirstResponseWithUnderASecondConfirmedWaitsForItsRead(t *testing.T) {
+	scriptLeases(t, promptly(5), func(s *leaseScript) {
+		s.read = func(time.Duration) scriptedAnswer { return scriptedAnswer{roundTrip: time.Second} }
+		s.grant(60)
+		s.runFor(4500 * time.Millisecond)
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}

@@ -191,3 +191,33 @@ func TestCloseWaitsOnlyBrieflyForAnUnresponsiveMember(t *testing.T) {
 		}
 	})
 }
+
+func TestShortLivedLeasesInARowShareOneStream(t *testing.T) {
+	scriptLeases(t, promptly(5), func(s *leaseScript) {
+		for id := range clientv3.LeaseID(10) {
+			h := s.hold(s.t.Context(), id+1)
+			s.runFor(100 * time.Millisecond)
+			h.cancel()
+			s.runFor(idleAfter / 2)
+		}
+		if n := len(s.endings()); n != 1 {
+			s.t.Errorf("it took %d streams", n)
+		}
+	})
+}
+
+func TestAStreamThatIsStillOpeningEndsCleanlyToo(t *testing.T) {
+	scriptLeases(t, promptly(5), func(s *leaseScript) {
+		s.beforeOpen = func(context.Context) error {
+			time.Sleep(50 * time.Millisecond)
+			return nil
+		}
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(10 * time.Millisecond)
+		h.cancel()
+		s.runFor(time.Second)
+		if endings := s.endings(); len(endings) != 1 || !errors.Is(endings[0], io.EOF) {
+			s.t.Errorf("the streams ended so: %v, want one that was read to its end", endings)
+		}
+	})
+}

@@ -141,6 +141,7 @@ func TestBehindGRPCProxyALeaseOutlastsAPauseOfHalfItsTTL(t *testing.T) {
 
 func TestAStuckMemberIsNotSentEveryLeaseAgainAndAgain(t *testing.T) {
 	scriptLeases(t, firstThen(scriptedAnswer{ttl: 9}, scriptedAnswer{after: never}), func(s *leaseScript) {
+		s.read = readsUntil(time.Second, scriptedAnswer{after: never})
 		s.holdMany(2 * backlog)
 		s.runFor(4500 * time.Millisecond)
 		if n := len(s.renewalsSeen()); n > 4*backlog {

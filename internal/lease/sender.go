@@ -67,11 +67,6 @@ func (s *sender) behindOn(l *lease) bool {
 	return s.backlogged() && l.waiting() && !s.r.tenure.sent.Before(l.waitingSince)
 }
 
-// answersPromptly reports whether a renewal could be answered soon enough to earn time.
-func (s *sender) answersPromptly(now time.Time) bool {
-	return len(s.unanswered) == 0 || now.Sub(s.unanswered[0].sent) < maxEarningGap
-}
-
 // checksItsDisk reports whether s's member is known to acknowledge nothing while its raft
 // loop is stuck. An older leader whose disk hangs never steps down, and so may earn no time.
 func (s *sender) checksItsDisk() bool {

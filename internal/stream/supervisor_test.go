@@ -293,3 +293,41 @@ func TestASlowStepDoesNotPutOffTheNext(t *testing.T) {
 		}
 	})
 }
+
+func TestNoHedgeOpensWhileThereIsNoConnection(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.do(func() {
+			e.opener.Waiting = true
+			e.Doubt(errLate)
+		})
+		time.Sleep(time.Minute)
+		e.opener.ExpectOpen(e.t, 0)
+	})
+}
+
+func TestANewLeaderIsFoundWithNoLongBackoff(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.failDials(rpctypes.ErrGRPCNoLeader)
+		e.dialed()[0].Break(rpctypes.ErrGRPCNoLeader)
+		for range 8 {
+			before := len(e.dialed())
+			time.Sleep(301 * time.Millisecond)
+			if len(e.dialed()) == before {
+				e.t.Fatal("no stream was tried for 300 ms")
+			}
+		}
+	})
+}
+
+func TestASilentStreamDoesNotPutOffTheWaitForALeader(t *testing.T) {
+	supervise(t, func(e *engine) {
+		e.failDials(rpctypes.ErrGRPCNoLeader)
+		e.dialed()[0].Attempt.Notify(stream.ErrSilent)
+		time.Sleep(5 * time.Second)
+		e.do(func() {
+			if e.leaderlessAt.IsZero() {
+				e.t.Error("the engine was never told that there is no leader")
+			}
+		})
+	})
+}

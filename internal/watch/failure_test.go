@@ -97,3 +97,31 @@ func TestAStaleTokenOfTheProgramsOwnIsTriedOnANewStream(t *testing.T) {
 		s.expect(running, s.put("key"))
 	})
 }
+
+func TestAWatchThatNeededALoginGoesFirstOnTheNewStream(t *testing.T) {
+	play(t, func(s *script) {
+		s.watchMany(100, "key")
+		s.wait(time.Second)
+		s.change(func() { s.streams[0].member, s.readTime = refusing("*", rpctypes.ErrGRPCInvalidAuthToken), time.Second })
+		began := time.Now()
+		s.expect(s.watch("new"))
+		s.do(func() {
+			if first, took := s.streams[1].requests[0].GetCreateRequest().Key, time.Since(began); string(first) != "new" || took >= maxHold {
+				s.t.Errorf("the first create was for %q, and the watch took %v", first, took)
+			}
+		})
+	})
+}
+
+func TestBehindAProxyAStaleTokenEndsANewWatchThatWouldGetNoAnswer(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.proxy = true
+		running := s.watch("key")
+		s.wait(time.Second)
+		s.change(func() { s.streams[0].refuse = map[string]error{"new": rpctypes.ErrGRPCInvalidAuthToken} })
+		if err := s.expectEnd(s.watch("new")); !errors.Is(err, rpctypes.ErrInvalidAuthToken) {
+			s.t.Errorf("got %v", err)
+		}
+		s.expect(running, s.put("key"))
+	})
+}

@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -280,5 +282,23 @@ func TestAReplacementFollowsSoonAfterOthersHaveLongFailed(t *testing.T) {
 		s.change(func() { s.usual.dialErr = nil })
 		s.wait(2 * maxBackoff)
 		s.expect(ch, missed)
+	})
+}
+
+func TestAStreamThatDeliversEventsLateIsNotBehind(t *testing.T) {
+	play(t, func(s *script) {
+		s.readQuorum(true)
+		ch := s.watch("key")
+		s.change(func() { s.streams[0].frozen, s.committed = true, 1000 })
+		for revision := int64(2); revision < 30; revision++ {
+			s.stream(0).Respond(&pb.WatchResponse{
+				Header:  &pb.ResponseHeader{Revision: revision},
+				WatchId: s.stream(0).watchers[0].id,
+				Events:  []*mvccpb.Event{{Kv: &mvccpb.KeyValue{ModRevision: revision}}},
+			})
+			s.expect(ch, revision)
+			s.wait(time.Second)
+		}
+		s.expectOpen(0)
 	})
 }

@@ -1,7 +1,9 @@
 package watch
 
 import (
+	"context"
 	"errors"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -11,6 +13,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 func (s *script) expectRolledBack(ch clientv3.WatchChan) {
@@ -102,6 +105,8 @@ func TestARestoreWithABumpedRevisionIsACompaction(t *testing.T) {
 	play(t, func(s *script) {
 		s.readQuorum(true)
 		ch := s.watch("key")
+		s.wait(time.Second)
+		s.change(func() { s.lead = -990 })
 		s.restore(1000, 1000)
 		s.wait(time.Minute)
 		if err := s.expectEnd(ch); !errors.Is(err, rpctypes.ErrCompacted) {
@@ -121,5 +126,28 @@ func TestOnlyAWatchThatNeverBeganGoesOnInAnotherCluster(t *testing.T) {
 		}
 		s.expect(waiting, s.put("key"))
 		s.expectOpen(1)
+	})
+}
+
+func TestAReadThatReachesAnotherClusterShowsNoRollback(t *testing.T) {
+	play(t, func(s *script) {
+		s.opener.SetCluster(stream.Cluster{ID: 2})
+		ch := s.watch("key")
+		s.change(func() { s.readErrs = []error{rpctypes.ErrGRPCFutureRev} })
+		s.reset()
+		s.wait(time.Second)
+		s.expect(ch, s.put("key"))
+	})
+}
+
+func TestProbesShowARollbackIfEveryReadFails(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed = 100
+		s.readQuorum(true)
+		ch := s.watch("key")
+		s.change(func() { s.readErrs = slices.Repeat([]error{context.DeadlineExceeded}, 100) })
+		s.restore(50, 0)
+		s.wait(10 * time.Second)
+		s.expectRolledBack(ch)
 	})
 }

@@ -262,3 +262,20 @@ func TestAStatusThatFailsForAnUnknownReasonIsAskedForAgain(t *testing.T) {
 		})
 	}
 }
+
+func TestAProxyThatResumesSlowlyIsSoonSparedARevisionThatHasBeenCompacted(t *testing.T) {
+	play(t, func(s *script) {
+		s.usual.proxy = true
+		s.watchMany(500, "key")
+		s.reset()
+		s.wait(time.Second)
+		s.compactPast()
+		s.wait(time.Minute)
+		s.do(func() {
+			creates := slices.DeleteFunc(s.streams[1].requests, func(r *pb.WatchRequest) bool { return r.GetCreateRequest() == nil })
+			if most := int(readableTicks * tickInterval / s.roundTrip); len(creates) > most+1 {
+				s.t.Errorf("%d creates relied on one read", len(creates))
+			}
+		})
+	})
+}

@@ -113,13 +113,15 @@ func TestBehindAProxyThatKeepsBreakingEveryWatchGetsItsTurn(t *testing.T) {
 	play(t, func(s *script) {
 		s.usual.proxy = true
 		all := s.watchMany(100, "key")
+		s.wait(3 * time.Second)
+		s.change(func() { s.roundTrip = 100 * time.Millisecond })
 		s.reset()
 		missed := s.put("key")
 		var late clientv3.WatchChan
 		var opened sync.WaitGroup
 		opened.Go(func() { late = s.Watch(s.t.Context(), "key", clientv3.WithRev(missed)) })
-		for range 80 { // after which the chance that one has never come first is 1 in 10⁸
-			s.wait(700 * time.Millisecond) // about 25 creates
+		for range 100 { // after which the chance that one has never had its turn is below 1 in 10⁸
+			s.wait(2500 * time.Millisecond) // over 20 creates
 			s.reset()
 		}
 		for _, ch := range all {
@@ -338,5 +340,19 @@ func TestAWatchThatRequiresALeaderOutlivesAShortSilence(t *testing.T) {
 		s.expect(ch, s.put("key"))
 		s.wait(time.Minute)
 		s.expect(ch, s.put("key"))
+	})
+}
+
+func TestRequestsThatWereIgnoredLongAgoDoNotHoldUpAReadersProgress(t *testing.T) {
+	play(t, func(s *script) {
+		ch := s.watch("key")
+		s.change(func() { s.streams[0].ignoresProgress = true })
+		s.wait(time.Hour)
+		s.change(func() { s.streams[0].ignoresProgress = false })
+		_ = s.RequestProgress(s.t.Context())
+		s.wait(10 * s.roundTrip)
+		if got, _ := read(ch); len(got) != 1 || !got[0].IsProgressNotify() {
+			s.t.Errorf("got %+v, want one progress response", got)
+		}
 	})
 }

@@ -25,6 +25,8 @@ type Opener struct {
 	Call func(ctx context.Context, a *Attempt, req, reply any) error
 	// Receiving is what each attempt says of its connection.
 	Receiving bool
+	// Waiting is what each attempt says of its wait for a connection.
+	Waiting bool
 	// LogsIn has each attempt report a login before it opens.
 	LogsIn bool
 	// NoPassword means that no login can mend a stale token.
@@ -123,7 +125,7 @@ func (a *Attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 }
 
 // Waiting implements stream.Attempt.
-func (a *Attempt) Waiting() bool { return false }
+func (a *Attempt) Waiting() bool { return a.opener.Waiting }
 
 // Receiving implements stream.Attempt.
 func (a *Attempt) Receiving() bool { return a.opener.Receiving }
