@@ -13,15 +13,16 @@
 //     [WithLazyDial] undoes this.
 //  4. A watch or keep-alive under clientv3.WithRequireLeader rides out an
 //     election, and moves to a member that has a leader.
-//  5. The client probes its members, sends each call the shortest way, repeats
-//     a read that waits on a bad member, and holds a write while there is no
-//     quorum. Interceptors see the probes.
+//  5. The client probes its members, passes over one that is clearly slower,
+//     repeats a read that waits on a bad member, and holds a write while there
+//     is no quorum. Interceptors see the probes.
 //     [WithHealthInterval] with zero undoes this.
 //  6. A watch or lease ends with [ErrClusterChanged] when its cluster has been
 //     replaced, and so does a watch when its history has been rolled back.
 //  7. A KeepAlive channel closes before the lease can expire, which is earlier
 //     than clientv3's.
-//  8. A member that is down is redialed at least every 2 s.
+//  8. A member that is down is redialed at least every 2 s. While others
+//     serve, that slows to every 20 s if it stays down or its name is unknown.
 //  9. Auto-sync adopts only endpoints that work.
 //
 // # Handling an error

@@ -31,9 +31,9 @@ func WithLazyDial() Option {
 	return func(o *options) { o.LazyDial = true }
 }
 
-// WithHealthInterval sets how long a member that has shown a quorum is trusted,
-// and so the time between probes of one that is in doubt. A member that only
-// carries streams is probed at twice that. The default is 1 s.
+// WithHealthInterval sets the time between probes of a member that is bad. One
+// that carries streams is probed at twice that. The default is 1 s, and the most
+// that counts is a day.
 //
 // Zero or less turns member health off: calls take plain turns, nothing is probed,
 // held or moved, a half-open connection is not replaced, and a member of another cluster
