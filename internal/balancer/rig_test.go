@@ -29,7 +29,8 @@ type rig struct {
 	mu     sync.Mutex
 	picker gbalancer.Picker
 	subs   map[string]*fakeSubConn // the latest for each address
-	probes string                  // the address of each quorum read, in order
+	probes string                  // the address of each quorum read, and a dot for each health check
+	frozen string                  // the address that answers no probe, if any
 }
 
 type fakeSubConn struct {
@@ -50,19 +51,23 @@ func withRig(t *testing.T, endpoints []string, test func(*rig)) {
 			MemberChanged: func(Endpoint, health.Label) {},
 		})
 		defer pool.Release()
-		r.g = builder{}.Build(r, gbalancer.BuildOptions{DialCreds: insecure.NewCredentials()}).(*group)
+		r.build(pool, endpoints)
 		defer r.g.Close()
-		state := gbalancer.ClientConnState{BalancerConfig: policyConfig{pool: pool}}
-		for _, letters := range endpoints {
-			var e resolver.Endpoint
-			for _, addr := range letters {
-				e.Addresses = append(e.Addresses, resolver.Address{Addr: string(addr)})
-			}
-			state.ResolverState.Endpoints = append(state.ResolverState.Endpoints, e)
-		}
-		etcdtest.Check(t, r.g.UpdateClientConnState(state))
 		test(r)
 	})
+}
+
+func (r *rig) build(pool *Pool, endpoints []string) {
+	r.g = builder{}.Build(r, gbalancer.BuildOptions{DialCreds: insecure.NewCredentials()}).(*group)
+	state := gbalancer.ClientConnState{BalancerConfig: policyConfig{pool: pool}}
+	for _, letters := range endpoints {
+		var e resolver.Endpoint
+		for _, addr := range letters {
+			e.Addresses = append(e.Addresses, resolver.Address{Addr: string(addr)})
+		}
+		state.ResolverState.Endpoints = append(state.ResolverState.Endpoints, e)
+	}
+	etcdtest.Check(r.t, r.g.UpdateClientConnState(state))
 }
 
 func (r *rig) locked(f func()) {
@@ -84,12 +89,23 @@ func (r *rig) UpdateState(s gbalancer.State) { r.locked(func() { r.picker = s.Pi
 func (s *fakeSubConn) Connect()              { s.r.locked(func() { s.connects++ }) }
 func (s *fakeSubConn) Shutdown()             { s.r.locked(func() { s.shutDown = true }) }
 
-// probe answers for a healthy member of cluster 1.
-func (r *rig) probe(_ context.Context, c *Conn, q health.Question) health.Result {
+// probe answers for a member of cluster 1.
+func (r *rig) probe(ctx context.Context, c *Conn, q health.Question) health.Result {
+	addr, frozen := c.sc.(*fakeSubConn).addr, false
 	result := health.Result{Outcome: health.Answered, Header: health.Header{Cluster: 1, Term: 1}, Sent: time.Now(), Took: time.Millisecond}
-	if q == health.ReadQuorum {
-		result.Outcome = health.Quorum
-		r.locked(func() { r.probes += c.sc.(*fakeSubConn).addr })
+	r.locked(func() {
+		frozen = addr == r.frozen
+		switch q {
+		case health.ReadQuorum:
+			result.Outcome, r.probes = health.Quorum, r.probes+addr
+		case health.Echo:
+			r.probes += "."
+		}
+	})
+	c.probeAfter.Store(c.meter.written.Add(1)) // it has left the client
+	if frozen {
+		<-ctx.Done()
+		return health.Result{}
 	}
 	return result
 }
@@ -123,21 +139,24 @@ func (r *rig) fail(addr string, err error) {
 	r.tell(addr, connectivity.Idle, nil)
 }
 
+func (r *rig) latestPicker() (picker gbalancer.Picker) {
+	synctest.Wait()
+	r.locked(func() { picker = r.picker })
+	return picker
+}
+
 // pick returns the address that a call gets.
 func (r *rig) pick(kind Kind) (string, error) {
-	synctest.Wait()
-	var picker gbalancer.Picker
-	r.locked(func() { picker = r.picker })
 	call := NewCall(r.t.Context())
 	call.Steer(Route{Kind: kind}, time.Now())
-	result, err := picker.Pick(gbalancer.PickInfo{Ctx: call})
+	result, err := r.latestPicker().Pick(gbalancer.PickInfo{Ctx: call})
 	if err != nil {
 		return "", err
 	}
 	return result.SubConn.(*fakeSubConn).addr, nil
 }
 
-// takeProbes returns where quorum reads have gone since it was last called.
+// takeProbes returns the probes since it was last called.
 func (r *rig) takeProbes() (addrs string) {
 	synctest.Wait()
 	r.locked(func() { addrs, r.probes = r.probes, "" })

@@ -49,3 +49,41 @@ func TestATieDoesNotGoBackToAClusterThatAMajorityHasOverruled(t *testing.T) {
 		t.Errorf("the client is in cluster %d", got)
 	}
 }
+
+func TestACallThatCannotWaitEndsTheFirstVote(t *testing.T) {
+	ballots := []Ballot{{Cluster: 1}, {Open: true}, {Open: true}}
+	if got := (Vote{}).Count(ballots, true, time.Unix(1000, 0)).Cluster(); got != 1 {
+		t.Errorf("the client is in cluster %d", got)
+	}
+}
+
+func TestOneStrayBehindAGatewayDoesNotMakeTheConnectionAStray(t *testing.T) {
+	r, members := newRig(t, ms, ms)
+	m := members[0]
+	for range confirmations - 1 {
+		m.Responded(Header{Cluster: 2}, r.now)
+	}
+	r.wait(0)
+	r.expectState(m, Doubted)
+	m.Responded(Header{Cluster: 1, Member: 1, Term: 1}, r.now)
+	m.Responded(Header{Cluster: 2}, r.now)
+	r.wait(0)
+	r.expectState(m, Doubted)
+	for range confirmations {
+		m.Responded(Header{Cluster: 2}, r.now)
+	}
+	r.wait(0)
+	r.expectState(m, Stray)
+}
+
+func TestAClientWhoseProbesAreAllSwallowedUsesItsMembersInTheEnd(t *testing.T) {
+	r, _ := newRig(t)
+	m := NewMember(r.now, ms)
+	r.client.Endpoints, r.client.Vote = 2, Vote{}
+	r.members, r.activity[m] = []*Member{m}, &Activity{Serving: true, ProbeLeft: true}
+	m.ProbeSent(AskStatus, r.now)
+	r.wait(time.Second)
+	r.expectState(m, Unidentified)
+	r.wait(blindAfter)
+	r.expect("admitted", m.Verdict().State.Admitted(), true)
+}
