@@ -30,7 +30,7 @@ type Conn struct {
 	proved    stamp        // when the latest request was sent that proved a quorum
 	proofTook atomic.Int64 // the time of the latest call that did; zero once a review has seen it
 	// probeAfter is zero until the probe that is out has been picked. That probe has been
-	// written once the meter has counted this many bytes.
+	// written once the meter has counted this many requests.
 	probeAfter atomic.Int64
 
 	// The rest is guarded by group.mu.
@@ -122,18 +122,19 @@ func (c *Conn) copyIdentity() (changed bool) {
 
 // activity collects what calls and the meter have seen. The caller holds group.mu.
 func (c *Conn) activity() health.Activity {
-	written, probeAfter := c.meter.written.Load(), c.probeAfter.Load()
+	probeAfter := c.probeAfter.Load()
+	probeLeft := c.meter.requests.Load() >= probeAfter || c.meter.blocked()
 	return health.Activity{
 		Serving:    c.sub == c.endpoint.main && c.sub.conn == c,
 		Occupied:   c.occupied(),
 		ProvedAt:   c.proved.load(),
 		ProofTook:  time.Duration(c.proofTook.Swap(0)),
 		Received:   c.meter.received.Load(),
-		Written:    written,
+		Written:    c.meter.written.Load(),
 		LastByte:   c.meter.lastByte.load(),
 		MidMessage: c.meter.midMessage(),
 		StallsAt:   c.meter.stallsAt(),
-		ProbeLeft:  probeAfter > 0 && written >= probeAfter,
+		ProbeLeft:  probeAfter > 0 && probeLeft,
 	}
 }
 

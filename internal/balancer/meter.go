@@ -2,6 +2,7 @@ package balancer
 
 import (
 	"context"
+	"encoding/binary"
 	"net"
 	"sync/atomic"
 	"time"
@@ -26,8 +27,41 @@ type meter struct {
 	gap       atomic.Int64 // the longest wait for a recent large read
 	written   atomic.Int64 // the bytes of each write that has begun
 	flushed   atomic.Int64 // the bytes of each write that has ended
+	requests  atomic.Int64 // the HTTP/2 streams that have been opened
 	closed    atomic.Bool
+
+	// Only gRPC's one writer uses these. header has the start of the next frame, and inPayload
+	// counts the bytes that come before that.
+	header    []byte
+	inPayload int
 }
+
+// The parts of HTTP/2 that the meter needs to tell where a request begins.
+const (
+	prefaceSize     = 24
+	frameHeaderSize = 9
+	headersFrame    = 1
+)
+
+// countRequests follows the frames in p. gRPC does not say when a request stops waiting for a
+// free stream, and other streams' messages go out meanwhile.
+func (m *meter) countRequests(p []byte) {
+	for len(p) > m.inPayload {
+		p, m.inPayload = p[m.inPayload:], 0
+		n := min(len(p), frameHeaderSize-len(m.header))
+		m.header, p = append(m.header, p[:n]...), p[n:]
+		if h := m.header; len(h) == frameHeaderSize {
+			m.header, m.inPayload = h[:0], int(binary.BigEndian.Uint32(h)>>8)
+			if h[3] == headersFrame {
+				m.requests.Add(1)
+			}
+		}
+	}
+	m.inPayload -= len(p)
+}
+
+// blocked reports whether a write is under way, as it is for long if the member has stopped reading.
+func (m *meter) blocked() bool { return m.flushed.Load() < m.written.Load() }
 
 func (m *meter) Read(p []byte) (int, error) {
 	n, err := m.Conn.Read(p)
@@ -43,6 +77,7 @@ func (m *meter) Read(p []byte) (int, error) {
 }
 
 func (m *meter) Write(p []byte) (int, error) {
+	m.countRequests(p)
 	defer m.flushed.Store(m.written.Add(int64(len(p))))
 	return m.Conn.Write(p)
 }
@@ -73,7 +108,7 @@ func (c *meteredCreds) ClientHandshake(ctx context.Context, authority string, ra
 	if err != nil {
 		return secured, info, err
 	}
-	m := &meter{Conn: secured}
+	m := &meter{Conn: secured, inPayload: prefaceSize}
 	c.latest.Store(m)
 	return m, info, nil
 }

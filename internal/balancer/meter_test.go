@@ -1,7 +1,9 @@
 package balancer
 
 import (
+	"bytes"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -46,4 +48,22 @@ func (c *Conn) activityShowsTransfer() bool {
 	c.endpoint, c.sub = new(endpoint), new(subConn)
 	a := c.activity()
 	return a.MidMessage && time.Now().Before(a.StallsAt)
+}
+
+func TestOnlyTheStartOfARequestIsCountedHoweverTheWritesAreSplit(t *testing.T) {
+	frame := func(kind byte, size int) []byte {
+		header := []byte{0, byte(size >> 8), byte(size), kind, 0, 0, 0, 0, 1}
+		return append(header, bytes.Repeat([]byte{headersFrame}, size)...)
+	}
+	const data, ping = 0, 6
+	sent := slices.Concat(make([]byte, prefaceSize), frame(headersFrame, 30), frame(data, 1000), frame(data, 0), frame(ping, 8), frame(headersFrame, 5))
+	for _, size := range []int{1, 7, 9, 100, len(sent)} {
+		m := &meter{inPayload: prefaceSize}
+		for part := range slices.Chunk(sent, size) {
+			m.countRequests(part)
+		}
+		if got := m.requests.Load(); got != 2 {
+			t.Errorf("in writes of %d bytes, there were %d requests", size, got)
+		}
+	}
 }

@@ -161,7 +161,7 @@ func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
 	if conn.ctx.Err() != nil {
 		return gbalancer.PickResult{}, errConnGone
 	}
-	conn.probeAfter.CompareAndSwap(0, conn.meter.flushed.Load()+1)
+	conn.probeAfter.CompareAndSwap(0, conn.meter.requests.Load()+1)
 	call.picked(conn, now)
 	if call.route.RequireLeader {
 		return gbalancer.PickResult{SubConn: conn.sc, Metadata: leaderProbeHeader}, nil

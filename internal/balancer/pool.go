@@ -127,7 +127,7 @@ func (p *Pool) AskStatus() {
 	if g := p.current.Load(); g != nil {
 		g.withLock(func() {
 			for _, c := range g.conns {
-				c.member.StatusOutdated()
+				c.member.StatusOutdated(time.Now())
 			}
 		})
 	}

@@ -102,7 +102,7 @@ func (r *rig) probe(ctx context.Context, c *Conn, q health.Question) health.Resu
 			r.probes += "."
 		}
 	})
-	c.probeAfter.Store(c.meter.written.Add(1)) // it has left the client
+	c.probeAfter.Store(c.meter.requests.Add(1)) // it has left the client
 	if frozen {
 		<-ctx.Done()
 		return health.Result{}

@@ -40,8 +40,12 @@ type Member struct {
 	waiting     bool      // an AwaitLeader is out
 
 	probedInTerm uint64 // the client's highest term at probedAt
-	statusTerm   uint64 // the term for which its status is known, or zero
+	statusTerm   uint64 // the term in which its status was last asked for
 	leadsIn      uint64 // zero unless that status named it as the leader, in this term
+	// statusDueAt is zero unless its status is to be asked for again, whatever the term.
+	// statusMisses counts the requests in a row that did not get it.
+	statusDueAt  time.Time
+	statusMisses int
 
 	presentAt time.Time // when it last sent a byte, or owed no answer
 	bulkUntil time.Time // zero unless a large message is arriving; that has stalled if it is past

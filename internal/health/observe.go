@@ -14,6 +14,9 @@ const (
 	probationProbes = 3
 	// bulkBytes is more than probes and gRPC's control frames account for.
 	bulkBytes = 4 << 10
+	// A status that is missing is asked for again after 1 s, and then after twice as long each
+	// time, up to about an hour. Leases need the version that it gives.
+	maxStatusDoublings = 12
 	// electionTimeout is etcd's default. A member seldom loses its leader in less.
 	electionTimeout = time.Second
 )
@@ -172,7 +175,7 @@ func (m *Member) LeaderSuspected(now time.Time) {
 }
 
 // StatusOutdated takes a sign that m's status would now say something else.
-func (m *Member) StatusOutdated() { m.statusTerm = 0 }
+func (m *Member) StatusOutdated(now time.Time) { m.statusDueAt = now }
 
 // Closing takes the news that the connection takes no new requests. A server also asks for
 // that when all is well, and then finishes the calls that it has.
@@ -235,11 +238,23 @@ func (m *Member) answered(q Question, r Result, now time.Time) {
 		}
 	}
 	if q == AskStatus {
-		m.id.asked = m.id.asked || r.Outcome != Failed
-		m.statusTerm, m.leadsIn = max(m.probedInTerm, m.id.Term), 0
-		if r.Leads {
-			m.leadsIn = m.id.Term
-		}
+		m.statusAnswered(r, now)
+	}
+}
+
+func (m *Member) statusAnswered(r Result, now time.Time) {
+	m.id.asked = m.id.asked || r.Outcome != Failed
+	m.statusTerm, m.leadsIn = max(m.probedInTerm, m.id.Term), 0
+	if r.Leads {
+		m.leadsIn = m.id.Term
+	}
+	switch {
+	case m.statusDueAt.After(m.probedAt) && !m.statusDueAt.After(now): // it was outdated on its way
+	case r.StatusMissing:
+		m.statusDueAt = now.Add(time.Second << min(m.statusMisses, maxStatusDoublings))
+		m.statusMisses++
+	default:
+		m.statusDueAt, m.statusMisses = time.Time{}, 0
 	}
 }
 

@@ -63,6 +63,9 @@ type Result struct {
 	Header
 	// Leads is set if the member's status names it as the leader.
 	Leads bool
+	// StatusMissing is set if the member was asked for its status, and did not give it for a
+	// reason that may pass.
+	StatusMissing bool
 	// Sent is when the probe began, and Took how long its first request took.
 	Sent time.Time
 	Took time.Duration

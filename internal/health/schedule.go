@@ -81,9 +81,13 @@ func (r *review) needsStatus(m *Member) bool {
 	if !m.id.asked || m.outcome == NotVoter {
 		return true
 	}
-	// Only a client that makes calls needs to know who leads, and a proof comes first.
+	if !m.fit(r.now) || m.inDoubt() {
+		return false // a proof comes first
+	}
+	due := !m.statusDueAt.IsZero() && !r.now.Before(m.statusDueAt)
+	// Only a client that makes calls needs to know who leads.
 	mayHaveNewLeader := r.calls(m) && m.statusTerm < r.term
-	return mayHaveNewLeader && m.fit(r.now) && !m.inDoubt()
+	return mayHaveNewLeader || due && m.verdict.Needed
 }
 
 // nextProbe returns when m is to be probed, or zero if there is no reason to.

@@ -121,3 +121,19 @@ func TestAMemberThatWasOnlyPausedKeepsItsConnection(t *testing.T) {
 	r.wait(minTimeout)
 	r.expect("switching once the old one has had its chance", spare.Replaces(old), true)
 }
+
+func TestAStatusThatIsMissingIsAskedForAgainLessAndLessOften(t *testing.T) {
+	r, members := newRig(t, ms)
+	m := members[0]
+	r.client.Calling, r.activity[m].Occupied = false, true
+	for _, gap := range []time.Duration{time.Second, 2 * time.Second, 4 * time.Second} {
+		r.probe(m, AskStatus, Result{Outcome: Answered, StatusMissing: true})
+		r.wait(gap - ms)
+		r.expect("asking early", m.Verdict().Probe == AskStatus, false)
+		r.wait(ms)
+		r.expect("asking in time", m.Verdict().Probe == AskStatus, true)
+	}
+	r.probe(m, AskStatus, Result{Outcome: Answered})
+	r.wait(time.Hour)
+	r.expect("asking once it is known", m.Verdict().Probe == AskStatus, false)
+}

@@ -66,7 +66,7 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 		q.c.statusOwed.Store(true)
 		logins.Expire(t.Serial())
 	}
-	header := resp.Header
+	header, missing := resp.Header, err != nil && !errclass.RefusedForAuth(err)
 	if err != nil {
 		header, err = q.emptyTxn(ctx, q.route)
 	} else {
@@ -84,6 +84,7 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 		logins.Replace(ctx, t, conn, header.GetClusterId())
 	}
 	result := q.result(health.Answered, header, err)
+	result.StatusMissing = missing
 	result.Leads = resp.Leader != 0 && resp.Leader == header.GetMemberId()
 	return result
 }

@@ -58,3 +58,16 @@ func TestARefusalOfAnInterceptorsSecondAttemptProvesNothingOfItsFirst(t *testing
 		}))
 	}
 }
+
+func TestAWriteThatAnInterceptorSentTwiceMayHaveBeenAppliedAlthoughItWasRefused(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("a", refuseInTurn("Put", nil, rpctypes.ErrGRPCLeaseNotFound))
+		if err := r.do(put, time.Second).err; !errors.Is(err, rpctypes.ErrLeaseNotFound) || !errclass.Inspect(err).MaybeApplied() {
+			r.t.Errorf("got %v", err)
+		}
+	}, intercept(func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		_ = invoke(ctx, method, req, reply, cc, opts...)
+		return invoke(ctx, method, req, reply, cc, opts...)
+	}))
+}

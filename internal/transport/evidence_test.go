@@ -12,6 +12,10 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // failures makes n calls, one after another, and returns how many failed.
@@ -178,4 +182,22 @@ func TestTheLongestHealthIntervalMakesProbesRare(t *testing.T) {
 			r.t.Errorf("probes went to %q", probes)
 		}
 	}, func(_ *clientv3.Config, o *Options) { o.HealthInterval = math.MaxInt64 })
+}
+
+func TestAMemberWithNoStreamToSpareIsNotBlamedWhileItsStreamsAreBusy(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.set("a", func(m *member) { m.server = r.startServer("a", grpc.MaxConcurrentStreams(1)) })
+		r.load(get, time.Second)
+		s, err := r.c.NewAttempt(nil, stream.Request{Method: compat.MethodWatch, Notify: func(error) {}}).Open(r.t.Context())
+		for range 300 {
+			if err != nil {
+				r.t.Fatal(err)
+			}
+			time.Sleep(50 * ms)
+			err = s.SendMsg(new(pb.WatchRequest))
+		}
+		if got := r.states("a"); !slices.Equal(got, []string{"healthy"}) {
+			r.t.Errorf("it was reported as %v", got)
+		}
+	})
 }

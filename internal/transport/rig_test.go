@@ -88,8 +88,7 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		r.use = sync.OnceFunc(func() { close(r.used) })
 		cfg := clientv3.Config{Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(r.dial)}}
 		for _, name := range strings.Split(names, "") {
-			serve := func(method string, _ int, s grpc.ServerStream) error { return r.serve(name, method, s) }
-			r.members[name] = &member{server: etcdtest.StartInMemory(t, serve, etcdtest.HandleProbes), cluster: 1, leader: true}
+			r.members[name] = &member{server: r.startServer(name), cluster: 1, leader: true}
 			cfg.Endpoints = append(cfg.Endpoints, name)
 		}
 		opts := Options{HealthInterval: time.Second}
@@ -110,6 +109,11 @@ func withRig(t *testing.T, names string, test func(*rig), adjust ...func(*client
 		}()
 		test(r)
 	})
+}
+
+func (r *rig) startServer(name string, opts ...grpc.ServerOption) *etcdtest.Server {
+	serve := func(method string, _ int, s grpc.ServerStream) error { return r.serve(name, method, s) }
+	return etcdtest.StartInMemory(r.t, serve, append(opts, etcdtest.HandleProbes)...)
 }
 
 // A rigFront gives each error only its heading, and records the members' changes.
