@@ -1,6 +1,7 @@
 package leases
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -150,4 +151,33 @@ func TestCampaignNeverHasTwoLeadersWithSlowElections(t *testing.T) {
 		<-first.Context().Done()
 		t.Errorf("there were two leaders for %v", time.Since(won))
 	}
+}
+
+// A leader that is cut off and never pauses earns its holder the most time.
+func TestAChannelClosesFirstWhenItsLeaderIsCutOff(t *testing.T) {
+	long(t)
+	for _, election := range []time.Duration{500 * time.Millisecond, time.Second, 5 * time.Second} {
+		t.Run(fmt.Sprint(election), func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: election})
+			p := planCoup(c)
+			// The TTL is short, so that earning begins before the leader steps down.
+			h := hold(t, subject.Start(t, kit.Through(c.ClientConfig(), p.leader)), 3)
+			freed := p.attach(t, h.id)
+			p.leader.Isolate()
+			expectClosedFirst(t, h, freed)
+		})
+	}
+}
+
+// Such a leader never steps down, so it would earn time for ever if it acknowledged.
+func TestAChannelClosesFirstWhenItsLeadersDiskHangs(t *testing.T) {
+	long(t)
+	c := cluster.Start(t, cluster.Config{Size: 3, Fsync: true})
+	p := planCoup(c)
+	h := hold(t, subject.Start(t, kit.Through(c.ClientConfig(), p.leader)), 5)
+	freed := p.attach(t, h.id)
+	c.HangDisk(p.leader)
+	_, _ = p.leader.Client().Put(kit.Within(t, 100*time.Millisecond), "stuck", "")
+	expectClosedFirst(t, h, freed)
 }

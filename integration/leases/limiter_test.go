@@ -51,23 +51,6 @@ func TestAChannelClosesFirstAtAnyElectionTimeoutThoughAReadIsRejected(t *testing
 	}
 }
 
-// A leader that is cut off and never pauses earns its holder the most time.
-func TestAChannelClosesFirstWhenItsLeaderIsCutOff(t *testing.T) {
-	long(t)
-	for _, election := range []time.Duration{500 * time.Millisecond, time.Second, 5 * time.Second} {
-		t.Run(fmt.Sprint(election), func(t *testing.T) {
-			t.Parallel()
-			c := cluster.Start(t, cluster.Config{Size: 3, ElectionTimeout: election})
-			p := planCoup(c)
-			// The shortest TTL that etcd grants, so that earning begins early.
-			h := hold(t, subject.Start(t, kit.Through(c.ClientConfig(), p.leader)), 2)
-			freed := p.attach(t, h.id)
-			p.leader.Isolate()
-			expectClosedFirst(t, h, freed)
-		})
-	}
-}
-
 func TestLeasesAreKeptWhileALimiterRejectsEveryRead(t *testing.T) {
 	long(t)
 	c := startServer(t, cluster.Config{})
