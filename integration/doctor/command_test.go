@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -49,7 +50,8 @@ func TestInputWorksAsPeopleGiveIt(t *testing.T) {
 	}
 	out := run(t, env, "--key", fromWindows(c.ClientCert.KeyPEM))
 	// etcdctl would fail on the list, the CA file, the key and the key's variable.
-	if out.code != 0 || !strings.HasSuffix(out.stdout, "Healthy endpoints: 4 of 4. Warnings: 4.\n") {
+	summary := fmt.Sprintf("Healthy endpoints: 4 of 4. Warnings: %d.\n", 4+strings.Count(out.stdout, slowRead))
+	if out.code != 0 || !strings.HasSuffix(out.stdout, summary) {
 		t.Errorf("exit code %d:\n%s%s", out.code, out.stdout, out.stderr)
 	}
 }

@@ -65,7 +65,7 @@ func TestSlowQuorumReadsDrawAWarningAndChangeNoExitCode(t *testing.T) {
 	c.DelayPeers(delay)
 	report := examine(t, at(leader.Endpoint(), asRoot)...)
 	expect(t, report, loggedIn)
-	if took := report.Endpoints[0].QuorumRead; took < 2*delay || !warned(report, leader, "a quorum read is slow") {
+	if took := report.Endpoints[0].QuorumRead; took < 2*delay || !warned(report, leader, slowRead) {
 		t.Errorf("the read took %v, with warnings %q", took, report.Warnings)
 	}
 }
