@@ -155,6 +155,7 @@ func TestRunningWatchesHearWhileANewOneWaitsForAToken(t *testing.T) {
 	expectAllWithin(t, kit.Patience, running, "during")
 	close(release)
 	added, _ := kit.Next(t, opened)
+	kit.ExpectEvent(t, added, "during") // it was its confirmation that was held up
 	kit.Put(t, c, "key", "after")
 	expectAllWithin(t, kit.Patience, append(running, added), "after")
 }
