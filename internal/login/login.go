@@ -89,7 +89,7 @@ func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateR
 	// A member with no leader then refuses at once, and not after 7 s.
 	route := balancer.Route{Kind: balancer.Login, Only: p.only, RequireLeader: true, AwaitLeader: p.AwaitLeader}
 	for {
-		resp, conn, err := k.authenticate(ctx, route, u)
+		resp, err := k.authenticate(ctx, route, u)
 		failure := unlessAuthIsOff(err)
 		if p.Notify != nil && isNews(failure) {
 			p.Notify(failure)
@@ -101,7 +101,7 @@ func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateR
 			return nil, ctx.Err()
 		}
 		// A wait with no end would outlast GiveUp.
-		route.Avoid, route.AwaitLeader = conn, p.GiveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
+		route.AwaitLeader = p.GiveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
 	}
 }
 
@@ -115,19 +115,14 @@ func unlessAuthIsOff(err error) error {
 	return err
 }
 
-// authenticate makes one attempt to log in, and keeps the token. Nothing else does.
-func (k *Keeper) authenticate(ctx context.Context, route balancer.Route, u User) (*pb.AuthenticateResponse, *balancer.Conn, error) {
-	// A login that is part of another call shares its record, so that a deadline
-	// which passes here gets its dial causes.
-	ctx, call := balancer.Claim(ctx)
-	call.Release()
+// authenticate makes one attempt to log in, and keeps the token. Nothing else does. If ctx
+// has the record of another call, it uses that, so that a deadline gets its dial causes.
+func (k *Keeper) authenticate(ctx context.Context, route balancer.Route, u User) (*pb.AuthenticateResponse, error) {
 	req, resp := &pb.AuthenticateRequest{Name: u.Name, Password: u.Password}, new(pb.AuthenticateResponse)
 	err := k.cfg.Invoke(ctx, route, compat.MethodAuthenticate, req, resp)
-	conn := call.Conn()
-
 	if unlessAuthIsOff(err) == nil {
 		k.keep(u, resp.Token, resp.GetHeader().GetClusterId())
 		k.cfg.LoggedIn()
 	}
-	return resp, conn, err
+	return resp, err
 }

@@ -81,3 +81,15 @@ func TestAMemberThatIsSlowToGiveItsStatusCostsANewClientNoSecondLogin(t *testing
 		}
 	})
 }
+
+func TestNoCallTakesATokenToTheClusterThatTheClientHasMovedTo(t *testing.T) {
+	withClient(t, func(f fixture) {
+		f.Set(func(rules *etcdtest.GuardRules) { rules.Cluster = 2 })
+		f.Disconnect()
+		for _, put := range f.During("Put", f.mustPut) {
+			if put.Token == "token-1" {
+				f.Error("a Put carried the old cluster's token")
+			}
+		}
+	})
+}

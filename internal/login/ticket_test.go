@@ -18,11 +18,15 @@ import (
 	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
-func TestStreamsShareATokenAndTheLoginThatReplacesIt(t *testing.T) {
-	displaced := grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+var streamInterceptors = map[string]grpc.DialOption{
+	"under clientv3's interceptor": grpc.EmptyDialOption{},
+	"with that displaced": grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 		return open(ctx, desc, cc, method, opts...)
-	})
-	for name, opt := range map[string]grpc.DialOption{"under clientv3's interceptor": grpc.EmptyDialOption{}, "with that displaced": displaced} {
+	}),
+}
+
+func TestStreamsShareATokenAndTheLoginThatReplacesIt(t *testing.T) {
+	for name, opt := range streamInterceptors {
 		withClient(t, func(f fixture) {
 			watches := func(prefix string) func() {
 				return func() {
@@ -75,21 +79,23 @@ func TestOnlyEtcdsRefusalOfItsLoginEndsAWatch(t *testing.T) {
 }
 
 func TestNoStreamOpensWithAJWTThatHasExpired(t *testing.T) {
-	withClient(t, func(f fixture) {
-		f.Set(func(r *etcdtest.GuardRules) {
-			r.Token = func(int) string {
-				claims := fmt.Appendf(nil, `{"exp":%d}`, time.Now().Add(time.Minute).Unix())
-				return "header." + base64.RawURLEncoding.EncodeToString(claims) + ".signature"
+	for name, opt := range streamInterceptors {
+		withClient(t, func(f fixture) {
+			f.Set(func(r *etcdtest.GuardRules) {
+				r.Token = func(int) string {
+					claims := fmt.Appendf(nil, `{"exp":%d}`, time.Now().Add(time.Minute).Unix())
+					return "header." + base64.RawURLEncoding.EncodeToString(claims) + ".signature"
+				}
+			})
+			f.Revoke()
+			f.mustPut()
+			time.Sleep(time.Minute)
+			f.Revoke()
+			if got := f.During("Watch", func() { etcdtest.Check(f, f.watch("only")) }); len(got) != 1 {
+				f.Errorf("%s: the streams were %v", name, got)
 			}
-		})
-		f.Revoke()
-		f.mustPut()
-		time.Sleep(time.Minute)
-		f.Revoke()
-		if got := f.During("Watch", func() { etcdtest.Check(f, f.watch("only")) }); len(got) != 1 {
-			f.Errorf("the streams were %v", got)
-		}
-	})
+		}, opt)
+	}
 }
 
 func TestProbesCarryNoTokenThatClientv3HasBeenGiven(t *testing.T) {

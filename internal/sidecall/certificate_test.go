@@ -89,3 +89,15 @@ func TestWithNoCertificateProbesAndChecksCarryNoToken(t *testing.T) {
 		})
 	}
 }
+
+func TestAReadThatIsRefusedOnceAuthIsOnBringsALogin(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		f.Set(func(rules *etcdtest.GuardRules) { rules.Version, rules.Certificate = "3.4.37", true })
+		f.On("Authenticate", 0, rpctypes.ErrGRPCAuthNotEnabled)
+		f.start()
+		f.On("Range", 0, rpctypes.ErrGRPCPermissionDenied)
+		if logins := f.During("Authenticate", func() { _, _ = f.caller.QuorumRead(f.Context()) }); len(logins) != 1 {
+			f.Errorf("%d logins", len(logins))
+		}
+	})
+}

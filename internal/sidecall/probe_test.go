@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/etcdtest"
@@ -53,6 +55,17 @@ func TestAProbeThatAnInterceptorAnswersItselfSaysNothingOfTheMember(t *testing.T
 		time.Sleep(10 * time.Second)
 		if state := etcdx.Members(f.cli)[0].State; state == etcdx.MemberHealthy {
 			f.Errorf("the member is %v", state)
+		}
+	})
+}
+
+func TestProbesThatGetNoHeaderAreNoTightLoop(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		f.start()
+		f.keepProbed()
+		f.On("Txn", time.Millisecond, status.Error(codes.PermissionDenied, "by the gateway"))
+		if n := len(f.During("", func() { time.Sleep(10 * time.Second) })); n > 30 {
+			f.Errorf("%d requests in 10 s", n)
 		}
 	})
 }
