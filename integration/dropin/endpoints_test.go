@@ -90,11 +90,14 @@ func TestAutoSyncLearnsTheOtherMembers(t *testing.T) {
 	cfg := kit.Through(c.ClientConfig(), c.Members...) // grpc-proxy lists only itself
 	cfg.Endpoints, cfg.AutoSyncInterval = []string{c.Members[0].DirectEndpoint()}, 50*time.Millisecond
 	cli := subject.Start(t, cfg)
+	want := slices.Sorted(slices.Values(kit.Through(c.ClientConfig(), c.Members...).Endpoints))
+	kit.Eventually(t, func() error {
+		if got := slices.Sorted(slices.Values(cli.Endpoints())); !slices.Equal(got, want) {
+			return fmt.Errorf("the endpoints are %v, want %v", got, want)
+		}
+		return nil
+	})
 	awaitServedBy(t, cli, c.Members...)
-	got, want := slices.Sorted(slices.Values(cli.Endpoints())), slices.Sorted(slices.Values(kit.Through(c.ClientConfig(), c.Members...).Endpoints))
-	if !slices.Equal(got, want) {
-		t.Errorf("the endpoints are %v, want %v", got, want)
-	}
 }
 
 func TestDialReachesOneMemberAndLeavesTheClientAlone(t *testing.T) {
