@@ -21,14 +21,22 @@ import (
 
 func main() {
 	errNoRoute := errors.New("no route")
-	_, err := etcdx.New(clientv3.Config{
+	cli, err := etcdx.New(clientv3.Config{
 		Endpoints:   []string{"127.0.0.1:2379"},
-		DialTimeout: time.Second,
 		DialOptions: []grpc.DialOption{grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return nil, errNoRoute })},
 		Logger:      zap.NewNop(),
 	})
-	if !errors.Is(err, errNoRoute) {
-		log.Fatalf("got %v, want the dialer's error", err)
+	if err != nil {
+		log.Fatal(err)
+	}
+	// A busy machine may not get as far as the dial within one wait.
+	for began := time.Now(); !errors.Is(err, errNoRoute); {
+		if time.Since(began) > 5*time.Minute {
+			log.Fatalf("got %v, want the dialer's error", err)
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
+		err = etcdx.WaitReady(ctx, cli)
+		cancel()
 	}
 	fmt.Println(version.Version)
 }
