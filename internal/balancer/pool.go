@@ -116,12 +116,6 @@ func (p *Pool) NoQuorum() bool {
 	return !g.anyUntroubled()
 }
 
-// Secured reports whether the connections have transport security.
-func (p *Pool) Secured() bool {
-	g := p.current.Load()
-	return g != nil && g.creds.Info().SecurityProtocol != "insecure"
-}
-
 // AskStatus has each member asked again who leads.
 func (p *Pool) AskStatus() {
 	if g := p.current.Load(); g != nil {

@@ -151,6 +151,7 @@ func (g *Guard) serve(method string, nth int, s grpc.ServerStream) error {
 	header := &pb.ResponseHeader{ClusterId: rules.Cluster, MemberId: 1, RaftTerm: 1, Revision: 1}
 	switch {
 	case r.Method == "Authenticate":
+		time.Sleep(time.Millisecond) // as a bcrypt would, so that a login is over after it began
 		token := fmt.Sprint("token-", nth)
 		if rules.Token != nil {
 			token = rules.Token(nth)

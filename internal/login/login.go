@@ -106,7 +106,12 @@ func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateR
 }
 
 // isNews reports whether Policy.Notify is to hear of an attempt's result.
-func isNews(err error) bool { return err == nil || mayPass(err) && !errclass.Inspect(err).Expired }
+func isNews(err error) bool {
+	if err == nil {
+		return true
+	}
+	return mayPass(err) && !errclass.Inspect(err).Expired
+}
 
 func unlessAuthIsOff(err error) error {
 	if errclass.Is(err, rpctypes.ErrAuthNotEnabled) {

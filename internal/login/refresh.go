@@ -26,6 +26,7 @@ func (k *Keeper) refresh(ctx context.Context, u User, serial uint32) error {
 		shared = &k.strictRefreshes
 	}
 	for !k.Token().serves(u) {
+		// One that has been out for longer than etcd allows may hang, and is not joined.
 		_, err := shared.Do(ctx, time.Now().Add(-Timeout), func(ctx context.Context) (struct{}, error) {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
@@ -33,7 +34,7 @@ func (k *Keeper) refresh(ctx context.Context, u User, serial uint32) error {
 			return struct{}{}, k.Ensure(balancer.NewCall(ctx), u, p)
 		})
 		// A login that was joined late gives up before this caller would have.
-		if err == nil || p.ends(ctx, err) || k.cfg.Lifetime.Err() != nil {
+		if closed := k.cfg.Lifetime.Err() != nil; err == nil || closed || p.ends(ctx, err) {
 			return err
 		}
 	}

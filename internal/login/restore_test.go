@@ -64,12 +64,7 @@ func TestAnotherClusterWhereTheTokenHangsIsSentNoPassword(t *testing.T) {
 func TestAMemberThatIsSlowToGiveItsStatusCostsANewClientNoSecondLogin(t *testing.T) {
 	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		g := etcdtest.StartGuard(t)
-		g.Set(func(rules *etcdtest.GuardRules) {
-			rules.Before = func(_ context.Context, r etcdtest.Request) error {
-				time.Sleep(map[string]time.Duration{"Authenticate": time.Millisecond, "Status": 3 * time.Second}[r.Method])
-				return nil
-			}
-		})
+		g.On("Status", 3*time.Second, nil)
 		logins := g.During("Authenticate", func() {
 			cli, err := etcdx.New(g.Config())
 			etcdtest.Check(t, err)

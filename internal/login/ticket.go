@@ -45,7 +45,8 @@ func (t *Ticket) Prepare(ctx context.Context) (err error) {
 	switch k := t.k; {
 	case ctx.Err() != nil:
 		return status.FromContextError(ctx.Err()).Err()
-	case t.used.Load(), !k.cfg.HasPassword, k.ownUser().Name == "":
+	case t.used.Load(): // clientv3 has called Authenticate
+	case !k.cfg.HasPassword || k.ownUser().Name == "": // there is nobody to log in
 	case k.authIsReplaced():
 		k.current.Store(nil) // clientv3 has got a token elsewhere
 	default: // the program has displaced clientv3's interceptor

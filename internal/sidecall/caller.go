@@ -48,7 +48,7 @@ type Caller struct {
 	// latest is the reading with a revision that was sent last, or nil.
 	latest atomic.Pointer[stream.Cluster]
 	reads  retry.Shared[stream.Cluster]
-	// statusOwed is set if a member could not be asked for its status, for want of a token.
+	// statusOwed is set while a member may have gone unasked for its status, for want of a token.
 	statusOwed  atomic.Bool
 	certificate certificateCheck
 	// listsFirst is set while QuorumRead is likely to need a MemberList, and no more.
@@ -58,6 +58,7 @@ type Caller struct {
 // New returns a Caller that has no reading yet.
 func New(cfg Config) *Caller {
 	c := &Caller{cfg: cfg, reads: retry.Shared[stream.Cluster]{Spacing: readSpacing}}
+	c.statusOwed.Store(cfg.Logins.HasPassword())
 	c.listsFirst.Store(cfg.Logins.HasPassword())
 	return c
 }

@@ -52,11 +52,8 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 	conn, logins := q.route.Only, q.c.cfg.Logins
 	if logins.AwaitsFirstLogin() {
 		// The status would be refused, and the first login is waiting for the cluster's ID.
-		q.c.statusOwed.Store(true)
 		header, err := q.emptyTxn(ctx, q.route)
-		if err != nil || logins.AwaitsFirstLogin() { // with one endpoint, it may be over by now
-			return q.result(health.Answered, header, err)
-		}
+		return q.result(health.Answered, header, err)
 	}
 
 	var resp pb.StatusResponse
@@ -70,13 +67,12 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 	if err != nil {
 		header, err = q.emptyTxn(ctx, q.route)
 	} else {
-		isNew := conn.Version() == ""
 		conn.SetVersion(resp.Version)
 		if resp.IsLearner {
 			return q.result(health.NotVoter, header, nil)
 		}
 		// Older servers give their status whatever the token.
-		if isNew && t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
+		if t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
 			hung, _ = q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse))
 		}
 	}

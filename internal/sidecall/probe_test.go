@@ -35,9 +35,14 @@ func TestAStatusThatWasRefusedForItsTokenIsAskedForAfterTheNextLogin(t *testing.
 		f.start()
 		f.Revoke()
 		f.Disconnect()
-		time.Sleep(5 * time.Second)
-		sent := f.During("", func() { f.keepProbed(); time.Sleep(5 * time.Second) })
-		if sent[0].Method != "Authenticate" || !slices.Contains(sent, etcdtest.Request{Method: "Status", Token: "token-2", Probe: true}) {
+		etcdtest.Check(f, etcdx.CheckQuorum(f.Context(), f.cli)) // which connects again
+		time.Sleep(time.Minute)
+		sent := f.During("", func() {
+			_, err := f.cli.Put(f.Context(), "key", "value")
+			etcdtest.Check(f, err)
+			time.Sleep(5 * time.Second)
+		})
+		if !slices.Contains(sent, etcdtest.Request{Method: "Status", Token: "token-2", Probe: true}) {
 			f.Errorf("the requests were %v", sent)
 		}
 	})

@@ -37,7 +37,7 @@ type autoSync struct {
 	// seeds are the endpoints that the program last chose, and synced those
 	// that replaced them.
 	seeds, synced []string
-	failing       bool
+	failing       bool // the latest sync has failed, which has been logged
 }
 
 func newAutoSync(c *Client) *autoSync {

@@ -46,14 +46,14 @@ type Client struct {
 	opts  Options
 	front Front
 	cfg   clientv3.Config // the caller's; zero for a plain clientv3 client
-	pool  *balancer.Pool
+	pool  *balancer.Pool  // nil until Start
 	// balanced is set if the balancer is in place, and monitored if it checks health.
 	balanced, monitored bool
 	adopted             bool // it stands in for a plain clientv3 client
 	invocations         sync.Pool
 
-	// cli is nil until clientv3.New has returned, by when conn may have carried
-	// a login.
+	// cli is nil until clientv3.New has returned. conn is nil until its login or its return,
+	// and for good on a client that is embedded in a server.
 	cli  atomic.Pointer[clientv3.Client]
 	conn atomic.Pointer[grpc.ClientConn]
 	// dialed is closed once conn is set. A dial that blocks connects before that.
@@ -63,9 +63,10 @@ type Client struct {
 	lifetime context.Context
 	end      context.CancelFunc
 
-	// freshRefusals counts the new tokens that were refused in a row.
-	freshRefusals atomic.Int32
-	hedges        stream.Budget
+	// newTokenRefusals counts the watch streams of clientv3's that were refused their new
+	// token in a row.
+	newTokenRefusals atomic.Int32
+	hedges           stream.Budget
 }
 
 // New returns the state for a client that Start will build.
@@ -176,6 +177,8 @@ func (c *Client) attach(cli *clientv3.Client) {
 	conn := cli.ActiveConnection()
 	c.cli.Store(cli)
 	c.setConn(conn)
+	// Workaround: clientv3 has no hook for Close. Its context ends first, but also with
+	// Config.Context, so only the connection's state tells.
 	context.AfterFunc(cli.Ctx(), func() {
 		for s := conn.GetState(); s != connectivity.Shutdown; s = conn.GetState() {
 			conn.WaitForStateChange(context.Background(), s)

@@ -37,17 +37,18 @@ func (c *Client) WaitReady(ctx context.Context) error {
 		conn.Connect()
 		state := conn.GetState()
 		eps, changed := c.pool.Endpoints()
+		hasBalancer, allRefused := changed != nil, len(eps) > 0 && !slices.ContainsFunc(eps, mayConnect)
 		h := errclass.Heading{Stopped: ctx.Err()}
 		switch {
 		case state == connectivity.Shutdown:
 			return c.sharedDialError(errclass.Heading{Stopped: errclass.ErrClientClosed}, errclass.ErrClientClosed)
 		case state == connectivity.Ready, anyUsable(eps):
 			return nil
-		case h.Stopped != nil && changed == nil:
+		case h.Stopped != nil && !hasBalancer:
 			return c.sharedDialError(h, latestFailure(conn))
-		case h.Stopped != nil, len(eps) > 0 && !slices.ContainsFunc(eps, mayConnect):
+		case h.Stopped != nil, allRefused:
 			return c.front.DialError(h, withNames(eps, c.endpoints()))
-		case changed == nil:
+		case !hasBalancer:
 			conn.WaitForStateChange(ctx, state)
 		default:
 			select {
@@ -108,8 +109,10 @@ func (c *Client) sharedDialError(h errclass.Heading, err error) error {
 	return c.front.DialError(h, withNames(slices.Repeat([]balancer.Endpoint{ep}, len(names)), names))
 }
 
-// latestFailure asks gRPC why conn is down, by making a call that does not wait
-// for it. It returns nil if gRPC does not know.
+// latestFailure returns why conn is down, or nil if gRPC does not know.
+//
+// Workaround: under another balancer, gRPC gives that reason only in the error of a call
+// that does not wait for the connection.
 func latestFailure(conn *grpc.ClientConn) error {
 	if conn.GetState() != connectivity.TransientFailure {
 		return nil

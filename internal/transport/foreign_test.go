@@ -47,7 +47,7 @@ func TestClientv3ReopensAWatchAFewTimesIfItsNewTokenIsRefused(t *testing.T) {
 		defer func() { _ = cli.Close() }()
 		g.Set(func(rules *etcdtest.GuardRules) { rules.Lags = true })
 
-		for range maxFreshRefusals {
+		for range maxNewTokenRefusals {
 			if _, err := foreignWatch(t, cli).Recv(); !errors.Is(err, errTokenTooNew) {
 				t.Fatalf("got %v", err)
 			}

@@ -19,32 +19,33 @@ import (
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// An attempt implements stream.Attempt.
-type attempt struct {
+// A streamAttempt implements stream.Attempt.
+type streamAttempt struct {
 	c       *Client
 	route   balancer.Route
 	ticket  *login.Ticket
 	req     stream.Request
-	cluster atomic.Uint64 // in which this attempt or an earlier one got a response
+	cluster atomic.Uint64 // in which this attempt or an earlier one got a response, or zero
 
-	// These are set by Open.
+	// These are nil until Open.
 	call   atomic.Pointer[balancer.Call]
 	cancel context.CancelCauseFunc
 
 	mu     sync.Mutex
-	action stream.Action // the latest that was decided on
+	action stream.Action // the latest that Failed has returned; Retry before that
 }
 
 // NewAttempt implements stream.Opener.
 func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
-	a := &attempt{c: c, route: balancer.Route{Kind: kindOf(req.Method, nil)}, req: req}
-	if prev, ok := prev.(*attempt); ok {
+	a := &streamAttempt{c: c, route: balancer.Route{Kind: kindOf(req.Method, nil)}, req: req}
+	if prev, ok := prev.(*streamAttempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
 		if prev.action != stream.Login { // which is no fault of the member
 			a.route.Avoid = cmp.Or(prev.conn(), prev.route.Avoid)
 		}
-		a.route.AwaitLeader = prev.action == stream.NoLeader || prev.route.AwaitLeader && prev.Waiting()
+		stillAwaitsLeader := prev.route.AwaitLeader && prev.Waiting()
+		a.route.AwaitLeader = prev.action == stream.NoLeader || stillAwaitsLeader
 		a.cluster.Store(prev.cluster.Load())
 	}
 	a.route.Stream, a.ticket = a, c.logins.NewTicket(&login.Policy{Notify: req.Notify, AwaitLeader: a.route.AwaitLeader})
@@ -64,20 +65,20 @@ func (c *Client) ReportLoss(a stream.Attempt, why error, lost []clientv3.LeaseID
 
 func (c *Client) report(a stream.Attempt, kind event.Kind, err error, lost []clientv3.LeaseID) {
 	var endpoint, method string
-	if a, ok := a.(*attempt); ok {
+	if a, ok := a.(*streamAttempt); ok {
 		endpoint, method = endpointOf(a.conn()), a.req.Method
 	}
 	c.front.Publish(kind, endpoint, method, err, lost...)
 }
 
-func (a *attempt) conn() *balancer.Conn {
+func (a *streamAttempt) conn() *balancer.Conn {
 	if call := a.call.Load(); call != nil {
 		return call.Conn()
 	}
 	return nil
 }
 
-func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
+func (a *streamAttempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 	if err := a.checkCluster(); err != nil {
 		return nil, err
 	}
@@ -96,7 +97,7 @@ func (a *attempt) Open(ctx context.Context) (grpc.ClientStream, error) {
 }
 
 // checkCluster fails if the client has left the attempt's cluster.
-func (a *attempt) checkCluster() error {
+func (a *streamAttempt) checkCluster() error {
 	if own, current := a.cluster.Load(), a.c.pool.Cluster(); !health.Admits(current, own) {
 		return errLeftCluster(own, current)
 	}
@@ -106,7 +107,7 @@ func (a *attempt) checkCluster() error {
 // A clusterStream lets through only responses from its attempt's cluster.
 type clusterStream struct {
 	grpc.ClientStream
-	a   *attempt
+	a   *streamAttempt
 	ctx context.Context
 }
 
@@ -125,7 +126,7 @@ func (s *clusterStream) RecvMsg(m any) error {
 }
 
 // admit checks the cluster ID of a response. The first one ties the attempt to its cluster.
-func (a *attempt) admit(id uint64) error {
+func (a *streamAttempt) admit(id uint64) error {
 	current := a.c.pool.Cluster()
 	own := cmp.Or(a.cluster.Load(), current, id)
 	switch {
@@ -139,21 +140,21 @@ func (a *attempt) admit(id uint64) error {
 	}
 }
 
-func (a *attempt) Waiting() bool {
+func (a *streamAttempt) Waiting() bool {
 	call := a.call.Load()
 	return call != nil && call.Blocked()
 }
 
-func (a *attempt) Receiving() bool { return a.conn().Receiving() }
+func (a *streamAttempt) Receiving() bool { return a.conn().Receiving() }
 
-func (a *attempt) Version() string {
+func (a *streamAttempt) Version() string {
 	if conn := a.conn(); conn != nil {
 		return conn.Version()
 	}
 	return ""
 }
 
-func (a *attempt) Failed(err error) stream.Action {
+func (a *streamAttempt) Failed(err error) stream.Action {
 	action := a.ticket.ActionFor(err)
 	if call := a.call.Load(); action == stream.NoLeader && call != nil {
 		call.Doubt()
@@ -164,7 +165,7 @@ func (a *attempt) Failed(err error) stream.Action {
 	return action
 }
 
-func (a *attempt) Call(ctx context.Context, method string, req, reply any) (err error) {
+func (a *streamAttempt) Call(ctx context.Context, method string, req, reply any) (err error) {
 	logins := a.c.logins
 	for range 2 { // the second time with a new token
 		if err := logins.EnsureFresh(ctx); err != nil {
@@ -181,7 +182,7 @@ func (a *attempt) Call(ctx context.Context, method string, req, reply any) (err 
 }
 
 // Move implements balancer.Stream.
-func (a *attempt) Move(_ time.Duration, silent bool) {
+func (a *streamAttempt) Move(_ time.Duration, silent bool) {
 	if silent {
 		a.req.Notify(stream.ErrSilent)
 	} else {
@@ -190,7 +191,7 @@ func (a *attempt) Move(_ time.Duration, silent bool) {
 }
 
 // ClusterChosen implements balancer.Stream.
-func (a *attempt) ClusterChosen() {
+func (a *streamAttempt) ClusterChosen() {
 	if err := a.checkCluster(); err != nil {
 		a.cancel(err)
 	}

@@ -22,8 +22,8 @@ const (
 	// cutWatchAfter is how long a watch stream of clientv3's stays on a bad member.
 	// It can only be cut, and clientv3 resumes its watches one at a time.
 	cutWatchAfter = 3 * time.Second
-	// maxFreshRefusals bounds the new streams that a refused token calls for in a row.
-	maxFreshRefusals = 3
+	// maxNewTokenRefusals bounds the new streams that a refused token calls for in a row.
+	maxNewTokenRefusals = 3
 )
 
 // These are plain Unavailable, on which clientv3 reopens a stream and resumes.
@@ -54,7 +54,7 @@ func (c *Client) interceptStream(ctx context.Context, desc *grpc.StreamDesc, cc 
 	}
 	ctx, call := balancer.Claim(ctx)
 	s := &observedStream{c: c, call: call, movable: route.Kind == balancer.Watch || route.Kind == balancer.KeepAlive}
-	if !c.monitored || cc != c.conn.Load() {
+	if onMain := cc == c.conn.Load(); !onMain || !c.monitored { // clientv3 dials apart for a named endpoint
 		call.Steer(route, time.Now())
 		defer s.release()
 		return streamer(ctx, desc, cc, method, opts...)
@@ -90,7 +90,7 @@ type observedStream struct {
 	timer   balancer.Timer
 	// foreignWatch is set for a watch stream of clientv3's own, which has just logged in.
 	foreignWatch bool
-	answered     bool
+	answered     bool // a response has arrived; only RecvMsg uses it
 }
 
 func (s *observedStream) RecvMsg(m any) error {
@@ -98,27 +98,30 @@ func (s *observedStream) RecvMsg(m any) error {
 		return s.ended(err)
 	}
 	s.call.Heard(headerOf(m))
-	first := !s.answered
+	mayRefuseToken := s.foreignWatch && !s.answered
 	s.answered = true
-	if resp, ok := m.(*pb.WatchResponse); ok && first && s.foreignWatch {
-		return s.checkFreshToken(resp)
+	if resp, ok := m.(*pb.WatchResponse); ok && mayRefuseToken {
+		return s.checkNewToken(resp)
 	}
 	return nil
 }
 
-// checkFreshToken has clientv3 open another stream if the first response refuses its
-// token. A member can refuse one that another has only just issued, which would end a
-// watch that was moved to save it.
-func (s *observedStream) checkFreshToken(first *pb.WatchResponse) error {
+// checkNewToken has clientv3 open another stream if the first response refuses its
+// token.
+//
+// Workaround: a member refuses a simple token that another has only just issued, and
+// clientv3 then ends the watch, which was moved to save it.
+func (s *observedStream) checkNewToken(first *pb.WatchResponse) error {
 	refusal := errors.New(first.CancelReason)
-	if first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken) && s.c.logins.NeedsLogin(refusal) {
-		refusals := s.c.freshRefusals.Add(1)
-		if refusals <= maxFreshRefusals {
+	unknownToken := first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken)
+	if unknownToken && s.c.logins.NeedsLogin(refusal) {
+		refusals := s.c.newTokenRefusals.Add(1)
+		if refusals <= maxNewTokenRefusals {
 			s.cancel(nil)
 			return errTokenTooNew
 		}
 	}
-	s.c.freshRefusals.Store(0)
+	s.c.newTokenRefusals.Store(0)
 	return nil
 }
 

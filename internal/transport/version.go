@@ -27,14 +27,14 @@ func (c *Client) checkVersions(cli *clientv3.Client) error {
 		defer cancel()
 	}
 	n := len(c.cfg.Endpoints)
-	failures, verdicts := make([]error, n), make([]error, n)
+	failures, tooOld := make([]error, n), make([]error, n)
 	var wg sync.WaitGroup
 	for i, endpoint := range c.cfg.Endpoints {
 		wg.Go(func() {
 			resp, err := clientv3.NewMaintenance(cli).Status(balancer.NewInternalCall(ctx), endpoint)
 			failures[i] = err
 			if err == nil {
-				verdicts[i] = compat.CheckVersion(resp.Version)
+				tooOld[i] = compat.CheckVersion(resp.Version)
 				time.AfterFunc(versionGrace, cancel)
 			}
 		})
@@ -42,7 +42,7 @@ func (c *Client) checkVersions(cli *clientv3.Client) error {
 	wg.Wait()
 
 	if anyAnswered := slices.Contains(failures, nil); anyAnswered {
-		return cmp.Or(verdicts...)
+		return cmp.Or(tooOld...)
 	}
 	// A refusal says more than a timeout.
 	refusals := slices.DeleteFunc(failures, func(err error) bool { return errors.Is(err, context.DeadlineExceeded) })
