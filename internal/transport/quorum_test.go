@@ -9,11 +9,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/stream"
@@ -73,15 +69,6 @@ func TestAQuorumReadReplacesAStaleToken(t *testing.T) {
 	}, withLogin)
 }
 
-// certified are credentials that pass for TLS, and so may hold a client certificate.
-type certified struct {
-	credentials.TransportCredentials
-}
-
-func (certified) Info() credentials.ProtocolInfo {
-	return credentials.ProtocolInfo{SecurityProtocol: "tls"}
-}
-
 // etcd 3.4 answers a linearizable MemberList without a quorum, as the rig's members do.
 func TestCheckQuorumTakesNoMemberListForProofWhenClientv3HoldsTheToken(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
@@ -93,7 +80,5 @@ func TestCheckQuorumTakesNoMemberListForProofWhenClientv3HoldsTheToken(t *testin
 		if r.c.CheckQuorum(ctx) == nil {
 			r.t.Error("a member that completes no read has proved a quorum")
 		}
-	}, withLogin, func(cfg *clientv3.Config, _ *Options) {
-		cfg.DialOptions = append(cfg.DialOptions, grpc.WithTransportCredentials(certified{insecure.NewCredentials()}))
-	})
+	}, withLogin)
 }
