@@ -75,7 +75,7 @@ func (r *round) compareCalls(elected bool) {
 		if c.err != nil {
 			failed++
 		}
-		took, slowest := c.ended.Sub(c.began), r.plain.slowest(c.local)
+		took, slowest := c.took(), r.plain.slowest(c.local)
 		outcomeUnknown := c.write && etcdx.MaybeApplied(c.err)
 		switch {
 		case r.plain.calls[i].err != nil:
@@ -84,7 +84,8 @@ func (r *round) compareCalls(elected bool) {
 		case etcdx.IsTransient(c.err) && min(took, slowest) >= serverTimeout(): // the member is overloaded
 		case errors.Is(c.err, rpctypes.ErrLeaseNotFound): // compareLeases judges that
 		case c.err != nil, took > r.allowed(slowest):
-			lost = append(lost, fmt.Sprintf("call %d, a %s (with a deadline: %t), took %v and returned %v", i, c.name, c.deadline, took, c.err))
+			lost = append(lost, fmt.Sprintf("call %d, a %s (with a deadline: %t), took %v and returned %v (maybe applied: %t)",
+				i, c.name, c.deadline, took, c.err, outcomeUnknown))
 		}
 	}
 	r.t.Logf("failed calls, of %d: etcdx %d, clientv3 %d; the slowest: %v, %v", len(r.ours.calls), failed, plainFailed,
@@ -93,9 +94,8 @@ func (r *round) compareCalls(elected bool) {
 }
 
 // compareRequests limits what etcdx adds to the servers' load.
-func (r *round) compareRequests(elapsed time.Duration, elected bool) {
-	probes, others := r.ours.requests.take()
-	_, plain := r.plain.requests.take()
+func (r *round) compareRequests(sent trio[traffic], elapsed time.Duration, elected bool) {
+	probes, others, plain := sent.ours.probes, sent.ours.others, sent.plain.others
 	r.t.Logf("requests in %v: etcdx %d and %d probes, clientv3 %d", elapsed.Round(time.Second), others.total(), probes.total(), plain.total())
 
 	// Each connection may get a new watch stream, a keep-alive stream and a login.
@@ -107,7 +107,7 @@ func (r *round) compareRequests(elapsed time.Duration, elected bool) {
 	if elected && *grpcProxy {
 		limit += 12 * len(r.ours.clients) // keep-alive streams beside one on which the proxy is silent
 	}
-	if r.plan.has(staleTokens) {
+	if r.plan.has(staleTokens) || r.tokensExpire {
 		limit += len(r.ours.calls) // each call that happens to be in flight logs in, and is sent again
 	}
 	if others.total() > limit {
@@ -158,7 +158,7 @@ func (r *round) compareLeases() {
 // longer than a lease can bear. Which leases wait behind a large message is chance.
 func (r *round) clogged(from, to time.Time) bool {
 	for _, c := range r.plain.calls {
-		if c.ended.Sub(c.began) >= bearableOutage() && c.ended.After(from) && c.began.Before(to) {
+		if c.took() >= bearableOutage() && c.ended.After(from) && c.began.Before(to) {
 			return true
 		}
 	}

@@ -17,6 +17,21 @@
 // that only etcdx loses must have met such an outage, or a link so clogged that it held
 // up a call of clientv3's for as long. Through grpc-proxy it is a third of the TTL.
 //
+// A second clientv3 runs the workload too, as the measure of noise. Beside its busy
+// clients, each side has one with short deadlines, one that calls occasionally, and one
+// that only writes. The test compares figures for each. A figure is worse if it exceeds
+// both of clientv3's by more than the noise between those, and by an allowance:
+//
+//   - failed calls: two
+//   - the time of calls: 15%, and 1 ms a call
+//   - logins: a quarter, and one for each client
+//   - requests: a tenth, and the probes that docs/health.md gives
+//   - the calls that each member receives, if all are equally far and well: 60%, and two
+//
+// The last two leave out the busy clients. A round with a worse figure is played again,
+// and the test fails if the same figure is worse three times. So a busy machine makes the
+// test less sharp. With -figures it logs them all.
+//
 // The short run needs ETCDX_TEST_LONG=1. For long ones:
 //
 //	go test -race ./integration/sidebyside -v -duration 4m -seed 2

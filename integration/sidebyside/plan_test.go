@@ -13,18 +13,24 @@ const (
 	// roundLength outlasts a lease, so that one which is not renewed is lost.
 	roundLength = leaseTTL + time.Second
 	leaseTTL    = 8 * time.Second
+	// slowerBy is what a link that slows down adds to a round trip. It makes no call late.
+	slowerBy = 80 * time.Millisecond
+	// retransmission is how long a connection stalls on Linux for a packet that is lost.
+	retransmission = 200 * time.Millisecond
 )
 
 // A plan is all that is random in one round.
 type plan struct {
+	leader          int // the member that leads when the plan is made
 	watches, leases int
 	roundTrips      []time.Duration // by link
 	bytesPerSecond  int             // or zero for no limit
 	largeValue      int             // the size of one event, and of one Put
 	steps           []step
+	mild            bool // nothing comes on top of the main impairment, which would drown it
 }
 
-// A step is something that happens to both sides at once.
+// A step is something that happens to all sides at once.
 type step struct {
 	at     time.Duration
 	action action
@@ -37,8 +43,10 @@ const (
 	reset       action = "reset"
 	staleTokens action = "stale tokens"
 
-	pause  action = "pause link"
-	resume action = "resume link"
+	pause    action = "pause link"
+	resume   action = "resume link"
+	slowDown action = "slow down link"
+	speedUp  action = "speed up link"
 
 	freeze  action = "freeze member"
 	thaw    action = "thaw member"
@@ -48,19 +56,23 @@ const (
 	restart action = "restart member"
 )
 
-var undo = map[action]action{pause: resume, freeze: thaw, isolate: rejoin, kill: restart}
+var undo = map[action]action{pause: resume, slowDown: speedUp, freeze: thaw, isolate: rejoin, kill: restart}
 
 // A kind adds the main impairment of a round to its plan.
 type kind func(p *plan, random *rand.Rand, s setup)
 
-var kinds = []kind{resets, pauses, thinLink, longRoundTrip, lostQuorum, allMembersPause}
+var kinds = []kind{oneZone, pauses, thinLink, longRoundTrip, lostQuorum, allMembersPause, resets, oneBadLink, oneBadMember}
 
-func newPlan(random *rand.Rand, main kind, s setup) plan {
+func newPlan(random *rand.Rand, main kind, s setup, leader int) plan {
 	p := plan{
+		leader:     leader,
 		watches:    between(random, 200, 400),
 		leases:     between(random, 20, 60),
 		roundTrips: slices.Repeat([]time.Duration{millis(random, 20, 120)}, s.links()),
 		largeValue: between(random, 1_000, 200_000),
+	}
+	if *duration == 0 {
+		p.watches, p.leases = p.watches/4, p.leases/2 // or the setups would starve each other of CPU
 	}
 	if *grpcProxy {
 		p.watches /= 4 // it opens them one by one, and each costs it a watch of its own
@@ -73,6 +85,14 @@ func newPlan(random *rand.Rand, main kind, s setup) plan {
 		p.roundTrips[random.IntN(s.links())] = 0
 	}
 	main(&p, random, s)
+	if !p.mild {
+		p.addMore(random, s)
+	}
+	slices.SortStableFunc(p.steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
+	return p
+}
+
+func (p *plan) addMore(random *rand.Rand, s setup) {
 	// In half of the rounds, a second impairment comes on top.
 	switch at := millis(random, 0, 7000); random.IntN(4) {
 	case 0:
@@ -83,11 +103,32 @@ func newPlan(random *rand.Rand, main kind, s setup) plan {
 			p.inflict(pause, link, at, length)
 		}
 	}
-	if s.auth && random.IntN(4) > 0 {
+	if s.auth() && random.IntN(4) > 0 {
 		p.steps = append(p.steps, step{at: millis(random, 0, 7000), action: staleTokens})
 	}
-	slices.SortStableFunc(p.steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
-	return p
+}
+
+// oneZone is a healthy cluster next door, where a small cost shows.
+func oneZone(p *plan, _ *rand.Rand, _ setup) {
+	clear(p.roundTrips)
+	p.watches, p.leases, p.largeValue, p.mild = 10, 3, 1_000, true
+}
+
+// oneBadLink has the link to the leader slow down, and then lose packets.
+func oneBadLink(p *plan, random *rand.Rand, s setup) {
+	oneZone(p, random, s)
+	link, turn := p.leader%s.links(), millis(random, 4000, 6000)
+	p.inflict(slowDown, link, 0, turn)
+	for at := turn; at < roundLength; at += retransmission + millis(random, 100, 900) {
+		p.inflict(pause, link, at, retransmission)
+	}
+}
+
+// oneBadMember takes one member away, once the tokens that it has not seen may have expired.
+func oneBadMember(p *plan, random *rand.Rand, s setup) {
+	oneZone(p, random, s)
+	fault, member := []action{freeze, kill}[random.IntN(2)], []int{p.leader, random.IntN(s.members)}[random.IntN(2)]
+	p.inflict(fault, member, shortTokenTTL+millis(random, 0, 500), millis(random, 2500, 3500))
 }
 
 func resets(p *plan, random *rand.Rand, _ setup) {
@@ -148,6 +189,11 @@ func (p *plan) inflict(fault action, target int, at, length time.Duration) {
 
 func (p plan) has(a action) bool {
 	return slices.ContainsFunc(p.steps, func(s step) bool { return s.action == a })
+}
+
+// even reports whether the members are equally far, and all stay well.
+func (p plan) even() bool {
+	return slices.Min(p.roundTrips) == slices.Max(p.roundTrips) && p.bytesPerSecond == 0 && len(p.steps) == 0
 }
 
 // singlesOut reports whether a fault hits some members or links while it spares others.

@@ -2,6 +2,7 @@ package sidebyside
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -24,30 +25,37 @@ const (
 	keysPerTxn = 100
 )
 
-// A round puts both sides through one plan. The clients outlive it.
+// A round puts the sides through one plan. The busy clients outlive it.
 type round struct {
 	t       *testing.T
 	cluster *cluster.Fixture
 	plan    plan
 	prefix  string
 
-	ours, plain *workload
-	first       *pb.ResponseHeader // from before the round
-	history     map[string][]int64 // the revisions at which each watched key was written
-	resets      []time.Time
-	witness     *witness
+	trio[*workload]
+	tokensExpire bool
+	first        *pb.ResponseHeader // from before the round
+	history      map[string][]int64 // the revisions at which each watched key was written
+	resets       []span
+	witness      *witness
 }
 
-func (r *round) run(ours, plain *side) {
+type span struct{ from, to time.Time }
+
+// run fails the test for what etcdx has lost, and returns the figures.
+func (r *round) run(sides trio[*side]) []figure {
 	// The metadata gives the watches a new stream. On the last round's, clientv3
 	// would have them refused for its stale token, and there would be nothing to compare.
 	ctx, cancel := context.WithCancel(metadata.AppendToOutgoingContext(r.t.Context(), "round", r.prefix))
-	r.ours, r.plain = &workload{side: ours, ctx: ctx}, &workload{side: plain, ctx: ctx}
+	r.trio = mapTrio(sides, func(s *side) *workload { return &workload{side: s, ctx: ctx} })
 	defer func() {
 		cancel()
-		for _, w := range r.both() {
+		for _, w := range r.all() {
 			w.callers.Wait()
 			w.background.Wait()
+			for _, c := range w.habitual {
+				_ = c.client.Close()
+			}
 		}
 	}()
 	r.first, r.history = r.header(), make(map[string][]int64)
@@ -55,25 +63,29 @@ func (r *round) run(ours, plain *side) {
 	r.open()
 
 	began := time.Now()
-	for _, w := range r.both() {
+	for _, w := range r.all() {
 		w.shape(r.plan)
 		w.requests.take()
+		for _, c := range w.habitual {
+			c.sent.take()
+		}
 	}
 	r.play()
 	r.compareEvents()
-	for _, w := range r.both() {
+	for _, w := range r.all() {
 		w.callers.Wait()
 		w.mend()
 	}
 	elapsed := time.Since(began)
 	r.cluster.Leader()
 	elected := r.header().RaftTerm != r.first.RaftTerm
-	r.compareRequests(elapsed, elected)
+	sent := mapTrio(sides, func(s *side) traffic { return s.requests.take() })
+	figures := r.figures(sent, elapsed)
+	r.compareRequests(sent, elapsed, elected)
 	r.compareCalls(elected)
 	r.compareLeases()
+	return figures
 }
-
-func (r *round) both() []*workload { return []*workload{r.ours, r.plain} }
 
 func (r *round) key(i int) string { return fmt.Sprint(r.prefix, i) }
 
@@ -85,27 +97,40 @@ func (r *round) header() *pb.ResponseHeader {
 	return resp.Header
 }
 
-// open starts the watches and leases, over links that are still sound.
+// open starts the callers, the watches and the leases, over links that are still sound.
 func (r *round) open() {
-	timeout := time.After(patience)
-	for _, w := range r.both() {
+	for _, w := range r.all() {
+		w.addCallers(r.t)
+	}
+	r.onEachSide((*workload).warmCallers)
+	r.onEachSide(func(w *workload) error {
 		var opening []<-chan struct{}
 		for i := range r.plan.watches {
 			opening = append(opening, w.watch(r.key(i), r.first.Revision+1))
 		}
-		for _, opened := range opening {
+		for timeout := time.After(2 * patience); len(opening) > 0; opening = opening[1:] {
 			select {
-			case <-opened:
+			case <-opening[0]:
 			case <-timeout:
-				r.t.Fatalf("a watch did not open; it is etcdx's: %t", w == r.ours)
+				return fmt.Errorf("a watch did not open; it is etcdx's: %t", w == r.ours)
 			}
 		}
-	}
+		return nil
+	})
 	for range r.plan.leases {
-		for _, w := range r.both() {
-			kit.Check(r.t, cluster.Wait(patience, w.holdLease))
-		}
+		r.onEachSide(func(w *workload) error { return cluster.Wait(patience, w.holdLease) })
 	}
+}
+
+// onEachSide runs f for all sides at once, and ends the test if it fails.
+func (r *round) onEachSide(f func(*workload) error) {
+	var errs kit.Record[error]
+	var running sync.WaitGroup
+	for _, w := range r.all() {
+		running.Go(func() { errs.Add(f(w)) })
+	}
+	running.Wait()
+	kit.Check(r.t, errors.Join(errs.All()...))
 }
 
 // play runs the plan's steps beside the calls and the events.
@@ -128,7 +153,10 @@ func (r *round) play() {
 	background.Go(func() {
 		for n := range int(roundLength / tick) {
 			time.Sleep(time.Until(start.Add(time.Duration(n) * tick)))
-			for _, w := range r.both() {
+			// The sides take turns to be first, which is quicker on a busy machine.
+			for sides, i := r.all(), 0; i < len(sides); i++ {
+				w := sides[(n+i)%len(sides)]
+				w.keepHabits(n, r.plan)
 				// Each kind of request comes with a deadline and without.
 				w.start(get, n, n%2 == 0)
 				w.start(otherRequests[n%len(otherRequests)], n, n%2 == 1)
@@ -154,7 +182,9 @@ func (r *round) play() {
 
 func (r *round) impair(s step) {
 	if s.action == reset || s.action == kill {
-		r.resets = append(r.resets, time.Now())
+		// On a busy machine the step itself can take seconds.
+		began := time.Now()
+		defer func() { r.resets = append(r.resets, span{began, time.Now()}) }()
 	}
 	switch member := r.cluster.Members[s.target]; s.action {
 	case freeze:
@@ -172,8 +202,8 @@ func (r *round) impair(s step) {
 			r.t.Error(err)
 		}
 	default:
-		for _, w := range r.both() {
-			w.impair(s)
+		for _, w := range r.all() {
+			w.impair(s, r.plan)
 		}
 	}
 }
@@ -219,7 +249,7 @@ func (r *round) write(value string, from, to int) {
 // metReset reports whether c may have been on a connection that was reset.
 func (r *round) metReset(c *call) bool {
 	const noticedWithin = 2 * time.Second
-	return slices.ContainsFunc(r.resets, func(at time.Time) bool {
-		return c.ended.After(at) && c.began.Before(at.Add(noticedWithin))
+	return slices.ContainsFunc(r.resets, func(reset span) bool {
+		return c.ended.After(reset.from) && c.began.Before(reset.to.Add(noticedWithin))
 	})
 }

@@ -1,17 +1,12 @@
 package sidebyside
 
 import (
-	"context"
-	"path"
-	"sync"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/stats"
 
-	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
@@ -19,28 +14,43 @@ import (
 
 // A side is the clients of one kind, with a link of their own to each endpoint.
 type side struct {
+	kind  kit.Kind
+	cfg   clientv3.Config
+	links []*proxy.Proxy
+	auth  bool
+
+	// The busy clients hold the watches and the leases, and make every sort of call.
 	clients  []*clientv3.Client
-	links    []*proxy.Proxy
-	auth     bool
-	requests requestCounter
+	requests *requestCounter
 }
 
 func newSide(t *testing.T, c *cluster.Fixture, setup setup, kind kit.Kind) *side {
-	s := &side{auth: setup.auth, requests: requestCounter{probes: counts{}, others: counts{}}}
-	cfg := c.ClientConfig()
-	cfg.Endpoints, cfg.DialOptions = nil, []grpc.DialOption{grpc.WithStatsHandler(&s.requests)}
+	s := &side{kind: kind, cfg: c.ClientConfig(), auth: setup.auth(), requests: newRequestCounter()}
+	s.cfg.Endpoints, s.cfg.DialTimeout = nil, patience
 	for _, m := range c.Members[:setup.links()] {
 		target := m.Proxy
 		if *grpcProxy {
 			target = c.StartGRPCProxy().Proxy
 		}
 		link := proxy.Start(t, target.Addr())
-		s.links, cfg.Endpoints = append(s.links, link), append(cfg.Endpoints, "http://"+link.Addr())
+		s.links, s.cfg.Endpoints = append(s.links, link), append(s.cfg.Endpoints, "http://"+link.Addr())
 	}
 	for range setup.clients {
-		s.clients = append(s.clients, kind.Start(t, cfg))
+		s.clients = append(s.clients, s.connect(t, s.requests))
 	}
 	return s
+}
+
+// connect returns a new client. It tries again, since clientv3 gives up on a login that meets an election.
+func (s *side) connect(t *testing.T, counter *requestCounter) (cli *clientv3.Client) {
+	cfg := s.cfg
+	cfg.DialOptions = []grpc.DialOption{grpc.WithStatsHandler(counter)}
+	cluster.Eventually(t, patience, func() (err error) {
+		cli, err = s.kind(cfg)
+		return err
+	})
+	t.Cleanup(func() { _ = cli.Close() })
+	return cli
 }
 
 // client shares out numbered work among the clients.
@@ -61,8 +71,12 @@ func (s *side) shape(p plan) {
 // mend undoes shape.
 func (s *side) mend() { s.shape(plan{roundTrips: make([]time.Duration, len(s.links))}) }
 
-func (s *side) impair(step step) {
+func (s *side) impair(step step, p plan) {
 	switch step.action {
+	case slowDown:
+		s.links[step.target].Delay((p.roundTrips[step.target] + slowerBy) / 2)
+	case speedUp:
+		s.links[step.target].Delay(p.roundTrips[step.target] / 2)
 	case pause:
 		s.links[step.target].Pause()
 	case resume:
@@ -72,48 +86,4 @@ func (s *side) impair(step step) {
 			link.Reset()
 		}
 	}
-}
-
-// A requestCounter is a stats handler. It counts the calls and streams that go out on
-// a connection, whoever made them, apart from the witness's.
-type requestCounter struct {
-	mu             sync.Mutex
-	probes, others counts
-}
-
-// counts are by method.
-type counts map[string]int
-
-func (c counts) total() (sum int) {
-	for _, n := range c {
-		sum += n
-	}
-	return sum
-}
-
-func (*requestCounter) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
-func (*requestCounter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
-func (*requestCounter) HandleConn(context.Context, stats.ConnStats)                       {}
-
-func (c *requestCounter) HandleRPC(ctx context.Context, s stats.RPCStats) {
-	out, sent := s.(*stats.OutHeader)
-	if !sent || ctx.Value(witnessKey{}) != nil {
-		return
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if etcdx.IsProbe(ctx) {
-		c.probes[path.Base(out.FullMethod)]++
-	} else {
-		c.others[path.Base(out.FullMethod)]++
-	}
-}
-
-// take returns the counts, and starts them afresh.
-func (c *requestCounter) take() (probes, others counts) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	probes, others = c.probes, c.others
-	c.probes, c.others = counts{}, counts{}
-	return probes, others
 }

@@ -20,6 +20,7 @@ type workload struct {
 	ctx        context.Context // ends with the round
 	background sync.WaitGroup  // what runs until the round ends
 	callers    sync.WaitGroup
+	habitual   []*caller // in the order of habits
 
 	mu      sync.Mutex
 	calls   []*call
@@ -41,6 +42,8 @@ type call struct {
 	began, ended time.Time
 	err          error
 }
+
+func (c *call) took() time.Duration { return c.ended.Sub(c.began) }
 
 type lease struct {
 	id     clientv3.LeaseID
@@ -80,20 +83,25 @@ func put(value string) request {
 	}}
 }
 
-// start makes a call in the background, through the client with this number. One that
-// shows no deadline still ends with the test's patience.
+// start makes a call in the background, through the busy client with this number.
 func (w *workload) start(r request, client int, deadline bool) {
-	c := &call{request: r, deadline: deadline, began: time.Now()}
+	c := &call{request: r, deadline: deadline}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.calls = append(w.calls, c)
+	w.send(c, w.client(client), patience)
+}
+
+// send makes c in the background. A call that shows no deadline still ends after timeout.
+func (w *workload) send(c *call, cli *clientv3.Client, timeout time.Duration) {
+	c.began = time.Now()
 	w.callers.Go(func() {
-		ctx, cancel := context.WithTimeout(w.ctx, patience)
+		ctx, cancel := context.WithTimeout(w.ctx, timeout)
 		defer cancel()
-		if !deadline {
+		if !c.deadline {
 			ctx = hideDeadline{ctx}
 		}
-		c.err = r.send(ctx, w, w.client(client))
+		c.err = c.send(ctx, w, cli)
 		c.ended = time.Now()
 	})
 }
@@ -165,7 +173,7 @@ func (w *workload) closedAt(l *lease) time.Time {
 func (w *workload) slowest(local bool) (longest time.Duration) {
 	for _, c := range w.calls {
 		if c.local == local {
-			longest = max(longest, c.ended.Sub(c.began))
+			longest = max(longest, c.took())
 		}
 	}
 	return longest
