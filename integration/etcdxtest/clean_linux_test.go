@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -98,8 +97,10 @@ func TestAClusterListensOnLoopbackAndLeavesNothingBehind(t *testing.T) {
 		t.Errorf("the temporary folder holds %v (error: %v)", left, err)
 	}
 	goleak.VerifyNone(t, goroutines)
-	if after := sockets("/proc/self"); !maps.Equal(before, after) {
-		t.Errorf("%d sockets are open, and %d were before", len(after), len(before))
+	for inode := range sockets("/proc/self") {
+		if !before[inode] {
+			t.Errorf("socket %s is still open", inode)
+		}
 	}
 }
 

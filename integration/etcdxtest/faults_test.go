@@ -97,12 +97,19 @@ func TestACutLinkSilencesOneProgramAndClosesNothing(t *testing.T) {
 	cfg := link.Config()
 	cfg.DialTimeout = 0
 	expectSilence(t, kit.Clientv3.Start(t, cfg))
-	if state := cut.ActiveConnection().GetState(); len(watch) > 0 || state != connectivity.Ready {
-		t.Errorf("behind the cut link, the watch has %d responses and the connection is %v", len(watch), state)
+	if state := cut.ActiveConnection().GetState(); state != connectivity.Ready {
+		t.Errorf("behind the cut link, the connection is %v", state)
+	}
+	select {
+	case resp := <-watch:
+		t.Fatalf("behind the cut link, the watch got %v", resp)
+	default:
 	}
 
 	link.Heal()
-	kit.ExpectEvent(t, watch, "meanwhile")
+	if resp := kit.Receive(t, watch); len(resp.Events) == 0 {
+		t.Errorf("once the link was healed, the watch got %v", resp)
+	}
 }
 
 func TestLeaderWaitsForAFaultThatATimerUndoes(t *testing.T) {

@@ -74,7 +74,7 @@ func New(cfg Config, logf program.Logf) (*Cluster, error) {
 	c := &Cluster{Config: cfg.withDefaults(), etcd: etcd, dir: dir}
 	c.OnClose(func() { _ = os.RemoveAll(dir) })
 	if err := c.start(); err != nil {
-		err = fmt.Errorf("starting etcd: %w\n%s", err, c.LogTails())
+		err = fmt.Errorf("starting %s: %w\n%s", etcd, err, c.LogTails())
 		c.Close()
 		return nil, err
 	}
