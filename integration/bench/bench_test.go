@@ -14,11 +14,6 @@ import (
 
 var scale = flag.Int("scale", 10_000, "number of idle watches, and of leases")
 
-func TestMain(m *testing.M) {
-	cluster.Main()
-	m.Run()
-}
-
 // eachKind runs f for both kinds, under the names that benchstat -col /client compares.
 func eachKind(b *testing.B, f func(*testing.B, kit.Kind)) {
 	b.Run("client=clientv3", func(b *testing.B) { f(b, kit.Clientv3) })

@@ -14,9 +14,9 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/etcdx/etcdx/etcdconfig"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // These tests set variables, so they are not parallel.

@@ -14,9 +14,9 @@ import (
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/etcdconfig"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, 6) }

@@ -16,9 +16,9 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/etcdx/etcdx/etcdconfig"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // twoUsers starts a member that knows its clients by their certificates. Besides root's

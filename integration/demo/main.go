@@ -12,8 +12,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // stepLimit is reached only by a step that hangs.

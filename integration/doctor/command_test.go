@@ -20,12 +20,12 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/etcdtest"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 func TestInputWorksAsPeopleGiveIt(t *testing.T) {

@@ -15,10 +15,10 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // unknownHost has an empty label, so Go's resolver rejects it without a query.

@@ -11,10 +11,10 @@ import (
 	"google.golang.org/grpc/connectivity"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // behindProxy gives a test a way to the cluster that it may break.

@@ -17,11 +17,11 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
 	"github.com/etcdx/etcdx/integration/internal/subject"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 func newFailure(t *testing.T, cfg clientv3.Config, opts ...etcdx.Option) error {

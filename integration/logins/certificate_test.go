@@ -8,11 +8,11 @@ import (
 	"testing"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/subject"
 	"github.com/etcdx/etcdx/internal/etcdtest"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // sidecar returns a plain endpoint that leads to m over TLS.

@@ -10,10 +10,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/certs"
 	"github.com/etcdx/etcdx/integration/internal/cluster"
 	"github.com/etcdx/etcdx/integration/internal/kit"
 	"github.com/etcdx/etcdx/integration/internal/proxy"
+	"github.com/etcdx/etcdx/internal/testbed/certs"
 )
 
 // In each case all that the client sees is a connection that closes.

@@ -24,7 +24,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx"
-	"github.com/etcdx/etcdx/integration/internal/cluster"
 )
 
 var (
@@ -49,7 +48,6 @@ var kinds = []kind{
 }
 
 func main() {
-	cluster.Main()
 	flag.Parse()
 	log.SetFlags(0)
 

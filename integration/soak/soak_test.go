@@ -30,11 +30,6 @@ const (
 	patience = time.Minute
 )
 
-func TestMain(m *testing.M) {
-	cluster.Main()
-	m.Run()
-}
-
 func TestSoak(t *testing.T) {
 	if *duration == 0 {
 		cluster.Long(t)

@@ -57,9 +57,6 @@ func New(cfg Config) (*Cluster, error) {
 	return c, nil
 }
 
-// Main does nothing, and need not be called.
-func Main() {}
-
 // Wait is [testbed.Wait].
 func Wait(timeout time.Duration, condition func() error) error {
 	return testbed.Wait(timeout, condition)
