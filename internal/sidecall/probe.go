@@ -14,11 +14,10 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/login"
-	"github.com/etcdx/etcdx/internal/retry"
 )
 
 // tokenTimeout is how long a request with a token may take, on top of twice the
-// connection's handshake, before the token is taken to hold it up.
+// connection's handshake, before the token is suspected.
 const tokenTimeout = time.Second
 
 // Probe puts a question to the member behind conn.
@@ -58,7 +57,7 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 
 	var resp pb.StatusResponse
 	t := logins.Token()
-	hung, err := q.sendWithToken(ctx, t, compat.MethodStatus, new(pb.StatusRequest), &resp)
+	err := q.sendWithToken(ctx, t, compat.MethodStatus, new(pb.StatusRequest), &resp)
 	if logins.NeedsLogin(err) {
 		q.c.statusOwed.Store(true)
 		logins.Expire(t.Serial())
@@ -73,11 +72,8 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 		}
 		// Older servers give their status whatever the token.
 		if t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
-			hung, _ = q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse))
+			_ = q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse))
 		}
-	}
-	if hung && err == nil {
-		logins.Replace(ctx, t, conn, header.GetClusterId())
 	}
 	result := q.result(health.Answered, header, err)
 	result.StatusMissing = missing
@@ -85,18 +81,23 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 	return result
 }
 
-// sendWithToken makes a request with t, the client's token, and cancels it if t hangs.
-func (q *inquiry) sendWithToken(ctx context.Context, t *login.Token, method string, req, reply any) (hung bool, err error) {
+// sendWithToken makes a request with t, the client's token. If that is late and t may be
+// why, it replaces t meanwhile. Only then does it give the request up.
+func (q *inquiry) sendWithToken(ctx context.Context, t *login.Token, method string, req, reply any) error {
 	conn := q.route.Only
 	if !t.MayHang(conn.Opened()) {
 		// etcd would log a warning for a stale one.
-		return false, q.send(ctx, balancer.Route{Only: conn, Anonymous: t.IsStale()}, method, req, reply)
+		return q.send(ctx, balancer.Route{Only: conn, Anonymous: t.IsStale()}, method, req, reply)
 	}
-	brief, cancel := retry.CancelAfter(ctx, tokenTimeout+2*conn.Handshake())
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	err = q.send(brief, balancer.Route{Only: conn}, method, req, reply)
-	timedOut := brief.Err() != nil && ctx.Err() == nil
-	return err != nil && timedOut, err
+	defer time.AfterFunc(tokenTimeout+2*conn.Handshake(), func() {
+		defer cancel()
+		if header, err := q.c.newInquiry(q.route).emptyTxn(ctx, q.route); err == nil {
+			q.c.cfg.Logins.Replace(ctx, t, conn, header.GetClusterId())
+		}
+	}).Stop()
+	return q.send(ctx, balancer.Route{Only: conn}, method, req, reply)
 }
 
 // result reads the answer to a probe. success is the outcome if there is no error.

@@ -74,3 +74,21 @@ func TestProbesThatGetNoHeaderAreNoTightLoop(t *testing.T) {
 		}
 	})
 }
+
+func TestAStatusThatIsOnlyLateIsWaitedForAndCostsNoLogin(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		f.start()
+		f.Set(func(rules *etcdtest.GuardRules) {
+			rules.Before = func(_ context.Context, r etcdtest.Request) error {
+				if r.Probe {
+					time.Sleep(2500 * time.Millisecond)
+				}
+				return nil
+			}
+		})
+		f.Disconnect()
+		if logins := f.During("Authenticate", func() { f.keepProbed(); time.Sleep(time.Minute) }); len(logins) > 0 {
+			f.Errorf("%d logins", len(logins))
+		}
+	})
+}
