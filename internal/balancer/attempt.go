@@ -154,6 +154,9 @@ func (a *attempt) Answered(h health.Header, tookQuorum bool) {
 	if tookQuorum {
 		conn.proved.advance(sent)
 		conn.proofTook.Store(int64(max(took, 1)))
+		if took > health.Timeout(0) {
+			conn.slowProofAt.store(now)
+		}
 	}
 	// The wait for an election is no guide to the next call, which may go to the leader that
 	// has failed.

@@ -24,11 +24,12 @@ type Conn struct {
 	stop      context.CancelFunc
 
 	// A call that goes well takes no lock, so it finds and leaves these here.
-	identity  atomic.Pointer[health.Identity] // a copy of the member's; never nil
-	version   atomic.Pointer[string]          // never nil
-	paces     [sorts]pace
-	proved    stamp        // when the latest request was sent that proved a quorum
-	proofTook atomic.Int64 // the time of the latest call that did; zero once a review has seen it
+	identity    atomic.Pointer[health.Identity] // a copy of the member's; never nil
+	version     atomic.Pointer[string]          // never nil
+	paces       [sorts]pace
+	proved      stamp        // when the latest request was sent that proved a quorum
+	proofTook   atomic.Int64 // the time of the latest call that did; zero once a review has seen it
+	slowProofAt stamp        // when the latest one was answered that was slow enough to be late
 	// probeAfter is zero until the probe that is out has been picked. That probe has been
 	// written once the meter has counted this many requests.
 	probeAfter atomic.Int64

@@ -95,6 +95,12 @@ func (k *pick) chooseUnidentified() (choice, error) {
 // chooseInTrouble is for a write when no member is known to have a quorum. A follower
 // would forward it to a failed leader, and the caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
+	// If calls are slow but succeed, a probe would be as slow, and waiting for it would double their time.
+	recently := k.now.Add(-health.Timeout(k.g.pool.usual[Write].at(k.now)))
+	slowButWorking := func(c choice) bool { return c.State != health.NoLeader && c.slowProofAt.load().After(recently) }
+	if c, found := k.find(slowButWorking); found {
+		return c, nil
+	}
 	if c, found := k.inState(health.Unprobed); found {
 		return c, nil // it is the probes that fail, and maybe nothing else
 	}

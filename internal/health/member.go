@@ -32,6 +32,7 @@ type Member struct {
 	wantedAt time.Time // when a proof was last wanted; later than provedAt while in doubt
 
 	probing     bool      // a probe is out
+	reasking    bool      // the probe before that one left the client, and timed out
 	probedAt    time.Time // when the latest probe began; zero before the first
 	askedAt     time.Time // zero unless the latest probe is unanswered; its timeout counts from here
 	echoedAt    time.Time // when it last answered something while a probe was out

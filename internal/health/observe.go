@@ -79,7 +79,9 @@ func (m *Member) answerMayBeQueued() bool {
 }
 
 // withheld reports whether the probe is waiting in an interceptor, or for a free stream.
-func (m *Member) withheld() bool { return !m.askedAt.IsZero() && !m.activity.ProbeLeft }
+func (m *Member) withheld() bool {
+	return !m.askedAt.IsZero() && !m.reasking && !m.activity.ProbeLeft
+}
 
 // proved takes the success of a call that took a quorum, and was sent at that time.
 func (m *Member) proved(sent, now time.Time) {
@@ -194,7 +196,7 @@ func (m *Member) ProbeSent(q Question, now time.Time) (timeout time.Duration) {
 		return 0
 	}
 	m.probing, m.probedAt, m.probedInTerm = true, now, m.verdict.term
-	if m.askedAt.IsZero() {
+	if m.reasking = !m.askedAt.IsZero(); !m.reasking {
 		m.askedAt, m.receivedAtAsk = now, m.activity.Received
 	}
 	return m.timeout()

@@ -2,9 +2,13 @@ package health
 
 import "time"
 
-// answerLife is how long an answer shows that a member is there. It covers the time
-// between two probes of one that has no leader.
-const answerLife = 3 * time.Second
+const (
+	// answerLife is how long an answer shows that a member is there. It covers the time
+	// between two probes of one that has no leader.
+	answerLife = 3 * time.Second
+	// longestRead is when etcd times out a read that finds no quorum, at k3s's timing.
+	longestRead = 15 * time.Second
+)
 
 // State is what a member is good for now.
 type State int
@@ -27,7 +31,7 @@ const (
 	// Stuck answers a health check, but completes no quorum read.
 	Stuck
 	// Failing is troubled in a way that says nothing of the quorum: it is shutting down,
-	// a proxy fails in its place, or its answer is queued behind a large message.
+	// a proxy fails in its place, or something holds up its probes alone.
 	Failing
 
 	// Silent is troubled, and sends nothing.
@@ -76,7 +80,7 @@ func (m *Member) stateInCluster(slow bool, now time.Time) State {
 		return Unprobed
 	case m.saysNoLeader(now):
 		return NoLeader
-	case m.stuck(now) && m.timing.measured():
+	case m.stuck(now) && m.probeIsTelling(now):
 		return Stuck
 	case m.troubled(now):
 		return Failing
@@ -132,6 +136,13 @@ func (m *Member) unexcused(now time.Time) bool { return m.overdue(now) && !m.rec
 // stuck is never true of a gateway, where the next request may reach another member.
 func (m *Member) stuck(now time.Time) bool {
 	return !m.id.Gateway && m.unexcused(now) && m.answers(now)
+}
+
+// probeIsTelling reports whether the probe that m leaves unanswered says anything of its quorum.
+// It may be only the probes that hang, as behind a gateway that queues them.
+func (m *Member) probeIsTelling(now time.Time) bool {
+	overtaken := m.provedAt.After(m.probedAt)
+	return m.timing.measured() && !overtaken && now.Sub(m.probedAt) < longestRead
 }
 
 func (m *Member) silent(now time.Time) bool { return m.unexcused(now) && !m.answers(now) }

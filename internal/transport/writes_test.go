@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 func TestAWriteIsHeldUntilThereIsAQuorumAndSentOnce(t *testing.T) {
@@ -239,7 +240,17 @@ func TestWritesAreHardlyHeldWhenTheRoundTripGrows(t *testing.T) {
 func TestWritesStayHeldThroughALongOutage(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		r.load(put, time.Second)
-		r.set("abc", stick)
+		r.set("abc", func(m *member) {
+			m.refuse = func(method string, _ bool) error {
+				if method == "Check" {
+					return nil
+				}
+				time.Sleep(7 * time.Second)
+				return rpctypes.ErrGRPCTimeout
+			}
+		})
+		defer aMinute()
+		defer r.set("abc", heal)
 		r.do(put, time.Second)
 		sent := tally(r.during(func() {
 			for range 100 {
@@ -274,6 +285,49 @@ func TestWritesGoOnAfterAReconnectWhereProbesAlwaysFail(t *testing.T) {
 		time.Sleep(time.Second)
 		if res := r.do(put, time.Second); res.err != nil {
 			r.t.Error(res.err)
+		}
+	})
+}
+
+// delayProbes holds up the quorum reads of probes, and nothing else.
+func delayProbes(r *rig, d time.Duration) func(*member) {
+	return func(m *member) {
+		m.refuse = func(method string, probe bool) error {
+			if probe && method == "Range" {
+				retry.Sleep(r.t.Context(), d)
+			}
+			return nil
+		}
+	}
+}
+
+func TestProbesThatStartToHangDoNotHoldWritesForGood(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.watch(r.t.Context(), "a")
+		r.set("abc", delayProbes(r, time.Hour))
+		time.Sleep(20 * time.Second)
+		for range 20 {
+			if res := r.do(put, time.Second); res.err != nil {
+				r.t.Fatal(res.err)
+			}
+			time.Sleep(time.Second)
+		}
+	})
+}
+
+func TestNoWriteIsHeldWhileSlowWritesSucceed(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(put, time.Second)
+		r.set("abc", func(m *member) {
+			m.refuse = func(method string, probe bool) error {
+				retry.Sleep(r.t.Context(), map[string]time.Duration{"Put": time.Second, "Range": 3 * time.Second}[method])
+				return nil
+			}
+		})
+		for i := range 10 {
+			if res := r.do(put, time.Minute); res.err != nil || res.took != time.Second {
+				r.t.Errorf("write %d: %v after %v", i, res.err, res.took)
+			}
 		}
 	})
 }
