@@ -9,6 +9,9 @@ import (
 const (
 	// bestLife is how long a connection's quickest call is remembered.
 	bestLife = 30 * time.Second
+	// minCalls is how many calls a best time must rest on. One or two may have met a stall,
+	// and a member that is passed over gets few calls with which to correct that.
+	minCalls = 3
 	// failureTime is the least that a call counts as if its member has failed it.
 	failureTime = time.Second
 	// A connection is passed over only if its best time exceeds another's average by both
@@ -29,11 +32,18 @@ const (
 type pace struct {
 	best    atomic.Int64
 	bestAt  stamp
+	calls   atomic.Int32 // since a best time was last forgotten, up to about minCalls
 	average atomic.Int64 // zero until a call has ended
 }
 
 func (p *pace) add(took time.Duration, now time.Time) {
-	if best, known := p.bestTime(now); !known || took <= best {
+	best, known := p.bestTime(now)
+	if !known {
+		p.calls.Store(1)
+	} else if p.calls.Load() < minCalls {
+		p.calls.Add(1)
+	}
+	if !known || took <= best {
 		p.best.Store(int64(took))
 		p.bestAt.store(now)
 	}
@@ -58,7 +68,7 @@ func (p *pace) averageTime() time.Duration { return time.Duration(p.average.Load
 func (p *pace) clearlySlower(average time.Duration, now time.Time) bool {
 	best, known := p.bestTime(now)
 	margin := max(clearMargin, average*clearPercent/100)
-	return known && best-average > margin
+	return known && p.calls.Load() >= minCalls && best-average > margin
 }
 
 // usualResolution is coarse, so that quick calls write nothing that others share.

@@ -22,11 +22,15 @@ func TestAConnectionIsJudgedByItsBestCallOfTheLastHalfMinute(t *testing.T) {
 	var p pace
 	start := time.Now()
 	p.add(ms, start)
-	p.add(100*ms, start.Add(time.Second))
-	if p.clearlySlower(ms, start.Add(bestLife-ms)) {
-		t.Error("one slow call has made it slow")
+	for range minCalls {
+		p.add(100*ms, start.Add(time.Second))
 	}
-	p.add(100*ms, start.Add(bestLife))
+	if p.clearlySlower(ms, start.Add(bestLife-ms)) {
+		t.Error("a few slow calls have made it slow")
+	}
+	for range minCalls {
+		p.add(100*ms, start.Add(bestLife))
+	}
 	if !p.clearlySlower(ms, start.Add(bestLife)) {
 		t.Error("a quick call of long ago still counts")
 	}

@@ -141,3 +141,19 @@ func TestAKeepAliveStreamGoesToTheLeader(t *testing.T) {
 		}
 	})
 }
+
+func TestAStallInAMembersFirstCallsDoesNotCostItItsTurns(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("abc", slow(ms))
+		for range 2 { // the second time, its best call has been forgotten
+			r.set("a", slow(30*ms))
+			r.share("a", put, 6)
+			r.set("a", slow(ms))
+			if got := r.share("a", put, 30); got != 10 {
+				r.t.Errorf("it got %d of 30 writes", got)
+			}
+			aMinute()
+		}
+	})
+}
