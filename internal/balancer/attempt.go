@@ -184,7 +184,11 @@ func (a *attempt) failedOn(conn *Conn, err error) {
 	case proxyFailed, v.Class == errclass.LeaderChange:
 		conn.group.withLock(func() { conn.member.CallFailed(now) })
 	case v.Expired && !conn.proved.load().After(sent):
-		conn.group.withLock(func() { conn.member.CallMissed(sent, now) })
+		conn.group.mu.Lock()
+		defer conn.group.mu.Unlock()
+		if review := conn.member.CallMissed(sent, now); review {
+			conn.group.wakeReviewer()
+		}
 	}
 	switch v.Class {
 	case errclass.Unavailable, errclass.LeaderChange, errclass.DeadlineExceeded:

@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"context"
 	"slices"
 	"strings"
 	"testing"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	gbalancer "google.golang.org/grpc/balancer"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/health"
@@ -148,8 +150,10 @@ func TestTheNextBalancerRemembersTheCluster(t *testing.T) {
 		r.build(r.g.pool, []string{"a"})
 		defer r.g.Close()
 		synctest.Wait()
-		if got := r.g.pool.Cluster(); got != 1 {
-			r.t.Errorf("before it has connected, the client is in cluster %d", got)
+		r.g.mu.Lock()
+		defer r.g.mu.Unlock()
+		if chosen, shown := r.g.vote.Cluster(), r.g.endpoints[0].cluster; chosen != 1 || shown != 1 {
+			r.t.Errorf("before it has connected, the client is in cluster %d, and its endpoint in %d", chosen, shown)
 		}
 	})
 }
@@ -180,5 +184,18 @@ func TestWhereACallGoesWhenNoMemberIsHealthy(t *testing.T) {
 		if got := slices.Index(choices, k.route()); got != tc.want {
 			t.Errorf("%s: it went to member %d", name, got)
 		}
+	}
+}
+
+// A review looks at every late call, and in an overload thousands miss their deadlines.
+func TestOnlyTheFirstMissedDeadlineWakesTheReviewer(t *testing.T) {
+	g := &group{wake: make(chan struct{}, 10)} // with no reviewer, to count the requests for one
+	conn, call := &Conn{group: g, member: health.NewMember(time.Now(), ms)}, NewCall(t.Context())
+	call.picked(conn, time.Now().Add(-time.Second))
+	for range cap(g.wake) {
+		call.failedOn(conn, status.FromContextError(context.DeadlineExceeded).Err())
+	}
+	if len(g.wake) != 1 {
+		t.Errorf("it was woken %d times", len(g.wake))
 	}
 }

@@ -89,6 +89,9 @@ func (m *Member) proved(sent, now time.Time) {
 		return
 	}
 	m.provedAt = sent
+	if !m.inDoubt() {
+		m.writtenAtLate = noLateCall // as a probe's answer would have it, and none may be sent
+	}
 	if !m.askedAt.IsZero() && sent.After(m.askedAt) {
 		m.askedAt = now // the probe gets a new timeout, since a later call has overtaken it
 	}
@@ -143,12 +146,18 @@ func (m *Member) CallLate(c LateCall, now time.Time) (review bool) {
 	return needsProbe || mayNeedCopy
 }
 
-// CallMissed takes a call that was given up before its answer came. With short deadlines,
-// no call lasts long enough to be late.
-func (m *Member) CallMissed(sent, now time.Time) {
-	if now.Sub(sent) > m.timing.roundTrip() {
-		m.doubt(now)
+// CallMissed takes a call that was given up before its answer came, and reports whether it
+// calls for a review. With short deadlines, no call lasts long enough to be late.
+//
+// Programs also give up calls to a healthy member. So that raises a doubt only if a probe can
+// settle it at once, since writes may be held meanwhile.
+func (m *Member) CallMissed(sent, now time.Time) (review bool) {
+	hadTime, mayProbe := now.Sub(sent) > m.timing.roundTrip(), now.Sub(m.probedAt) >= minTimeout
+	if !hadTime || !mayProbe || m.inDoubt() {
+		return false
 	}
+	m.doubt(now)
+	return m.inDoubt()
 }
 
 // CallFailed takes a call or a stream that the member, or a proxy before it, could not serve.

@@ -193,3 +193,18 @@ func TestABusyClusterIsNotProbedHarder(t *testing.T) {
 		t.Errorf("just after a slow answer, a probe has %v", timeout)
 	}
 }
+
+func TestWritesThatWereAnsweredDoNotPutOffTheEndOfCallsToADeadMember(t *testing.T) {
+	r, members := newRig(t, ms)
+	m, activity := members[0], r.activity[members[0]]
+	m.CallLate(LateCall{}, r.now)
+	activity.ProvedAt = r.now.Add(ms) // a later call ends the doubt before a probe is sent
+	r.wait(2 * ms)
+	activity.Written = 1 << 30
+
+	sent := r.now
+	m.CallLate(LateCall{Written: activity.Written}, r.now)
+	r.hang(m)
+	r.wait(DeadAfter)
+	r.expect("the call is lost", m.Lost(sent), true)
+}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -198,6 +199,21 @@ func TestAMemberWithNoStreamToSpareIsNotBlamedWhileItsStreamsAreBusy(t *testing.
 		}
 		if got := r.states("a"); !slices.Equal(got, []string{"healthy"}) {
 			r.t.Errorf("it was reported as %v", got)
+		}
+	})
+}
+
+func TestReadsThatTheProgramGivesUpDelayAWriteByARoundTripAtMost(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.set("a", slow(ms))
+		r.load(put, time.Second)
+		r.set("a", slowCalls(10*ms))
+		for range 20 {
+			r.do(scan, 5*ms)
+			synctest.Wait()
+			if res := r.do(put, 5*time.Second); res.err != nil || res.took > 12*ms {
+				r.t.Fatalf("a write of 11 ms took %v, and returned %v", res.took, res.err)
+			}
 		}
 	})
 }
