@@ -319,3 +319,13 @@ func TestAReadThatMeetsAnElectionBehindAProxyIsRepeated(t *testing.T) {
 		r.expectLoad(get, time.Second, "a")
 	})
 }
+
+func TestASerializableReadWaitsForARevisionThatItsMemberLacks(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("a", refuseInTurn("Range", rpctypes.ErrGRPCFutureRev, nil))
+		if res := r.do(serializableGet, time.Second); res.err != nil {
+			r.t.Error(res.err)
+		}
+	})
+}

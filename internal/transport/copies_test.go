@@ -64,3 +64,21 @@ func TestARevokeThatWasResentMayHaveBeenApplied(t *testing.T) {
 		}
 	})
 }
+
+func TestACopyThatIsLateTooIsReplaced(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.load(get, time.Second)
+		var reads atomic.Int32
+		r.set("abc", func(m *member) {
+			m.refuse = func(_ string, probe bool) error {
+				if !probe && reads.Add(1) <= 2 {
+					r.locked(func() { m.stuck = true })
+				}
+				return nil
+			}
+		})
+		if res := r.do(get, 5*time.Second); res.err != nil || reads.Load() != 3 {
+			r.t.Errorf("it was sent %d times, and got %v", reads.Load(), res)
+		}
+	})
+}
