@@ -39,6 +39,7 @@ type fakeCluster struct {
 	strangers   int
 	statusErr   error
 	statusCalls int
+	readsFrom   uint64  // the cluster that answers reads, if not 1
 	readErrs    []error // for the coming reads
 }
 
@@ -89,7 +90,7 @@ func (c *fakeCluster) call(ctx context.Context, a *streamtest.Attempt, req, repl
 	}
 	c.do(func() {
 		if isRead {
-			reply.(*pb.RangeResponse).Header = &pb.ResponseHeader{ClusterId: 1}
+			reply.(*pb.RangeResponse).Header = &pb.ResponseHeader{ClusterId: cmp.Or(c.readsFrom, 1)}
 			if read.Revision > 0 && read.Revision < c.compacted {
 				err = rpctypes.ErrGRPCCompacted
 			} else if read.Revision > c.committed {

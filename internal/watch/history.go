@@ -63,12 +63,15 @@ type past struct {
 	revision  int64      // the newest that one of them had reached, or zero
 	key       []byte     // that watch's, which the user may read
 	milestone *milestone // or nil
-	cluster   uint64     // the client's, or zero
+	cluster   uint64     // the watches', or zero if that is unknown
 	at        time.Time
 }
 
 func (g *group) past() past {
 	p := past{milestone: g.milestone, cluster: g.owner.cfg.Opener.Cluster().ID, at: time.Now()}
+	if p.cluster == 0 && p.milestone != nil { // member health is off
+		p.cluster = p.milestone.cluster
+	}
 	for w := range g.set.watches {
 		if !w.begun {
 			continue

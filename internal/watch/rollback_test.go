@@ -130,14 +130,17 @@ func TestOnlyAWatchThatNeverBeganGoesOnInAnotherCluster(t *testing.T) {
 }
 
 func TestAReadThatReachesAnotherClusterShowsNoRollback(t *testing.T) {
-	play(t, func(s *script) {
-		s.opener.SetCluster(stream.Cluster{ID: 2})
-		ch := s.watch("key")
-		s.change(func() { s.readErrs = []error{rpctypes.ErrGRPCFutureRev} })
-		s.reset()
-		s.wait(time.Second)
-		s.expect(ch, s.put("key"))
-	})
+	for _, knownToHealth := range []uint64{1, 0} {
+		play(t, func(s *script) {
+			s.opener.SetCluster(stream.Cluster{ID: knownToHealth})
+			ch := s.watch("key")
+			s.wait(time.Second)
+			s.change(func() { s.readsFrom, s.readErrs = 2, []error{rpctypes.ErrGRPCFutureRev} })
+			s.reset()
+			s.wait(time.Second)
+			s.expect(ch, s.put("key"))
+		})
+	}
 }
 
 func TestProbesShowARollbackIfEveryReadFails(t *testing.T) {
