@@ -112,3 +112,32 @@ func TestANewTermEndsTheWaitForASilentStream(t *testing.T) {
 		}
 	})
 }
+
+// The proxy's member pauses, and the hedge is answered just before the first stream. What
+// is sent after that waits for the proxy's next renewal.
+func TestBehindGRPCProxyAHedgeCostsNoAnswerThatIsOnItsWay(t *testing.T) {
+	const wakes, nextRenewal = 9 * time.Second, 12500 * time.Millisecond
+	scriptLeases(t, func(r scriptedRenewal) scriptedAnswer {
+		switch {
+		case r.at < time.Second:
+			return scriptedAnswer{ttl: 10}
+		case r.at >= wakes:
+			return scriptedAnswer{ttl: 10, roundTrip: nextRenewal - r.at}
+		case r.stream == 0:
+			return scriptedAnswer{ttl: 10, roundTrip: wakes + 10*time.Millisecond - r.at}
+		}
+		return scriptedAnswer{ttl: 10, roundTrip: wakes - r.at}
+	}, func(s *leaseScript) {
+		s.swapFirst, s.dropsAtEOF = true, true
+		held := s.holdMany(5)
+		s.runFor(time.Second)
+		s.mu.Lock()
+		s.swapFirst = false
+		s.mu.Unlock()
+		s.runFor(20 * time.Second)
+		s.expectHeld(held...)
+		if n := s.openStreams(); n != 1 {
+			s.t.Errorf("%d streams are open", n)
+		}
+	})
+}

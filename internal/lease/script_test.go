@@ -41,6 +41,8 @@ type leaseScript struct {
 	read func(at time.Duration) scriptedAnswer
 	// grantRoundTrip is how long a Grant takes.
 	grantRoundTrip time.Duration
+	// dropsAtEOF has a stream answer nothing once the client has closed its side.
+	dropsAtEOF bool
 	// swapFirst has a stream answer its first two renewals out of order.
 	swapFirst   bool
 	dialTimeout time.Duration
@@ -211,8 +213,14 @@ func (s *leaseScript) serve(method string, nth int, call grpc.ServerStream) erro
 	s.mu.Unlock()
 
 	renewals := make(chan scriptedRenewal, 1<<11)
-	go s.receive(call, nth-1, renewals)
-	err := s.respond(call, renewals)
+	ctx, cancel := context.WithCancel(call.Context())
+	defer cancel()
+	go func() {
+		if s.receive(call, nth-1, renewals); s.dropsAtEOF {
+			cancel()
+		}
+	}()
+	err := s.respond(ctx, call, renewals)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	st.ended = cmp.Or(err, io.EOF)
@@ -234,7 +242,7 @@ func (s *leaseScript) receive(call grpc.ServerStream, number int, renewals chan<
 	}
 }
 
-func (s *leaseScript) respond(call grpc.ServerStream, renewals <-chan scriptedRenewal) error {
+func (s *leaseScript) respond(ctx context.Context, call grpc.ServerStream, renewals <-chan scriptedRenewal) error {
 	var swapped []scriptedRenewal
 	if s.swapFirst {
 		swapped = append(swapped, <-renewals)
@@ -242,7 +250,7 @@ func (s *leaseScript) respond(call grpc.ServerStream, renewals <-chan scriptedRe
 	for next := range renewals {
 		for _, r := range append([]scriptedRenewal{next}, swapped...) {
 			answer := s.answer(r)
-			if !retry.Sleep(call.Context(), max(r.at+answer.roundTrip-s.now(), 0)+answer.after) {
+			if !retry.Sleep(ctx, max(r.at+answer.roundTrip-s.now(), 0)+answer.after) {
 				return call.Context().Err()
 			}
 			if answer.err != nil {

@@ -12,8 +12,12 @@ import (
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// backlog is how many unanswered renewals a stream may have before any is held back.
-const backlog = 64
+const (
+	// backlog is how many unanswered renewals a stream may have before any is held back.
+	backlog = 64
+	// proxyGrace is how long grpc-proxy has to answer on a stream that has been replaced.
+	proxyGrace = time.Second
+)
 
 // A sender has the renewals of one stream. It is a stream.Handler.
 type sender struct {
@@ -157,10 +161,15 @@ func (s *sender) promote(now time.Time) {
 	}
 }
 
-// Retired implements stream.Handler.
+// Retired implements stream.Handler. Workaround: unlike a member, grpc-proxy drops the
+// renewals that it holds when a stream is drained, and answers the next up to TTL/3 later.
 func (s *sender) Retired() {
 	s.leave()
-	s.stream.Drain()
+	if s.outOfOrder && len(s.unanswered) > 0 {
+		time.AfterFunc(proxyGrace, func() { s.stream.Update(s.stream.Drain) })
+	} else {
+		s.stream.Drain()
+	}
 }
 
 // Ended implements stream.Handler. A server ends the stream at the first lease that the
