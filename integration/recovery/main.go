@@ -28,7 +28,7 @@ import (
 
 var (
 	runs     = flag.Int("runs", 10, "runs of each fault")
-	parallel = flag.Int("parallel", 6, "clusters side by side")
+	parallel = flag.Int("parallel", 3, "clusters side by side; each takes about 0.4 of a core")
 	limit    = flag.Duration("limit", 7*time.Second, "how long a client is observed once the cluster can serve")
 	only     = flag.String("only", "", "run only the faults that match this `regexp`, such as 'frozen leader'")
 	leaseTTL = flag.Int64("ttl", 5, "TTL of the leases in `seconds`")

@@ -90,6 +90,9 @@ func misses(rows []*row) error {
 		check(worst.reads.failed == 0, "no read fails")
 		check(worst.writes.failed <= mostFailedWrites, fmt.Sprintf("at most %d writes fail", mostFailedWrites))
 		check(median.writes.failed <= usualFailedWrites, fmt.Sprintf("at most %d writes fail in the median run", usualFailedWrites))
+		if hurried.noise.failed > mostHurriedFailures {
+			errs = append(errs, fmt.Errorf("%s: the machine is too busy to judge %v deadlines: try a lower -parallel", r.fault.name, hurriedLoad.Timeout))
+		}
 		check(hurried.afterOutage.failed <= hurried.noise.failed+mostHurriedFailures,
 			fmt.Sprintf("at most %d calls with %v deadlines fail after the outage", mostHurriedFailures, hurriedLoad.Timeout))
 		check(worst.lag <= longestLag, fmt.Sprintf("no call takes more than %v after the outage", longestLag))
