@@ -90,9 +90,10 @@ func TestAClientThatFollowedAStrayGoesBackToItsFirstClusterOnATie(t *testing.T) 
 	// The third member makes the quorum, out of the client's reach.
 	third.Refuse()
 	c.Restart(c.Members[1:]...)
+	c.Leader()
 	kit.Eventually(t, func() error {
 		for range batch {
-			resp, err := cli.Get(kit.Within(t, kit.Brief), "kept")
+			resp, err := cli.Get(kit.Bounded(t), "kept")
 			if err != nil {
 				return err
 			}
