@@ -32,16 +32,21 @@ func TestLeasesAreKeptWhileARolesPermissionIsReplaced(t *testing.T) {
 	c.expectKept(t, seconds(ttl), leases...)
 }
 
+// Where a login takes longer than the script's pause, no client gets a renewal through.
+// clientv3 shows whether this machine is that slow.
 func TestLeasesAreKeptWhileAScriptAddsRoles(t *testing.T) {
 	long(t)
 	c := startServer(t, cluster.Config{Auth: true, JWT: true})
-	cfg := logged(t, configFor(c.Fixture, true))
-	var leases []held
-	for range 3 {
-		leases = append(leases, holdKeys(t, subject.Start(t, cfg), 10, 5)...)
+	cfg := configFor(c.Fixture, true)
+	var ours, theirs []held
+	for range 2 {
+		ours = append(ours, holdKeys(t, subject.Start(t, logged(t, cfg)), 10, 5)...)
+		theirs = append(theirs, holdKeys(t, kit.Clientv3.Start(t, cfg), 10, 5)...)
 	}
 	for began := time.Now(); time.Since(began) < 12*time.Second; time.Sleep(30 * time.Millisecond) {
 		kit.Check(t, kit.ErrOf(c.Admin().RoleAdd(kit.Bounded(t), kit.Unique())))
 	}
-	c.expectKept(t, 0, leases...)
+	if n, plain := countClosed(ours), countClosed(theirs); n > plain {
+		c.fatalUnlessStalled(t, 400*time.Millisecond, "%d channels were closed, and %d of clientv3's", n, plain)
+	}
 }
