@@ -183,7 +183,7 @@ func (a *attempt) failedOn(conn *Conn, err error) {
 		conn.group.withLock(func() { conn.member.CallRefused(errclass.Sentinel(err), now) })
 	case proxyFailed, v.Class == errclass.LeaderChange:
 		conn.group.withLock(func() { conn.member.CallFailed(now) })
-	case v.Expired && !conn.proved.load().After(sent):
+	case v.Class == errclass.DeadlineExceeded && !conn.proved.load().After(sent):
 		conn.group.mu.Lock()
 		defer conn.group.mu.Unlock()
 		if review := conn.member.CallMissed(sent, now); review {

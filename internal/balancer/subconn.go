@@ -41,8 +41,9 @@ func (g *group) newSubConn(e *endpoint) (*subConn, error) {
 
 // prepare returns an idle SubConn, whose listener runs under g.mu.
 func (g *group) prepare(addr resolver.Address, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
+	//nolint:staticcheck // CredsBundle has no successor, and NewSubConn is marked only because it is to take one address.
 	return g.cc.NewSubConn([]resolver.Address{addr}, gbalancer.NewSubConnOptions{
-		CredsBundle:   bundle{creds}, //nolint:staticcheck // It has no successor.
+		CredsBundle:   bundle{creds},
 		StateListener: func(s gbalancer.SubConnState) { g.withLock(func() { listener(s) }) },
 	})
 }

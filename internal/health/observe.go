@@ -146,10 +146,10 @@ func (m *Member) CallLate(c LateCall, now time.Time) (review bool) {
 	return needsProbe || mayNeedCopy
 }
 
-// CallMissed takes a call that was given up before its answer came, and reports whether it
+// CallMissed takes a call whose deadline passed before its answer came, and reports whether it
 // calls for a review. With short deadlines, no call lasts long enough to be late.
 //
-// Programs also give up calls to a healthy member. So that raises a doubt only if a probe can
+// A healthy member also misses short deadlines. So that raises a doubt only if a probe can
 // settle it at once, since writes may be held meanwhile.
 func (m *Member) CallMissed(sent, now time.Time) (review bool) {
 	hadTime, mayProbe := now.Sub(sent) > m.timing.roundTrip(), now.Sub(m.probedAt) >= minTimeout

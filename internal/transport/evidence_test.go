@@ -217,3 +217,15 @@ func TestReadsThatTheProgramGivesUpDelayAWriteByARoundTripAtMost(t *testing.T) {
 		}
 	})
 }
+
+func TestACallThatTheProgramCancelsSetsOffNoProbe(t *testing.T) {
+	withRig(t, "a", func(r *rig) {
+		r.load(get, time.Second)
+		r.set("a", slowCalls(50*ms))
+		ctx, cancel := context.WithCancel(r.t.Context())
+		time.AfterFunc(20*ms, cancel)
+		if probes := tally(r.during(func() { <-r.start(ctx, get, 0); aMinute() }), true); probes != "" {
+			r.t.Errorf("probes went to %q", probes)
+		}
+	})
+}
