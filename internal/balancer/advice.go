@@ -15,14 +15,15 @@ var moveBackoff = retry.Backoff{Min: 2 * time.Second, Max: 30 * time.Second}
 // A Stream is a watch or keep-alive stream, which can be opened again elsewhere.
 // Its methods are called under no lock, and must not block.
 type Stream interface {
-	// Move says that its connection has been bad for so long, and another is better.
-	// silent is set if its member does not even answer.
+	// Move tells the stream to reopen elsewhere. Its connection has been bad for badFor, and
+	// another is better. silent is set if its member does not even answer.
 	Move(badFor time.Duration, silent bool)
 	// ClusterChosen says that Pool.Cluster has changed.
 	ClusterChosen()
 }
 
-// attach has c probed, and s advised, until gRPC calls the function that it returns.
+// attach registers s on c, which keeps c probed and lets the reviewer tell s to move. gRPC calls
+// detach when the stream ends.
 func (c *Conn) attach(s Stream) (detach func(gbalancer.DoneInfo)) {
 	c.group.withLock(func() { c.streams[s] = struct{}{} })
 	return func(gbalancer.DoneInfo) {

@@ -31,8 +31,9 @@ type Route struct {
 	// AwaitLeader holds it for as long as the members say that they have no
 	// leader. A probe brings news of one at once, so there is no need to poll.
 	AwaitLeader bool
-	// Identified has it wait for the first probe of a new connection. It is for a call
-	// whose answer nobody checks for its cluster, or whose token could hang there.
+	// Identified makes the attempt wait until a new connection has named its cluster. It is set
+	// if a reply from another cluster could not be discarded and the call repeated, or if the
+	// call's token could hang on a restored member.
 	Identified bool
 	// Anonymous leaves out the client's token.
 	Anonymous bool
@@ -123,8 +124,9 @@ func (a *attempt) Delivered() {
 	}
 }
 
-// monitored returns the attempt's connection if member health applies to it, and else nil.
-// It does not to a probe, whose result says all there is to say.
+// monitored returns the attempt's connection, or nil if the attempt is not to count as evidence
+// about its member. An attempt that is pinned to one connection does not count: as a rule it is
+// a probe, whose result is reported separately.
 func (a *attempt) monitored() *Conn {
 	if conn := a.Conn(); conn != nil && conn.group.monitors() && a.route.Only == nil {
 		return conn
@@ -158,8 +160,8 @@ func (a *attempt) Answered(h health.Header, tookQuorum bool) {
 			conn.slowProofAt.store(now)
 		}
 	}
-	// The wait for an election is no guide to the next call, which may go to the leader that
-	// has failed.
+	// Leave a call that waited for an election out of the usual time. It would lengthen the
+	// timeout of the next call, and so delay failover if that one goes to the failed leader.
 	metElection := conn.identity.Load().NewTermAt.After(sent)
 	if limit := traitsOf[a.route.Kind].maxUsual; limit > 0 && !metElection {
 		conn.group.pool.usual[a.route.Kind].add(min(took, limit), now)
@@ -173,7 +175,9 @@ func (a *attempt) Doubt() {
 	}
 }
 
-// failedOn takes the failure of a request, unless it is an answer like any other.
+// failedOn tells conn's member and pace of a request that has failed. An ordinary error, such as
+// a denied permission, says nothing of the member and is ignored. A new error that shows a bad
+// member needs a case here, so that the member is probed.
 func (a *attempt) failedOn(conn *Conn, err error) {
 	sent, now, v := a.PickedAt(), time.Now(), errclass.Inspect(err)
 	// A proxy that fails in the member's place does not use etcd's words.

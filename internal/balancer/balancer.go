@@ -30,8 +30,9 @@ type policyConfig struct {
 
 func (builder) Name() string { return policyName }
 
-// ParseConfig runs once for each grpc.NewClient, and its result lasts as long as
-// that connection. So it is the place to tell the first from the rest.
+// ParseConfig runs once for each grpc.NewClient, and its result lasts as long as that
+// connection. So this is where the client's main connection, which is the first, gets the Pool.
+// Later connections with the same options get none.
 func (builder) ParseConfig(raw json.RawMessage) (serviceconfig.LoadBalancingConfig, error) {
 	var named struct {
 		Pool uint64 `json:"pool"`
@@ -70,7 +71,7 @@ type group struct {
 	pool     *Pool
 	interval time.Duration
 
-	// A call that goes well takes no lock, so it leaves what it has to say in these.
+	// Calls use these without mu, so that a call that goes well takes no lock.
 	firstTurn uint64 // random, so that clients which start together begin at different members
 	turns     [kinds]atomic.Uint64
 	calledAt  stamp // about when the latest call was made
@@ -78,8 +79,8 @@ type group struct {
 	mu        sync.Mutex
 	deferred  []resolver.Endpoint // nil unless the Pool is held; then the resolver's endpoints
 	listed    []*endpoint         // in the resolver's order, so a repeated one is here twice
-	endpoints []*endpoint         // each of those once
-	named     bool                // all have their names
+	endpoints []*endpoint         // listed, without the repeats
+	named     bool                // the endpoints have been given the names that the program wrote
 	// conns has every connection that is monitored: each endpoint's own, the spares,
 	// and those that take no new calls but are still open.
 	conns        []*Conn

@@ -9,17 +9,18 @@ import (
 // the picker finds it, and so that it costs a single allocation.
 type Call struct {
 	context.Context
-	// Endpoint is set for a call that has a connection of its own to there.
+	// Endpoint is set for a call, such as Status, for which clientv3 dials this endpoint
+	// separately.
 	Endpoint string
 	// Internal is set for a call that etcdx makes for itself.
 	Internal bool
 	// MaybeApplied is set once an attempt may have taken effect, and stays set.
 	MaybeApplied bool
-	// RefusedToken numbers the token for which the latest attempt was refused, or is zero.
+	// RefusedToken is the serial of the token for which the latest attempt was refused, or zero.
 	RefusedToken uint32
 
 	claimed atomic.Bool // an interceptor of etcdx's is at work on it
-	lent    atomic.Bool // its context has been used for another call, of which it has no record
+	lent    atomic.Bool // another call has used its context, and is not recorded here
 	attempt             // the latest
 }
 
@@ -39,9 +40,10 @@ func CallOf(ctx context.Context) *Call {
 
 // IsInternal reports whether etcdx made the call with this context for itself.
 //
-// An internal record that is passed to one of the client's services gets another record
-// inside it, and so is never claimed. One that is claimed belongs to a call in flight,
-// and a call that an interceptor makes with its context is the program's.
+// A call is internal if its own record says so, or if the record around that one is internal and
+// unclaimed. The second case arises when etcdx calls one of the client's services, whose wrapper
+// adds a record of its own. If the outer record is claimed, it belongs to a call in flight, and
+// the inner call is one that the program's interceptor has made with that call's context.
 func IsInternal(ctx context.Context) bool {
 	call := CallOf(ctx)
 	if call == nil || call.Internal {
@@ -51,11 +53,11 @@ func IsInternal(ctx context.Context) bool {
 	return outer != nil && outer.Internal && !outer.claimed.Load()
 }
 
-// Claim returns the record for the call that an interceptor has been given ctx
-// for, and a context that holds it. The caller must release it.
+// Claim returns the record of the call that is being made with ctx, and a context that holds
+// that record. It is for etcdx's interceptors, which must call Release afterwards.
 //
-// A record that is claimed already belongs to another call, whose context has
-// been passed on. This one then gets its own, and inherits no route.
+// A record that is claimed already belongs to another call, whose context has been passed on.
+// The new call then gets a record of its own, so that it does not inherit the other's route.
 func Claim(ctx context.Context) (context.Context, *Call) {
 	outer := CallOf(ctx)
 	if outer != nil && outer.claimed.CompareAndSwap(false, true) {

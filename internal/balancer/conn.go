@@ -23,13 +23,13 @@ type Conn struct {
 	ctx       context.Context // ends when it takes no more requests
 	stop      context.CancelFunc
 
-	// A call that goes well takes no lock, so it finds and leaves these here.
+	// Calls read and write these atomically, so that a call that goes well takes no lock.
 	identity    atomic.Pointer[health.Identity] // a copy of the member's; never nil
 	version     atomic.Pointer[string]          // never nil
 	paces       [sorts]pace
 	proved      stamp        // when the latest request was sent that proved a quorum
-	proofTook   atomic.Int64 // the time of the latest call that did; zero once a review has seen it
-	slowProofAt stamp        // when the latest one was answered that was slow enough to be late
+	proofTook   atomic.Int64 // how long the latest call took that proved a quorum; zero once a review has seen it
+	slowProofAt stamp        // when a call last proved a quorum, but took over the shortest timeout
 	// probeAfter is zero until the probe that is out has been picked. That probe has been
 	// written once the meter has counted this many requests.
 	probeAfter atomic.Int64
@@ -148,7 +148,8 @@ var epoch = time.Now()
 
 func (s *stamp) store(t time.Time) { s.sinceEpoch.Store(int64(t.Sub(epoch))) }
 
-// advance stores t, unless s is later. Of two that race, the earlier may win.
+// advance stores t, unless s holds a later time. It is not atomic: if two calls race, the
+// earlier time may be kept.
 func (s *stamp) advance(t time.Time) {
 	if t.After(s.load()) {
 		s.store(t)

@@ -20,7 +20,7 @@ const (
 	longDown   = time.Minute
 )
 
-// Each try of a second connection has about twice as long as the one before.
+// Each spare connection gets about twice as long as the one before to prove itself.
 var spareBackoff = retry.Backoff{Min: 4 * time.Second, Max: 30 * time.Second}
 
 // An endpoint is one address. It is guarded by group.mu.
@@ -39,7 +39,7 @@ type endpoint struct {
 	spareUntil  time.Time // when the current try ends, and the next may begin
 
 	schemeCheck gbalancer.SubConn // nil unless the other kind of handshake is being tried
-	hangUps     int               // counts the failures that have called for one
+	hangUps     int               // counts the hang-ups that suggested a wrong scheme
 }
 
 func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {

@@ -76,7 +76,8 @@ func (k *pick) choose() (choice, error) {
 // chooseUnidentified is for when no connection is known to lead to the client's cluster.
 func (k *pick) chooseUnidentified() (choice, error) {
 	route, limit := &k.call.route, k.call.began.load().Add(k.holdLimit())
-	// A response shows its cluster as soon as a probe could, and a read can be repeated.
+	// A read need not wait for the probe. Its response names the cluster just as soon, and the
+	// read can be repeated if that is the wrong one.
 	canCheckLater := k.cluster != 0 && !route.Identified && !traitsOf[route.Kind].needsQuorum
 	if k.now.Before(limit) && !canCheckLater {
 		return k.holdUntil(limit)
@@ -92,8 +93,9 @@ func (k *pick) chooseUnidentified() (choice, error) {
 	return k.route(), nil
 }
 
-// chooseInTrouble is for a write when no member is known to have a quorum. A follower
-// would forward it to a failed leader, and the caller would never learn its outcome.
+// chooseInTrouble is for a call that needs a quorum, when no member is known to have one. As a
+// rule it holds the call, because a follower would forward a write to the failed leader, and the
+// caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
 	// If calls are slow but succeed, a probe would be as slow, and waiting for it would double their time.
 	recently := k.now.Add(-health.Timeout(k.g.pool.usual[Write].at(k.now)))
@@ -147,8 +149,8 @@ func (k *pick) holdForQuorum() (choice, error) {
 	return k.holdUntil(k.now.Add(maxRepick))
 }
 
-// holdUntil has gRPC hold the call, and pick again by t. One that does not wait for a
-// connection fails if there is none.
+// holdUntil has gRPC hold the call, and pick again by t. If no endpoint is usable or still
+// connecting, it returns the cause, with which gRPC fails a call that is not WaitForReady.
 func (k *pick) holdUntil(t time.Time) (choice, error) {
 	g, at := k.g, k.now.Add(min(max(t.Sub(k.now), minRepick), maxRepick))
 	g.mu.Lock()

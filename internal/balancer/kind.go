@@ -11,14 +11,16 @@ type Kind uint8
 
 // The kinds. Each takes turns among the healthy members, unless it says otherwise.
 const (
-	// Plain stays where it went.
+	// Plain has no special rules: it is not held for a quorum, and is never copied to another
+	// member.
 	Plain Kind = iota
 	// Read costs the server little, as one of a single key does. It passes over members
 	// that are clearly slower, and is copied from one that is behind.
 	Read
 	// Scan is a read that may be costly. Its time says nothing of its member.
 	Scan
-	// Login costs a bcrypt, which goes on when it is canceled. So it is slow to be copied.
+	// Login costs the server a bcrypt, even if the call is canceled. So it is copied only once
+	// its member has been behind for a second.
 	Login
 	// Write passes over members that are clearly slower, and is held while the members
 	// answer but have no quorum.
@@ -35,7 +37,9 @@ const (
 	kinds
 )
 
-// A sort is a set of calls whose times can be compared from one member to another.
+// A sort is a set of calls whose times can be compared from one member to another. Calls of the
+// sort untimed are never compared. A late call of the sort writes also puts every member in
+// doubt, since the leader may have failed.
 type sort uint8
 
 const (
@@ -50,13 +54,16 @@ const (
 type traits struct {
 	sort     sort
 	toLeader bool
-	// needsQuorum is set for a call that waits while no member has one.
+	// needsQuorum is set for a call that is held while no member has a quorum. The picker may
+	// make such a call require a leader, so its kind also needs a rule in transport's resender,
+	// or the program sees the "no leader" refusal.
 	needsQuorum bool
 	// copied is set for a call that may be sent again once its member has been behind
 	// for patience.
 	copied   bool
 	patience time.Duration
-	// maxUsual bounds how far slow calls of the kind can put off failover.
+	// maxUsual caps what one call adds to the kind's usualTime, so that slow calls cannot put
+	// off failover for long. If it is zero, the kind has no usualTime.
 	maxUsual time.Duration
 }
 

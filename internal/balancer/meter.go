@@ -22,7 +22,7 @@ const (
 type meter struct {
 	net.Conn
 	received  atomic.Int64 // all bytes that have been read
-	delivered atomic.Int64 // received, when the latest whole message was seen
+	delivered atomic.Int64 // the value of received when the latest whole message arrived
 	lastByte  stamp        // when one was last read
 	gap       atomic.Int64 // the longest wait for a recent large read
 	written   atomic.Int64 // the bytes of each write that has begun
@@ -30,8 +30,9 @@ type meter struct {
 	requests  atomic.Int64 // the HTTP/2 streams that have been opened
 	closed    atomic.Bool
 
-	// Only gRPC's one writer uses these. header has the start of the next frame, and inPayload
-	// counts the bytes that come before that.
+	// Only gRPC's one writer uses these. header holds as much of the next frame's header as has
+	// been written. inPayload is how many bytes of the current frame's payload, or of the
+	// preface, are still to come.
 	header    []byte
 	inPayload int
 }
@@ -43,8 +44,9 @@ const (
 	headersFrame    = 1
 )
 
-// countRequests follows the frames in p. gRPC does not say when a request stops waiting for a
-// free stream, and other streams' messages go out meanwhile.
+// countRequests counts the HEADERS frames in p, each of which starts a request. That is how the
+// balancer learns that a probe has left. gRPC does not say when a request stops waiting for a
+// free stream, and a count of bytes would include other streams' messages.
 func (m *meter) countRequests(p []byte) {
 	for len(p) > m.inPayload {
 		p, m.inPayload = p[m.inPayload:], 0
@@ -60,7 +62,8 @@ func (m *meter) countRequests(p []byte) {
 	m.inPayload -= len(p)
 }
 
-// blocked reports whether a write is under way, as it is for long if the member has stopped reading.
+// blocked reports whether a write is under way. A write lasts long if the member has stopped
+// reading.
 func (m *meter) blocked() bool { return m.flushed.Load() < m.written.Load() }
 
 func (m *meter) Read(p []byte) (int, error) {

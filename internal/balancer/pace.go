@@ -12,10 +12,11 @@ const (
 	// minCalls is how many calls a best time must rest on. One or two may have met a stall,
 	// and a member that is passed over gets few calls with which to correct that.
 	minCalls = 3
-	// failureTime is the least that a call counts as if its member has failed it.
+	// failureTime is the shortest time recorded for a call that its member has failed, so that a
+	// member which fails quickly does not look fast.
 	failureTime = time.Second
-	// A connection is passed over only if its best time exceeds another's average by both
-	// of these. Within one zone none does.
+	// A connection is passed over only if its best time exceeds another's average by both of
+	// these. The margins are wider than the differences between members in one zone.
 	clearMargin  = 5 * time.Millisecond
 	clearPercent = 14
 	// Every openRound-th round of turns passes over nobody, which keeps all times fresh.
@@ -24,9 +25,9 @@ const (
 
 // A pace is how long one sort of call has taken on one connection.
 //
-// A connection's best time is compared with the others' averages. So a member that is far
-// away is passed over, but only while a nearer one stays quick under the extra load.
-// Comparing like with like would have all clients crowd onto the same member.
+// A connection's best time is compared with the others' averages. So a member that is far away
+// is passed over, but only while a nearer one stays quick under the extra load. Comparing best
+// with best, or average with average, would have all clients crowd onto the same member.
 //
 // Calls take no lock. If two end at once, the time of one may be lost.
 type pace struct {
@@ -47,7 +48,8 @@ func (p *pace) add(took time.Duration, now time.Time) {
 		p.best.Store(int64(took))
 		p.bestAt.store(now)
 	}
-	// It rises quickly, so that a favourite that slows down loses its place in a few calls.
+	// The average rises faster than it falls, so that a preferred member that slows down loses
+	// its place within a few calls.
 	switch average := p.averageTime(); {
 	case average == 0:
 		p.average.Store(int64(max(took, 1)))
@@ -64,14 +66,16 @@ func (p *pace) bestTime(now time.Time) (best time.Duration, known bool) {
 
 func (p *pace) averageTime() time.Duration { return time.Duration(p.average.Load()) }
 
-// clearlySlower reports whether even p's best call was clearly slower than average.
+// clearlySlower reports whether even p's best call was clearly slower than average, which is
+// another connection's average time.
 func (p *pace) clearlySlower(average time.Duration, now time.Time) bool {
 	best, known := p.bestTime(now)
 	margin := max(clearMargin, average*clearPercent/100)
 	return known && p.calls.Load() >= minCalls && best-average > margin
 }
 
-// usualResolution is coarse, so that quick calls write nothing that others share.
+// usualResolution is what usualTime is rounded down to. Quick calls round to zero, and so do not
+// write to memory that all calls share.
 const usualResolution = 10 * time.Millisecond
 
 // usualTime is how long the slower calls of one kind have lately taken, on any connection.

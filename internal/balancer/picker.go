@@ -16,7 +16,8 @@ import (
 	"github.com/etcdx/etcdx/internal/health"
 )
 
-// proofSlack is how far past the health interval a success still counts.
+// proofSlack is how long past the health interval a member's latest proof of a quorum still
+// shows that it has a leader.
 const proofSlack = 250 * time.Millisecond
 
 var (

@@ -64,7 +64,7 @@ type Pool struct {
 // A memory is what a balancer leaves to the next.
 type memory struct {
 	vote     health.Vote
-	clusters map[string]uint64 // that each address was last seen in
+	clusters map[string]uint64 // the cluster that each address was last seen in
 }
 
 // gRPC passes a balancer nothing from its creator but JSON, so each balancer

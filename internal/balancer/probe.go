@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// idleEchoAfter is how long a probe is out before a client that makes no calls asks
-	// whether the member is there. It needs to know only for its log.
+	// idleEchoAfter is how long a client that makes no calls waits for a probe before it sends a
+	// health check. It can be long, because no call is waiting for the result.
 	idleEchoAfter = 900 * time.Millisecond
 	// briefSlack is how long past the member's timeout a request beside a probe may take.
 	briefSlack = 500 * time.Millisecond
@@ -55,7 +55,7 @@ func (c *Conn) probeEnded(q health.Question, result health.Result) {
 	g := c.group
 	g.withLock(func() {
 		if c.ctx.Err() != nil {
-			return // the result is about the closing, of which the member knows
+			return // the connection is closing, and Member.Closing has recorded that
 		}
 		now := time.Now()
 		c.member.ProbeEnded(q, result, now)
@@ -88,7 +88,7 @@ func (c *Conn) askWithCopies(ctx context.Context, q health.Question, timeout tim
 		case result.Outcome == health.NewLeader:
 			return health.Result{}, errAskAgain
 		case result.Outcome == health.NoAnswer && isCopy:
-			<-ctx.Done() // the first decides
+			<-ctx.Done() // a copy's timeout says nothing, so wait for the original
 		}
 		return result, ctx.Err()
 	})
@@ -128,8 +128,9 @@ func (c *Conn) echo(ctx context.Context, timeout time.Duration) {
 	}
 }
 
-// askBriefly is for a request beside a probe. A late answer would say nothing, and
-// meanwhile it takes a place in any limit that the program has on calls in flight.
+// askBriefly sends a health check or a copy of a probe, and gives it up soon after timeout. A
+// late answer would say nothing, and the request would meanwhile count against any limit that
+// the program has on calls in flight.
 func (c *Conn) askBriefly(ctx context.Context, q health.Question, timeout time.Duration) health.Result {
 	ctx, cancel := retry.CancelAfter(ctx, timeout+briefSlack)
 	defer cancel()

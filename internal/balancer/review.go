@@ -9,11 +9,11 @@ import (
 )
 
 const (
-	// pauseSlack is how late a review may come before the silence of others is put
-	// down to this process.
+	// pauseSlack is how late a review may run before this process is taken to have been paused.
+	// Members are not blamed for their silence during a pause.
 	pauseSlack = 250 * time.Millisecond
-	// retiredFor is how long a retired connection is watched for calls that turn out
-	// to be long.
+	// retiredFor is how long a retired connection stays monitored at least. That gives a call on
+	// it time to become late, which keeps it monitored.
 	retiredFor = time.Second
 	// recountEvery is how often the votes are counted while the choice of a cluster is open.
 	recountEvery = 100 * time.Millisecond
@@ -52,8 +52,9 @@ func (g *group) reviewer() {
 	}
 }
 
-// nameEndpoints pairs the resolver's addresses with the program's names. clientv3
-// holds the lock on those while it updates the resolver, so they cannot be read then.
+// nameEndpoints pairs the resolver's addresses with the program's names. The reviewer does that,
+// and not UpdateClientConnState, because clientv3 holds the lock on the names while it updates
+// the resolver.
 func (g *group) nameEndpoints() {
 	g.mu.Lock()
 	named := g.named
@@ -80,7 +81,8 @@ type review struct {
 	next time.Time // when to look again, or zero
 }
 
-// review returns when the next one is due, or zero. This one was due at due.
+// review judges all members, and returns when the next review is due, or zero. due is when this
+// review was meant to run, or zero.
 func (g *group) review(due, now time.Time) time.Time {
 	r := &review{group: g, now: now}
 	g.conns = slices.DeleteFunc(g.conns, func(c *Conn) bool { return c.ctx.Err() != nil && c.meter.closed.Load() })
@@ -199,7 +201,7 @@ func (g *group) anyUntroubled() bool {
 
 func (r *review) report(e *endpoint) {
 	switch c := e.main.conn; {
-	case c == nil && e.schemeCheck != nil: // the report waits for the right hint
+	case c == nil && e.schemeCheck != nil: // wait for the scheme check, so that the report can name a wrong scheme
 	case c == nil:
 		r.setReport(e, e.Report.Disconnected(e.down, e.Err, r.now))
 		if e.Report.Label != health.LabelUnreachable {

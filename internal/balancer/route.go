@@ -16,18 +16,20 @@ func (k *pick) route() choice {
 	}
 	if traitsOf[route.Kind].toLeader {
 		leader, known := k.find(func(c choice) bool { return c.Leads && c.State.Untroubled() })
-		// Only the leader can serve MoveLeader. A stream goes there unless another is in better health.
+		// Only the leader can serve MoveLeader. Any other kind goes to the leader unless another
+		// member is in a better state.
 		if known && (route.Kind == MoveLeader || leader.State == k.best[0].State) {
 			return leader
 		}
 	}
-	if route.Serializable && k.best[0].State == health.Silent { // a learner is better than that
+	if route.Serializable && k.best[0].State == health.Silent { // a learner can serve this read, and a silent member cannot
 		return k.oneOf(orAll(k.all, func(c choice) bool { return c.State == health.Learner }))
 	}
 	return k.oneOf(k.best)
 }
 
-// avoiding returns the best connection but one, unless none of the others answers.
+// avoiding returns the best connection other than avoid. If none of the others answers, it picks
+// as usual, and may return avoid.
 func (k *pick) avoiding(avoid *Conn) choice {
 	others := bestOf(orAll(k.all, func(c choice) bool { return c.Conn != avoid }))
 	if state := others[0].State; state.Admitted() && !state.Answers() {

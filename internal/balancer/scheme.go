@@ -23,11 +23,11 @@ func (g *group) checkScheme(e *endpoint) {
 	}
 	e.hangUps++
 	if bits.OnesCount(uint(e.hangUps)) != 1 {
-		return // less and less often, while a proxy's backend stays down
+		return // check only on hang-ups 1, 2, 4, 8 and so on, since a proxy's backend may just be down
 	}
 	other := insecure.NewCredentials()
 	if !e.TLS {
-		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // any certificate is answer enough
+		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // trusts nobody: a certificate error shows that the server speaks TLS
 	}
 	done := false
 	sc, err := g.prepare(e.addrs[e.main.current], other, func(s gbalancer.SubConnState) {

@@ -48,8 +48,9 @@ func (g *group) prepare(addr resolver.Address, creds credentials.TransportCreden
 	})
 }
 
-// tryNextAddress follows a failure to connect, and reports whether all have now failed. An
-// address that gRPC is still backing off from is dialed when it says that it is idle.
+// tryNextAddress moves to the next address after a failure to connect, and reports whether all
+// have now failed. If gRPC is still backing off from that address, Connect does nothing, and the
+// address is dialed once gRPC reports it idle.
 func (sub *subConn) tryNextAddress() (allFailed bool) {
 	if len(sub.scs) > 1 {
 		sub.current = (sub.current + 1) % len(sub.scs)

@@ -14,11 +14,13 @@ const (
 	// voteLife is how long an endpoint that cannot be reached counts for the cluster that
 	// it last showed. A stray must not win because the real members restart.
 	voteLife = 30*time.Second - changeTimeout
-	// blindAfter is how long a client that has never had a probe answered waits, before it
-	// takes it that something on the way swallows them.
+	// blindAfter is how long a client waits for a member to name its cluster, if no probe has
+	// ever named one. After that it assumes that something on the way drops probes, and uses the
+	// member anyway.
 	blindAfter = 2 * time.Second
-	// withheldAfter is the same for a probe that an interceptor does not let out, as one
-	// does that limits the calls in flight.
+	// withheldAfter is how long the client waits for a probe that has not left it, before it
+	// uses the member anyway. An interceptor that limits the calls in flight can hold a probe
+	// back.
 	withheldAfter = 250 * time.Millisecond
 )
 
@@ -26,12 +28,12 @@ const (
 type Ballot struct {
 	// Cluster is the ID that it last showed, or zero.
 	Cluster uint64
-	// Away is for how long it has been disconnected or silent.
+	// Away is how long the endpoint has been disconnected, silent or failing its probes.
 	Away time.Duration
 	// Open is set if it has shown no ID, but may soon.
 	Open bool
 
-	quorum bool // its member has just proved one
+	quorum bool // its member has just proved a quorum
 	named  bool // a probe has shown its cluster
 }
 
@@ -44,7 +46,8 @@ func (m *Member) Ballot(before uint64, now time.Time) Ballot {
 	}
 	b.quorum = m.outcome == Quorum && now.Sub(m.provedAt) < answerLife
 	if m.outcome == Failed {
-		// A failure says nothing of the time after it, in which an idle client does not ask.
+		// Count only up to the latest failed probe. An idle client stops probing, so the member
+		// may have recovered since.
 		b.Away = max(b.Away, m.answeredAt.Sub(m.refusingSince))
 	} else {
 		b.Open = b.Cluster == 0 && !m.id.asked
@@ -57,7 +60,7 @@ type Vote struct {
 	cluster   uint64    // zero until one has been chosen
 	home      uint64    // the latest cluster that most endpoints were in, or else the first
 	named     bool      // some probe has shown a cluster, so probes do get through
-	open      bool      // some endpoint may be about to
+	open      bool      // some endpoint has shown no cluster yet, but may soon
 	openSince time.Time // zero unless the choice is waiting for more ballots
 }
 
@@ -94,7 +97,7 @@ func (v Vote) choose(t tally, urgent bool, now time.Time) (cluster uint64, settl
 	case t.majority(t.best):
 		return t.best, true
 	case t.votes[v.home] == t.votes[t.best] && t.quorum[v.home]:
-		return v.home, true // the client had left it only for want of anything else
+		return v.home, true // on a tie, go back: the client left home only because home had no votes
 	case t.votes[v.cluster] > 0:
 		return v.cluster, true
 	}
@@ -111,7 +114,7 @@ func (v Vote) choose(t tally, urgent bool, now time.Time) (cluster uint64, settl
 
 type tally struct {
 	votes     map[uint64]int
-	quorum    map[uint64]bool // the clusters in which a member has just proved one
+	quorum    map[uint64]bool // the clusters in which a member has just proved a quorum
 	best      uint64          // has the most votes; zero if there are none
 	ballots   int
 	undecided int // the ballots that may yet be cast
@@ -168,8 +171,8 @@ func (r *review) admit(members []*Member) {
 	}
 }
 
-// cannotAsk reports whether there is no use in waiting for m to name its cluster. reached is
-// set if calls have another connection that is known to lead there.
+// cannotAsk reports whether there is no use in waiting for m to name its cluster. reached is set
+// if some connection that takes calls is known to lead to the client's cluster.
 func (r *review) cannotAsk(m *Member, reached bool) bool {
 	switch {
 	case m.id.asked:

@@ -35,7 +35,8 @@
 //
 // # A new kind of bad member
 //
-// If a probe's error tells it, have the prober return [Failed] for that error. If it shows
-// in timing, extend Member.trouble. Routing, failover and the report follow from being
-// troubled.
+// If a probe's error tells it, have outcomeOf in package sidecall return [Failed] for that
+// error. If calls meet the error too, have failedOn in package balancer call
+// [Member.CallFailed], or no probe may be sent. If it shows in timing, extend Member.trouble.
+// Routing, failover and the report follow from being troubled.
 package health

@@ -27,7 +27,8 @@ type Identity struct {
 	rivalCount int
 }
 
-// Expects reports whether a response with this header would be no news.
+// Expects reports whether a response with this header would leave id unchanged, so that the
+// caller need not record it.
 func (id *Identity) Expects(h Header) bool { return h.Cluster == 0 || h == id.Header && !id.disputed() }
 
 func (id *Identity) disputed() bool { return id.rivalCount > 0 }

@@ -20,8 +20,8 @@ type Member struct {
 	activity Activity // as last observed
 	verdict  Verdict  // of the latest review
 
-	// outcome and err are from the latest answer to a probe, which came at answeredAt. A
-	// call can change them too, if it proves the opposite.
+	// outcome and err are from the latest answer to a probe, which came at answeredAt. A call
+	// can change them too: its success clears a refusal, and its "no leader" error records one.
 	outcome       Outcome
 	err           error
 	answeredAt    time.Time // zero before the first answer
@@ -32,10 +32,10 @@ type Member struct {
 	wantedAt time.Time // when a proof was last wanted; later than provedAt while in doubt
 
 	probing     bool      // a probe is out
-	reasking    bool      // the probe before that one left the client, and timed out
+	reasking    bool      // the latest probe repeats one that got no answer
 	probedAt    time.Time // when the latest probe began; zero before the first
 	askedAt     time.Time // zero unless the latest probe is unanswered; its timeout counts from here
-	echoedAt    time.Time // when it last answered something while a probe was out
+	echoedAt    time.Time // when it last answered a health check, or refused a call for want of a leader
 	lostProbeAt time.Time // when a probe last met a member with no quorum, or zero
 	needsWait   bool      // it has said that it has no leader since the last AwaitLeader
 	waiting     bool      // an AwaitLeader is out
@@ -49,7 +49,7 @@ type Member struct {
 	statusMisses int
 
 	presentAt time.Time // when it last sent a byte, or owed no answer
-	bulkUntil time.Time // zero unless a large message is arriving; that has stalled if it is past
+	bulkUntil time.Time // when the large message that is arriving counts as stalled; zero if there is none
 	// receivedAtAsk is Activity.Received at askedAt. writtenAtLate is Activity.Written
 	// before the first call that has been late since the last answer, or noLateCall.
 	receivedAtAsk, writtenAtLate int64
@@ -106,7 +106,8 @@ func (t *timing) sample(took time.Duration) {
 	t.samples++
 }
 
-// limit takes the time of a call. That may have been heavy, so it only lowers the figures.
+// limit lowers the figures to the time of a call, if that was quicker. It never raises them,
+// because a call may be slow only for the work that it asks for.
 func (t *timing) limit(took time.Duration) {
 	if took < t.latest {
 		t.latest, t.previous = took, min(took, t.previous)

@@ -6,7 +6,7 @@ import (
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
-// This file has all that can happen to a member.
+// This file has the methods by which package balancer reports events on a member's connection.
 
 const (
 	// probationProbes is how many good probes in a row a bad member needs before it is
@@ -21,8 +21,9 @@ const (
 	electionTimeout = time.Second
 )
 
-// Activity is what a connection has been doing. Calls take no lock, so what they have to
-// say is collected, and observed before each review.
+// Activity is what a connection has been doing. Calls take no lock, so they cannot update a
+// Member. The balancer collects what they have seen, and passes it to Observed before each
+// review.
 type Activity struct {
 	// Serving is set if it is its endpoint's connection for new calls.
 	Serving bool
@@ -83,14 +84,15 @@ func (m *Member) withheld() bool {
 	return !m.askedAt.IsZero() && !m.reasking && !m.activity.ProbeLeft
 }
 
-// proved takes the success of a call that took a quorum, and was sent at that time.
+// proved records that a call which needed a quorum has succeeded. sent is when the call was
+// sent.
 func (m *Member) proved(sent, now time.Time) {
 	if !sent.After(m.provedAt) {
 		return
 	}
 	m.provedAt = sent
 	if !m.inDoubt() {
-		m.writtenAtLate = noLateCall // as a probe's answer would have it, and none may be sent
+		m.writtenAtLate = noLateCall // a probe's answer would reset this, but now no probe may be sent
 	}
 	if !m.askedAt.IsZero() && sent.After(m.askedAt) {
 		m.askedAt = now // the probe gets a new timeout, since a later call has overtaken it
@@ -133,8 +135,9 @@ type LateCall struct {
 	Written int64
 }
 
-// CallLate takes a call that is late, and reports whether it calls for a review now. Thousands
-// can be late together, and as a rule the probe that is out will tell for them all.
+// CallLate records a late call, and reports whether a review is needed now. Thousands of calls
+// can be late together, so one needs a review only if a probe must be started or the call may
+// need a copy.
 func (m *Member) CallLate(c LateCall, now time.Time) (review bool) {
 	if !c.Overtaken {
 		m.doubt(now)
@@ -149,8 +152,9 @@ func (m *Member) CallLate(c LateCall, now time.Time) (review bool) {
 // CallMissed takes a call whose deadline passed before its answer came, and reports whether it
 // calls for a review. With short deadlines, no call lasts long enough to be late.
 //
-// A healthy member also misses short deadlines. So that raises a doubt only if a probe can
-// settle it at once, since writes may be held meanwhile.
+// A healthy member also misses short deadlines, and writes may be held while a member is in
+// doubt. So a missed call raises a doubt only if it had a round trip's time, and a probe may be
+// sent at once to settle the doubt.
 func (m *Member) CallMissed(sent, now time.Time) (review bool) {
 	hadTime, mayProbe := now.Sub(sent) > m.timing.roundTrip(), now.Sub(m.probedAt) >= minTimeout
 	if !hadTime || !mayProbe || m.inDoubt() {
@@ -188,8 +192,8 @@ func (m *Member) LeaderSuspected(now time.Time) {
 // StatusOutdated takes a sign that m's status would now say something else.
 func (m *Member) StatusOutdated(now time.Time) { m.statusDueAt = now }
 
-// Closing takes the news that the connection takes no new requests. A server also asks for
-// that when all is well, and then finishes the calls that it has.
+// Closing records that the connection takes no new requests. That need not be a fault: a healthy
+// server also sends GOAWAY, and then finishes the calls that it has.
 func (m *Member) Closing(now time.Time) {
 	m.outcome, m.askedAt = closing, time.Time{}
 	if m.refusingSince.IsZero() {
@@ -222,7 +226,7 @@ func (m *Member) ProbeEnded(q Question, r Result, now time.Time) {
 		m.waitEnded(r, now)
 	default:
 		m.probing = false
-		if r.Outcome != NoAnswer { // else it stays asked
+		if r.Outcome != NoAnswer { // with no answer, askedAt stays set, so the member stays overdue
 			m.answered(q, r, now)
 		}
 	}
@@ -260,7 +264,7 @@ func (m *Member) statusAnswered(r Result, now time.Time) {
 		m.leadsIn = m.id.Term
 	}
 	switch {
-	case m.statusDueAt.After(m.probedAt) && !m.statusDueAt.After(now): // it was outdated on its way
+	case m.statusDueAt.After(m.probedAt) && !m.statusDueAt.After(now): // the status was outdated after this probe left, so it stays due
 	case r.StatusMissing:
 		m.statusDueAt = now.Add(time.Second << min(m.statusMisses, maxStatusDoublings))
 		m.statusMisses++

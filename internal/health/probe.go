@@ -13,11 +13,12 @@ const (
 	AskStatus
 	// ReadQuorum is a linearizable read, refused at once if there is no leader.
 	ReadQuorum
-	// AwaitLeader is that read without the refusal. It returns as soon as a leader is
-	// elected, which spares polling for one.
+	// AwaitLeader is a linearizable read that waits if there is no leader. It returns as soon as
+	// a leader is elected, which spares polling for one.
 	AwaitLeader
-	// Echo needs neither quorum nor storage. If it overtakes a quorum read on the same
-	// connection, the link is not what holds that read up.
+	// Echo is a gRPC health check, which needs neither quorum nor storage. If it is answered
+	// while an earlier quorum read on the same connection is not, the link works and the delay
+	// is in the cluster.
 	Echo
 )
 

@@ -10,8 +10,8 @@ import (
 // longer, so that a hiccup stays out of the log.
 const (
 	unresponsiveAfter = time.Second
-	// stuckAfter is for a member that answers, when no other does better. That is how an
-	// election looks, until the member notices it.
+	// stuckAfter is the delay for a stuck member when no peer does better. It is longer, because
+	// all members look stuck between a leader's failure and the election.
 	stuckAfter = 3 * time.Second
 	// UnreachableAfter is for an attempt to connect that gets no answer.
 	UnreachableAfter = 2 * time.Second
@@ -108,11 +108,12 @@ func (r Report) Connected(m *Member, vote Vote) Report {
 	}
 }
 
-// unresponsive returns why m is to be reported as that, or nil.
+// unresponsive returns the cause with which m is to be reported as unresponsive, or nil if it is
+// not to be.
 func (m *Member) unresponsive(now time.Time) error {
 	waited := now.Sub(m.askedAt) - 2*m.timing.roundTrip()
 	switch {
-	case m.outcome == Failed && now.Sub(m.refusingSince) >= minTimeout: // a connection that breaks fails a probe first
+	case m.outcome == Failed && now.Sub(m.refusingSince) >= minTimeout: // wait, in case the probe failed because the connection is breaking
 		return m.err
 	case !m.overdue(now) || waited < unresponsiveAfter:
 		return nil

@@ -8,15 +8,17 @@ import (
 )
 
 const (
-	// echoGrace is the time for a health check to be acted on.
+	// echoGrace is the extra time for which a member counts as being checked, so that a review
+	// can act on the result of its health check.
 	echoGrace = 50 * time.Millisecond
-	// goneAfter is how long a member sends nothing before even one with no leader is better.
+	// goneAfter is how long a member must be silent before work leaves it even for a peer that
+	// has no leader.
 	goneAfter = 3 * time.Second
 	// An upload of more than largeUpload bytes puts off DeadAfter, as if the link carried
 	// only slowestLink bytes a second.
 	largeUpload, slowestLink = 16 << 10, 1 << 10
-	// laggingSamples is how many probes a member must have had to be called lagging. The
-	// first ones meet the rush of a start.
+	// laggingSamples is how many probes a member must have had to be called lagging. The first
+	// probes compete with the client's start-up, and so are often slow.
 	laggingSamples = 4
 )
 
@@ -100,7 +102,8 @@ func (r *review) judge(m *Member) {
 	m.verdict = v
 }
 
-// fit reports whether m can be held up to others as an example.
+// fit reports whether other members may be compared with m: it has a measured round trip, and is
+// not troubled.
 func (m *Member) fit(now time.Time) bool { return m.timing.measured() && !m.troubled(now) }
 
 // overtakenBy reports whether peer has proved a quorum since m's trouble began, or at least
@@ -118,14 +121,17 @@ func (m *Member) overtakenBy(peer *Member, now time.Time) bool {
 	return m.outcome.refuses() || 2*peer.timing.latest < now.Sub(m.askedAt)
 }
 
-// awaitsProofFrom reports whether peer's latest proof is from before m's trouble began. One
-// from before a transfer stalled says nothing either: the whole link may have paused.
+// awaitsProofFrom reports whether peer's latest proof is too old to show that peer is better
+// than m. The proof must date from after m's trouble began. If a large transfer from m has
+// stalled, it must also date from after the stall, because the client's whole link may have
+// paused.
 func (m *Member) awaitsProofFrom(peer *Member, now time.Time) bool {
 	since, _ := m.trouble(now)
 	return peer.provedAt.Before(retry.Latest(since, m.bulkUntil))
 }
 
-// slowerThan reports whether m usually takes as long as would be late for peer.
+// slowerThan reports whether m's usual round trip is so long that it would count as late on
+// peer.
 func (m *Member) slowerThan(peer *Member) bool {
 	return m.timing.roundTrip() > Timeout(peer.timing.latest)
 }
@@ -134,8 +140,8 @@ func (m *Member) lags(peer *Member, now time.Time) bool {
 	return m.timing.samples >= laggingSamples && m.slowerThan(peer) && !m.receiving(now)
 }
 
-// beingChecked reports whether a member that is there has yet to show that. The health check
-// leaves one timeout after the probe, and has as long again.
+// beingChecked reports whether it is too early to tell if m is reachable. A health check is sent
+// one timeout after an unanswered probe, and gets another timeout for its answer.
 func (m *Member) beingChecked(now time.Time) bool {
 	var began time.Time
 	switch {

@@ -9,8 +9,8 @@ import (
 
 // The time between probes, in units of the configured interval.
 const (
-	// streamIntervals is for a member that carries a stream or a long call. A quorum read
-	// costs the cluster more than a local check, and such clients are many.
+	// streamIntervals is for a member that carries a stream or a long call. It is more than one,
+	// because each probe is a quorum read, and a cluster may have many clients with streams.
 	streamIntervals = 2
 	// leaderlessIntervals can be long, since a read that waits for the leader is out too.
 	leaderlessIntervals = 2
@@ -30,7 +30,8 @@ const (
 	// The time between two reviews of a troubled member grows with the age of its trouble,
 	// between these limits.
 	minReview, maxReview = 20 * time.Millisecond, time.Second
-	// settledAfter is when nothing more can change for a member that nobody needs.
+	// settledAfter is how long a troubled member is still reviewed if the client does not need
+	// it. By then its verdict has stopped changing.
 	settledAfter = 5 * time.Second
 	// A new connection that is not admitted is reviewed every admissionReview, for admissionTime.
 	admissionReview, admissionTime = 100 * time.Millisecond, 3 * time.Second
@@ -56,7 +57,9 @@ func (r *review) plan(m *Member) {
 	if !m.probing && m.outcome != closing {
 		r.planProbe(m)
 	}
-	// Behind the first on a connection that is silent, a copy would tell nothing.
+	// On a silent connection, a copy of the probe would only queue behind the original. It is
+	// still worth sending through a gateway, or if the member has yet to answer a request for
+	// its cluster.
 	v.RepeatProbe = v.Needed && (!m.silent(now) || m.id.Gateway || !m.id.asked)
 	v.AwaitLeader = v.Needed && m.outcome == Leaderless && m.needsWait && !m.waiting
 	v.TrySpare = v.Needed && v.State != Stray && r.needsSpare(m)
@@ -129,7 +132,8 @@ func (r *review) nextRoutineProbe(m *Member) time.Time {
 	}
 }
 
-// again returns the time so many intervals after m's latest probe, or zero if m is not needed.
+// again returns when m's next probe is due, which is the given number of health intervals after
+// its latest. It returns zero if m is not needed.
 func (r *review) again(m *Member, intervals time.Duration) time.Time {
 	if !m.verdict.Needed {
 		return time.Time{}
@@ -176,7 +180,8 @@ func (m *Member) Replaces(old *Member) bool {
 	case !m.id.asked || now.Sub(m.answeredAt) < minTimeout:
 		return false // if the member was only paused, the old one is about to answer
 	case m.verdict.State == Stray:
-		// Following it would end every watch and lease, so the old one must be dead.
+		// Switching to another cluster would end every watch and lease, so do that only if the
+		// old connection is dead.
 		return old.silentFor(now) >= DeadAfter
 	default:
 		return m.outcome == Quorum || m.outcome == Leaderless && old.silent(now)

@@ -3,8 +3,8 @@ package health
 import "time"
 
 const (
-	// answerLife is how long an answer shows that a member is there. It covers the time
-	// between two probes of one that has no leader.
+	// answerLife is how long an answer counts as evidence that a member is reachable. It is
+	// longer than the usual gap between two probes of a member that has no leader.
 	answerLife = 3 * time.Second
 	// longestRead is when etcd times out a read that finds no quorum, at k3s's timing.
 	longestRead = 15 * time.Second
@@ -19,12 +19,13 @@ const (
 	Sound State = iota
 	// Degraded works, but is much slower than a peer, or was bad not long ago.
 	Degraded
-	// Doubted owes a proof.
+	// Doubted has come under suspicion, as by a late call, and has not proved a quorum since.
 	Doubted
 
-	// The next four are troubled, but are there, and can serve serializable reads.
+	// The next four are troubled, but still reachable, so they can serve serializable reads.
 
-	// Unprobed has failed every probe that it has had, although calls may work.
+	// Unprobed fails its probes, and has never had a quorum probe succeed. The fault may be with
+	// the probes alone, so calls may still work.
 	Unprobed
 	// NoLeader says that it has no leader.
 	NoLeader
@@ -116,8 +117,8 @@ func (m *Member) overdue(now time.Time) bool {
 	return !m.askedAt.IsZero() && now.Sub(m.askedAt) >= m.timeout()
 }
 
-// answers reports whether m has lately answered something, and has left no later request
-// overdue.
+// answers reports whether m is known to be reachable. As a rule, any recent answer to a probe
+// shows that. While a probe is overdue, only a recent answer from after that probe does.
 func (m *Member) answers(now time.Time) bool {
 	life := answerLife + m.timeout()
 	if m.overdue(now) {
@@ -133,13 +134,16 @@ func (m *Member) receiving(now time.Time) bool { return now.Before(m.bulkUntil) 
 // unexcused reports whether a probe is overdue, and no large message can be holding it up.
 func (m *Member) unexcused(now time.Time) bool { return m.overdue(now) && !m.receiving(now) }
 
-// stuck is never true of a gateway, where the next request may reach another member.
+// stuck reports whether m is reachable, but leaves a probe overdue. It is never true of a
+// gateway, because the answer and the overdue probe may belong to different members.
 func (m *Member) stuck(now time.Time) bool {
 	return !m.id.Gateway && m.unexcused(now) && m.answers(now)
 }
 
-// probeIsTelling reports whether the probe that m leaves unanswered says anything of its quorum.
-// It may be only the probes that hang, as behind a gateway that queues them.
+// probeIsTelling reports whether m's unanswered probe is evidence that m lacks a quorum. It is
+// not if no quorum probe has ever succeeded, if a later call has proved a quorum, or if etcd
+// should have timed the probe out by now. Then it may be only the probes that hang, as behind a
+// gateway that queues them.
 func (m *Member) probeIsTelling(now time.Time) bool {
 	overtaken := m.provedAt.After(m.probedAt)
 	return m.timing.measured() && !overtaken && now.Sub(m.probedAt) < longestRead

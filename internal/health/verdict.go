@@ -32,7 +32,7 @@ type Verdict struct {
 
 	// Probe is the question to put to it now, if any.
 	Probe Question
-	// AwaitLeader is set if that question is to be put too.
+	// AwaitLeader is set if an AwaitLeader probe is to be started, besides any in Probe.
 	AwaitLeader bool
 	// RepeatProbe is set if a copy of a probe that is out could tell something.
 	RepeatProbe bool
@@ -53,9 +53,9 @@ type Verdict struct {
 	noise    time.Duration // the time of the slowest fit peer's latest probe
 }
 
-// Strands reports whether a call that is late on m, and was sent at that time, should also
-// be sent to another member. patience is zero for a call that costs little, and otherwise
-// how long m must have been behind.
+// Strands reports whether a late call on m should also be sent to another member. sent is when
+// the call was sent. patience is how long m must have been behind first, and is zero for a call
+// that is cheap to repeat.
 func (m *Member) Strands(sent time.Time, patience time.Duration) bool {
 	v := &m.verdict
 	switch {

@@ -26,9 +26,9 @@ type auth struct {
 	finish func(*balancer.Call, error) error
 }
 
-// Authenticate cannot tell clientv3 from the program, except under a Ticket. So it goes
-// by the user: a login as the client's own gives the client its token, and the caller
-// too. Any other login is none of the client's business.
+// Authenticate is called by both clientv3 and the program, and can tell them apart only under a
+// Ticket. So it decides by the user. A login as the client's own user updates the client's
+// token, and returns that token to the caller. Any other login is passed through.
 func (a *auth) Authenticate(ctx context.Context, name, password string) (*clientv3.AuthenticateResponse, error) {
 	k, u := a.k, User{name, password}
 	if u != k.ownUser() || password == "" {
@@ -39,7 +39,7 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 	}
 
 	call := balancer.CallOf(ctx)
-	inner := call != nil // to a call, which will explain the error
+	inner := call != nil // the login is part of another call, which will finish the error
 	if !inner {
 		call = balancer.NewCall(ctx)
 		ctx = call
@@ -60,8 +60,9 @@ func (a *auth) Authenticate(ctx context.Context, name, password string) (*client
 	}
 }
 
-// logInFor shares the login if call's token has been refused. Any other caller may be the
-// program, which checks a password or wants a new token.
+// logInFor logs in on behalf of call. If call's token has been refused, it shares one login with
+// the other refused calls. Otherwise it makes a login of its own, because the caller may be the
+// program, checking a password or wanting a new token.
 func (k *Keeper) logInFor(ctx context.Context, call *balancer.Call, u User) (*pb.AuthenticateResponse, error) {
 	if call.RefusedToken == 0 {
 		return k.logIn(ctx, u, policyOfCall(ctx))
@@ -75,9 +76,10 @@ func (k *Keeper) logInFor(ctx context.Context, call *balancer.Call, u User) (*pb
 	return nil, rpctypes.ErrAuthNotEnabled
 }
 
-// CheckRefreshed is for a call that may be making another attempt after its token was
-// refused. If no login has come through the Keeper since, clientv3 has got a token
-// elsewhere, and the Keeper's must not hide it.
+// CheckRefreshed runs before each attempt of a call, and acts only if the previous attempt's
+// token was refused. If the program has replaced the client's Auth field, clientv3 has then
+// logged in without the Keeper. The Keeper drops its refused token, so that clientv3's new one
+// is used.
 func (k *Keeper) CheckRefreshed(call *balancer.Call) {
 	if call.RefusedToken == 0 {
 		return
@@ -88,7 +90,8 @@ func (k *Keeper) CheckRefreshed(call *balancer.Call) {
 	call.RefusedToken = 0
 }
 
-// The program may set the client's fields, so call these two only where clientv3 reads them too.
+// These two read fields of the client that the program may set, with no lock. To add no data
+// race, call them only where clientv3 reads the same fields.
 
 func (k *Keeper) authIsReplaced() bool { return k.cfg.Client().Auth != k.auth }
 

@@ -51,12 +51,15 @@ type Keeper struct {
 
 	// current is nil before the first login, and while clientv3 has a token from elsewhere.
 	current atomic.Pointer[Token]
-	logins  atomic.Uint32 // that have succeeded
+	logins  atomic.Uint32 // counts the logins that have succeeded
 	// lent is set once a token has been returned to a caller that may be clientv3.
 	lent atomic.Bool
-	// turn is full during a login in Ensure, so that one serves all.
+	// turn is a semaphore that Ensure holds during a login, so that other callers wait for that
+	// token and do not log in too.
 	turn chan struct{}
-	// Calls that require a leader share their logins apart, since others' wait for one.
+	// refreshes is the login that refused calls share. Calls that require a leader share
+	// strictRefreshes instead, because they must fail at once if there is none, and the other
+	// login would wait.
 	refreshes, strictRefreshes retry.Shared[struct{}]
 }
 
@@ -112,15 +115,16 @@ func (k *Keeper) NeedsLogin(err error) bool {
 	case cli == nil || compat.ClientToken(cli) != "":
 		return false
 	case cli.Username == "" || cli.Password == "":
-		// Under certificate auth this one passes even without a login.
+		// There is no password to log in with. But under certificate auth, a retry alone mends
+		// this error.
 		return errclass.Is(err, rpctypes.ErrAuthOldRevision)
 	default:
 		return errclass.Of(err) == errclass.StaleToken || errclass.Is(err, rpctypes.ErrUserEmpty)
 	}
 }
 
-// Expire notes that the token with this serial has been refused, so that the next who
-// needs one logs in.
+// Expire notes that the token with this serial has been refused, so that the next caller who
+// needs a token logs in.
 func (k *Keeper) Expire(serial uint32) {
 	if t := k.current.Load(); t != nil && t.serial == serial {
 		refused := *t

@@ -86,7 +86,7 @@ func (k *Keeper) Replace(ctx context.Context, t *Token, conn *balancer.Conn, clu
 // logIn fails with rpctypes.ErrAuthNotEnabled if there is no token to be had.
 func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateResponse, error) {
 	var backoff retry.Backoff
-	// A member with no leader then refuses at once, and not after 7 s.
+	// RequireLeader makes a member with no leader refuse the login at once, and not after 7 s.
 	route := balancer.Route{Kind: balancer.Login, Only: p.only, RequireLeader: true, AwaitLeader: p.AwaitLeader}
 	for {
 		resp, err := k.authenticate(ctx, route, u)
@@ -100,7 +100,8 @@ func (k *Keeper) logIn(ctx context.Context, u User, p Policy) (*pb.AuthenticateR
 		if !retry.Sleep(ctx, backoff.Next()) {
 			return nil, ctx.Err()
 		}
-		// A wait with no end would outlast GiveUp.
+		// The picker holds an AwaitLeader call with no time limit, so use that only if there is
+		// no GiveUp.
 		route.AwaitLeader = p.GiveUp.IsZero() && errclass.Is(err, rpctypes.ErrNoLeader)
 	}
 }
@@ -120,8 +121,9 @@ func unlessAuthIsOff(err error) error {
 	return err
 }
 
-// authenticate makes one attempt to log in, and keeps the token. Nothing else does. If ctx
-// has the record of another call, it uses that, so that a deadline gets its dial causes.
+// authenticate makes one attempt to log in. It is the only function that stores a new token. If
+// ctx has the record of the call that needs the login, the attempt uses that record, so that the
+// call's timeout can say why no endpoint was connected.
 func (k *Keeper) authenticate(ctx context.Context, route balancer.Route, u User) (*pb.AuthenticateResponse, error) {
 	req, resp := &pb.AuthenticateRequest{Name: u.Name, Password: u.Password}, new(pb.AuthenticateResponse)
 	err := k.cfg.Invoke(ctx, route, compat.MethodAuthenticate, req, resp)

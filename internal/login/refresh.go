@@ -16,9 +16,9 @@ func (k *Keeper) Refresh(t *Token) {
 	}
 }
 
-// refresh replaces the token with this serial, unless that has been done. All for whom it
-// was refused share one login. That outlasts their deadlines, since a login that is
-// canceled still costs the server its bcrypt, and the next call would only start another.
+// refresh replaces the token with this serial, unless that has been done. All callers whose
+// token was refused share one login. The login goes on past their deadlines, since canceling it
+// would still cost the server its bcrypt, and the next call would only start another.
 func (k *Keeper) refresh(ctx context.Context, u User, serial uint32) error {
 	k.Expire(serial)
 	p, shared := policyOfCall(ctx), &k.refreshes
@@ -26,14 +26,15 @@ func (k *Keeper) refresh(ctx context.Context, u User, serial uint32) error {
 		shared = &k.strictRefreshes
 	}
 	for !k.Token().serves(u) {
-		// One that has been out for longer than etcd allows may hang, and is not joined.
+		// Do not join a login that has run for longer than Timeout, since it may hang.
 		_, err := shared.Do(ctx, time.Now().Add(-Timeout), func(ctx context.Context) (struct{}, error) {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			defer context.AfterFunc(k.cfg.Lifetime, cancel)()
 			return struct{}{}, k.Ensure(balancer.NewCall(ctx), u, p)
 		})
-		// A login that was joined late gives up before this caller would have.
+		// A shared login that began before this caller also gives up earlier. So try again until
+		// this caller's own policy says to stop.
 		if closed := k.cfg.Lifetime.Err() != nil; err == nil || closed || p.ends(ctx, err) {
 			return err
 		}

@@ -16,8 +16,9 @@ import (
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// A Ticket gets one stream of etcdx's its token. It is a call option for the stream
-// interceptor, and a value in the context for Authenticate, to which clientv3 passes nothing else.
+// A Ticket supplies the token for one stream that etcdx opens. It travels in two ways: as a call
+// option, for the stream interceptor, and as a context value, for Authenticate, to which
+// clientv3 passes no options.
 type Ticket struct {
 	grpc.EmptyCallOption
 	k      *Keeper
@@ -40,7 +41,9 @@ func (t *Ticket) Open(ctx context.Context, method string, opts ...grpc.CallOptio
 	return cli.ActiveConnection().NewStream(context.WithValue(ctx, ticketKey{}, t), desc, method, opts...)
 }
 
-// Prepare is for the stream interceptor, by when clientv3 has usually called Authenticate.
+// Prepare is called by the stream interceptor, and notes the token with which the stream opens.
+// Usually clientv3 has called Authenticate by then. If it has not, Prepare does any login that
+// is needed.
 func (t *Ticket) Prepare(ctx context.Context) (err error) {
 	switch k := t.k; {
 	case ctx.Err() != nil:
@@ -60,9 +63,9 @@ func (t *Ticket) Prepare(ctx context.Context) (err error) {
 // Token returns the token that the stream opened with, or nil.
 func (t *Ticket) Token() *Token { return t.token.Load() }
 
-// ActionFor returns what to do about an error of the ticket's stream. If that refuses the
-// token, the next stream logs in. A login that has failed is an outage, unless etcd itself
-// has refused it.
+// ActionFor returns what to do about an error of the ticket's stream. If the error refuses the
+// token, the next stream logs in. If the stream's login has failed with an error that is not
+// etcd's own, that counts as an outage, and the stream is retried.
 func (t *Ticket) ActionFor(err error) stream.Action {
 	action := stream.ActionFor(err, t.k.NeedsLogin(err))
 	switch {
@@ -106,6 +109,6 @@ func (k *Keeper) TakeBack() {
 	t := k.NewTicket(nil)
 	_, _ = t.Open(balancer.NewInternalCall(ctx), compat.MethodWatch)
 	if !t.used.Load() {
-		k.lent.Store(false) // the program's own parts have kept it from Authenticate
+		k.lent.Store(false) // the program has replaced Auth or the interceptor, so stop trying
 	}
 }

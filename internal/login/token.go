@@ -55,8 +55,9 @@ func (t *Token) MayHang(opened time.Time) bool {
 
 func (t *Token) isJWT() bool { return !t.expires.IsZero() }
 
-// serves reports whether t spares u a login. That auth was off does not: it may be on by
-// now, and then a request with no token runs as the client certificate's user.
+// serves reports whether u can use t and need not log in. The empty token from a time when auth
+// was off never serves: auth may be on by now, and then a request with no token runs as the
+// client certificate's user.
 func (t *Token) serves(u User) bool { return t.IsSet() && !t.IsStale() && t.user == u }
 
 func (t *Token) voided() *Token {

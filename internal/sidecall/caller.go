@@ -2,10 +2,11 @@
 // probes of each member, and the quorum read. One that fails or is late ends nothing. It
 // is only reported to whoever asked.
 //
-// A quorum read gives a reading: the cluster's ID, term and revision, and when the read
-// was sent. Probes, leases, recipes and CheckQuorum share readings. Each says how recent
-// a one it needs, and takes the latest, or joins a read in flight, or starts one. While
-// a stream is open its probes give a reading every two seconds, which is enough for most.
+// A quorum read gives a reading: the cluster's ID, term and revision, and when the read was
+// sent. Probes, leases, recipes and CheckQuorum share readings. Each caller says how recent a
+// reading it needs. It gets the latest if that is recent enough, and otherwise joins a read in
+// flight or starts one. While a stream is open its probes give a reading every two seconds,
+// which is enough for most.
 //
 // The balancer decides when to probe, and package health what the answers mean.
 package sidecall
@@ -51,7 +52,8 @@ type Caller struct {
 	// statusOwed is set while a member may have gone unasked for its status, for want of a token.
 	statusOwed  atomic.Bool
 	certificate certificateCheck
-	// listsFirst is set while QuorumRead is likely to need a MemberList, and no more.
+	// listsFirst is set while QuorumRead should start with a MemberList, because the user is
+	// likely to be refused a Range.
 	listsFirst atomic.Bool
 }
 

@@ -12,22 +12,26 @@ import (
 
 // A certificateCheck knows whether a client that has a password may read keys with no token.
 //
-// Workaround: etcd runs such a read as the user that the client certificate names, and logs
-// a stack trace if there is none. The certificate may be a sidecar's, so only the refusal
-// tells: "permission denied" with one, and "user name is empty" without.
+// Workaround: etcd runs such a read as the user that the client certificate names, and logs a
+// stack trace if there is none. A sidecar may add the certificate, so the client's own settings
+// do not show which will happen. Only etcd's refusal does: it is "permission denied" if there is
+// a certificate, and "user name is empty" if there is none.
 type certificateCheck struct {
 	harmless atomic.Bool // the latest answer has shown that such a read logs nothing
 	tried    atomic.Bool // the one read that finds out is in flight, or has been answered
 }
 
-// readAsNobody proves a quorum with no token, which might be stale or hang. Unless a read
-// of keys is known to be harmless it lists the members, and as a last resort sends the token.
+// readAsNobody proves a quorum without the client's token, which might be stale or hang. It
+// reads keys if that is known to log nothing on the server. Otherwise it lists the members. If a
+// list cannot serve, it tries one read without the token to find out, and sends the token with
+// later reads unless that one proved harmless.
 func (q *inquiry) readAsNobody(ctx context.Context) (*pb.ResponseHeader, error) {
 	logins, check, route := q.c.cfg.Logins, &q.c.certificate, q.route
 	if !logins.HasPassword() {
 		return q.countKeys(ctx, route)
 	}
-	// On etcd 3.4 a list proves nothing, but only the login in New waits for that one.
+	// On etcd 3.4 a MemberList proves no quorum. It is accepted before the first login all the
+	// same, because only that login, in New, is waiting for the result.
 	mayList := listsWithQuorum(route.Only) || logins.AwaitsFirstLogin()
 	if mayList && !check.harmless.Load() {
 		header, err := q.listMembers(ctx, route)

@@ -46,7 +46,8 @@ func (c *Caller) TakeStatusOwed() bool { return c.statusOwed.Swap(false) }
 // identify finds out the member's cluster, and whether it leads. It asks for the status
 // first, because a learner refuses all else, and etcd's standard alert counts those refusals.
 //
-// It also replaces a token that hangs there, as one from before a restore does.
+// It also replaces the client's token if that hangs on this member, as a token from before a
+// restore does.
 func (q *inquiry) identify(ctx context.Context) health.Result {
 	conn, logins := q.route.Only, q.c.cfg.Logins
 	if logins.AwaitsFirstLogin() {
@@ -70,7 +71,8 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 		if resp.IsLearner {
 			return q.result(health.NotVoter, header, nil)
 		}
-		// Older servers give their status whatever the token.
+		// Servers before 3.6 do not check the token of a Status, so send a Txn to find out
+		// whether it hangs.
 		if t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
 			_ = q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse))
 		}
@@ -81,12 +83,13 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 	return result
 }
 
-// sendWithToken makes a request with t, the client's token. If that is late and t may be
-// why, it replaces t meanwhile. Only then does it give the request up.
+// sendWithToken makes a request with t, the client's token. If the request is late and t may be
+// what hangs, it checks that the member answers without a token, and if so logs in again. It
+// cancels the request only after that.
 func (q *inquiry) sendWithToken(ctx context.Context, t *login.Token, method string, req, reply any) error {
 	conn := q.route.Only
 	if !t.MayHang(conn.Opened()) {
-		// etcd would log a warning for a stale one.
+		// Leave out a stale token, for which etcd would log a warning.
 		return q.send(ctx, balancer.Route{Only: conn, Anonymous: t.IsStale()}, method, req, reply)
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -114,7 +117,8 @@ func (q *inquiry) result(success health.Outcome, h *pb.ResponseHeader, err error
 	return r
 }
 
-// outcomeOf returns what the failure of a probe says about its member.
+// outcomeOf returns what the failure of a probe says about its member. An error that has no case
+// here gives Unsupported, which does not count against the member.
 func outcomeOf(err error) health.Outcome {
 	switch v := errclass.Inspect(err); {
 	case errclass.Is(err, compat.ErrGRPCNotSupportedForLearner):

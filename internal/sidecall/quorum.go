@@ -20,10 +20,11 @@ func (q *inquiry) readQuorum(ctx context.Context) (*pb.ResponseHeader, stream.Cl
 		return nil, stream.Cluster{}, err
 	}
 	reading := q.provenReading(header)
-	if header.GetRevision() == 0 { // which is also so for a MemberList
+	if header.GetRevision() == 0 { // a refusal has no header, and a MemberList has no revision
 		header, err = q.touchBackend(ctx)
 		reading = q.readingOf(header)
-		// Unless it goes to the same member, it may reach one that lags.
+		// The second request takes no quorum. Its revision is linearizable only if it reached
+		// the member that has just proved one, since another may lag.
 		reading.Linearizable = q.route.Only != nil && !q.route.Only.Gateway()
 	}
 	q.c.note(reading)
@@ -56,7 +57,8 @@ func listsWithQuorum(conn *balancer.Conn) bool {
 	return conn != nil && compat.AtLeast(conn.Version(), 3, 5, 0)
 }
 
-// touchBackend goes as far as a read would have, so that a locked backend shows.
+// touchBackend sends an empty Txn, which returns a revision. Like a read it needs the member's
+// storage, so a member whose backend is locked does not pass for healthy.
 func (q *inquiry) touchBackend(ctx context.Context) (*pb.ResponseHeader, error) {
 	header, err := q.emptyTxn(ctx, q.route)
 	if errclass.Of(err) == errclass.Denied || errclass.RefusedForAuth(err) {
@@ -68,8 +70,8 @@ func (q *inquiry) touchBackend(ctx context.Context) (*pb.ResponseHeader, error) 
 // readTerm gets a header from a request that proves a quorum by itself, so that its
 // term can be relied on. It sends the token.
 func (q *inquiry) readTerm(ctx context.Context) (*pb.ResponseHeader, error) {
-	// This skips a Range that the user is likely to be refused. A second round trip would
-	// halve the delay that a lease survives.
+	// Start with a MemberList if the user is likely to be refused a Range. Two round trips in
+	// place of one would halve the network delay that a lease can survive.
 	if q.c.listsFirst.Load() {
 		header, err := q.listMembers(ctx, q.route)
 		if proved := header != nil && listsWithQuorum(q.conn); proved || isOutage(err) {
@@ -85,13 +87,13 @@ func (q *inquiry) readTerm(ctx context.Context) (*pb.ResponseHeader, error) {
 	return header, err
 }
 
-// readWithoutPermission follows a read that was refused, on the same connection. It lists
-// the members. On etcd 3.4 that counts only because of the refusal before it, provided that
-// the connection leads to one member.
+// readWithoutPermission gets a header after a Range was refused, on the same connection. It
+// lists the members. On etcd 3.4 a MemberList takes no quorum, but the refused Range has just
+// proved one, which is enough if the connection leads to a single member.
 //
-// Where that cannot be trusted, is forbidden or has no header, it sends a Txn that holds
-// only an empty Txn. That needs no permission and changes nothing, but etcd takes it for
-// a write, so it is committed on every version and through any proxy.
+// If the list cannot be trusted, is forbidden or has no header, it sends a Txn that holds only
+// an empty Txn. That needs no permission and changes nothing, but etcd takes it for a write, so
+// it is committed on every version and through any proxy.
 func (q *inquiry) readWithoutPermission(ctx context.Context) (*pb.ResponseHeader, error) {
 	route := balancer.Route{Only: q.conn, RequireLeader: true}
 	oneMember := q.conn != nil && !q.conn.Gateway()

@@ -12,14 +12,16 @@ import (
 )
 
 const (
-	// readSpacing bounds the reads of any number of callers, while one is out, to 100 a second.
+	// readSpacing is how long a new read waits for one that is in flight. So overlapping reads
+	// start at most 100 times a second, however many callers there are.
 	readSpacing = 10 * time.Millisecond
 	// AwaitQuorum asks again while it waits, since its first read may be on a member that
 	// hangs. The gaps grow between these limits.
 	minQuorumGap, maxQuorumGap = 100 * time.Millisecond, time.Second
 )
 
-// note keeps r, whoever has made it, if it is the latest from the client's cluster.
+// note stores r if it has a revision, and is the latest reading from the client's cluster.
+// Probes and reads both report here.
 func (c *Caller) note(r stream.Cluster) {
 	if r.Revision == 0 || r.ID != c.cfg.Cluster() {
 		return
@@ -52,11 +54,13 @@ func (c *Caller) Reading(ctx context.Context, notBefore time.Time) (stream.Clust
 	})
 }
 
-// QuorumRead is for a caller who needs a reading that proves its term, where the latest
-// does not or is too old. It makes one attempt now, and the reading may have no revision.
+// QuorumRead makes one attempt at a reading whose term is proved by a quorum. It is for a caller
+// who has found that the latest reading proves no term, or is too old. The result may have no
+// revision.
 //
-// The error matches stream.ErrReadRefused if it is about the request and not the member.
-// Only a refusal that lasts shows that there is no read to be had.
+// The error matches stream.ErrReadRefused if it is about the request and not the member. One
+// such refusal may pass, so the caller should conclude that reads are forbidden only if it is
+// repeated.
 func (c *Caller) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 	q := c.newInquiry(balancer.Route{Kind: balancer.Read, RequireLeader: true})
 	q.invoke = c.cfg.InvokeAsStream
@@ -86,7 +90,8 @@ func (c *Caller) AwaitQuorum(ctx context.Context) (proved bool, last error) {
 			return errclass.Of(err) != errclass.Closed
 		},
 	}, func(ctx context.Context) (stream.Cluster, error) {
-		// A copy may join another caller's, but not the read that it is a copy of.
+		// A repeated attempt may join another caller's recent read. It must not join this
+		// caller's previous read, which may be the one that hangs.
 		return c.Reading(ctx, retry.Latest(called, time.Now().Add(-minQuorumGap/2)))
 	})
 	return err == nil, last

@@ -19,7 +19,7 @@ import (
 func (x *invocation) mayHaveApplied(err error) bool {
 	anySucceeded, failures := x.call.Requests()
 	switch {
-	case errclass.ReadOnly(x.method, x.req), x.own != nil: // a login may be under the record of the program's write
+	case errclass.ReadOnly(x.method, x.req), x.own != nil: // etcdx's own login may share the record of the program's write, and must not mark it
 		return false
 	case err == nil, anySucceeded: // the call may go on to another request, as AlarmDisarm does
 		return true
@@ -33,7 +33,7 @@ func (x *invocation) mayHaveApplied(err error) bool {
 }
 
 // leavesDoubt reports whether a request that was sent, and failed with err, may have taken
-// effect. Some refusals prove that it did not only together with the request.
+// effect. For some errors the answer also depends on the request's method or size.
 func (x *invocation) leavesDoubt(err error) bool {
 	switch v := errclass.Inspect(err); {
 	case v.MaybeApplied():
@@ -41,7 +41,8 @@ func (x *invocation) leavesDoubt(err error) bool {
 	case v.KnownText() == errclass.TooLargeText:
 		return !x.exceedsOwnLimit(err) // a proxy may say the same of the reply
 	case x.method == compat.MethodMemberPromote:
-		// A follower sends it to the leader again and again, until it gets one of these.
+		// A follower forwards MemberPromote to the leader repeatedly, until it gets one of these
+		// errors. So an earlier try may have been applied.
 		return errclass.Is(err, rpctypes.ErrNoLeader, rpctypes.ErrMemberLearnerNotReady, rpctypes.ErrMemberNotLearner, rpctypes.ErrMemberNotFound)
 	default:
 		return false

@@ -72,7 +72,8 @@ func (a *autoSync) sync(ctx context.Context) error {
 	call := balancer.NewInternalCall(listCtx)
 	members, err := a.cluster.MemberList(call)
 	if err != nil {
-		// The one advertised address that could be reached may have gone.
+		// The only reachable advertised address may have gone, so add the program's own
+		// endpoints back.
 		missing := slices.DeleteFunc(slices.Clone(a.seeds), func(ep string) bool { return slices.Contains(current, ep) })
 		if len(missing) > 0 && ctx.Err() == nil {
 			a.replace(current, slices.Concat(current, missing))

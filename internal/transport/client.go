@@ -52,19 +52,20 @@ type Client struct {
 	adopted             bool // it stands in for a plain clientv3 client
 	invocations         sync.Pool
 
-	// cli is nil until clientv3.New has returned. conn is nil until its login or its return,
-	// and for good on a client that is embedded in a server.
+	// cli is nil until clientv3.New has returned. conn is set earlier if clientv3.New logs in,
+	// and stays nil on a client that is embedded in a server.
 	cli  atomic.Pointer[clientv3.Client]
 	conn atomic.Pointer[grpc.ClientConn]
-	// dialed is closed once conn is set. A dial that blocks connects before that.
+	// dialed is closed once conn is set. Probes wait for it, because a dial with grpc.WithBlock
+	// connects, and so starts probes, before conn is set.
 	dialed chan struct{}
 	// lifetime ends after Close, on a client from New. The client's own context
 	// also ends with Config.Context, which watches and leases outlive.
 	lifetime context.Context
 	end      context.CancelFunc
 
-	// newTokenRefusals counts the watch streams of clientv3's that were refused their new
-	// token in a row.
+	// newTokenRefusals counts how many of clientv3's own watch streams in a row have had a newly
+	// issued token refused.
 	newTokenRefusals atomic.Int32
 	hedges           stream.Budget
 }
@@ -177,8 +178,8 @@ func (c *Client) attach(cli *clientv3.Client) {
 	conn := cli.ActiveConnection()
 	c.cli.Store(cli)
 	c.setConn(conn)
-	// Workaround: clientv3 has no hook for Close. Its context ends first, but also with
-	// Config.Context, so only the connection's state tells.
+	// Workaround: clientv3 has no hook for Close. The client's context ends on Close, but also
+	// when Config.Context ends. So once it has ended, wait until the connection has shut down.
 	context.AfterFunc(cli.Ctx(), func() {
 		for s := conn.GetState(); s != connectivity.Shutdown; s = conn.GetState() {
 			conn.WaitForStateChange(context.Background(), s)

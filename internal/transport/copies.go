@@ -18,7 +18,8 @@ import (
 	"github.com/etcdx/etcdx/internal/retry"
 )
 
-// maxCopies bounds the copies of one call that are sent because the one before is late.
+// maxCopies limits the replacing of copies that are late too: with 2, the first copy is replaced
+// once. A copy that its member fails is repeated, and does not count.
 const maxCopies = 2
 
 var errCopied = errors.New("etcdx: the member is late, so the read was also sent to another")

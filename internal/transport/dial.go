@@ -29,7 +29,8 @@ func (c *Client) WaitReady(ctx context.Context) error {
 		return nil // a client that is embedded in a server has nothing to dial
 	}
 	began := time.Now()
-	// A refusal from before may be about a certificate that has since been replaced.
+	// Ignore a certificate failure from before this call, since the certificate may have been
+	// replaced.
 	mayConnect := func(ep balancer.Endpoint) bool {
 		return !cause.KindOf(ep.Err).Certificate() || ep.FailedAt.Before(began)
 	}

@@ -32,8 +32,8 @@ func (c *Client) Finish(call *balancer.Call, err error) error {
 	return errclass.Wrap(err)
 }
 
-// mayHaveBeenSent is for the heading of a call that has waited in vain. A plain clientv3 client,
-// for one, keeps no record that could say no.
+// mayHaveBeenSent reports whether the error of a call that timed out must warn that it may have
+// been sent. It must if the record is incomplete, as it always is on a plain clientv3 client.
 func mayHaveBeenSent(call *balancer.Call) bool { return call.MaybeApplied || !call.Seen() }
 
 // whyLate explains a deadline that passed with no connection or, on request, with no

@@ -133,7 +133,8 @@ func (x *invocation) failed(err error) error {
 	case x.abandoned && x.ctx.Err() == nil:
 		return errAbandoned
 	case x.call.ServerTimeout() && !pastDeadline(x.ctx):
-		// This is the server's own limit on a proposal, which it usually words so.
+		// The server's own limit on a proposal has passed. Return the error that etcd usually
+		// gives for that, so that it is not taken for the caller's deadline.
 		return rpctypes.ErrGRPCTimeout
 	case v.ServerText() != "":
 		x.call.Delivered()

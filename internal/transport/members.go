@@ -61,8 +61,8 @@ func checkEmbedded(ctx context.Context, cli *clientv3.Client) error {
 	return errclass.Wrap(err)
 }
 
-// quorumError describes each member. last is the latest failure of a quorum read,
-// or nil. It stands for each member that has no cause of its own.
+// quorumError describes each member. last is the latest failure of a quorum read, or nil. It is
+// given as the cause for each member that has none of its own.
 func (c *Client) quorumError(h errclass.Heading, last error) error {
 	eps := c.EndpointStates()
 	last = errclass.Sentinel(last)

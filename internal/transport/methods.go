@@ -26,7 +26,9 @@ func routeOf(method string, req any) balancer.Route {
 	return route
 }
 
-// kindOf is for any request but a read of keys. req is nil for a stream.
+// kindOf returns the kind of any request except a read of keys, which routeOf handles. req is
+// nil for a stream. A unary method of etcd's that is not named here is a Read if it only reads,
+// and otherwise a Write.
 func kindOf(method string, req any) balancer.Kind {
 	switch method {
 	case compat.MethodPut:
@@ -67,7 +69,8 @@ func takesQuorum(route balancer.Route, req any) bool {
 	}
 }
 
-// rangesIn yields a Range, or each operation of a Txn. It yields nil for what is no Range.
+// rangesIn yields a Range, or each operation of a Txn. It yields nil for an operation that is
+// not a Range.
 func rangesIn(req any) iter.Seq[*pb.RangeRequest] {
 	return func(yield func(*pb.RangeRequest) bool) {
 		txn, ok := req.(*pb.TxnRequest)

@@ -41,7 +41,7 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 	if prev, ok := prev.(*streamAttempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
-		if prev.action != stream.Login { // which is no fault of the member
+		if prev.action != stream.Login { // a refused token is no reason to avoid the member
 			a.route.Avoid = cmp.Or(prev.conn(), prev.route.Avoid)
 		}
 		stillAwaitsLeader := prev.route.AwaitLeader && prev.Waiting()

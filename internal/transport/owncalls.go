@@ -84,7 +84,7 @@ func (c *Client) invokeAsStream(ctx context.Context, route balancer.Route, metho
 	}
 	ctx, cancel := context.WithCancel(c.withLeaderHeader(ctx, route))
 	defer cancel()
-	var policy *login.Policy // if auth is off, a refusal will say when that has changed
+	var policy *login.Policy // nil means no login; if auth has been turned on since, a refusal will show it
 	if c.logins.Token().IsStale() {
 		policy = new(login.Policy)
 	}
@@ -105,7 +105,8 @@ func (c *Client) invokeAsStream(ctx context.Context, route balancer.Route, metho
 	return nil
 }
 
-// withLeaderHeader does for route.RequireLeader what the picker would, if there is none.
+// withLeaderHeader adds the require-leader header if route asks for it and etcdx's picker, which
+// usually adds it, is not in use.
 func (c *Client) withLeaderHeader(ctx context.Context, route balancer.Route) context.Context {
 	if route.RequireLeader && !c.balanced {
 		return clientv3.WithRequireLeader(ctx)

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	// resendDroppedFor is how long a write that raft drops unread is sent again. A
-	// leadership transfer is given up after one election timeout.
+	// resendDroppedFor is how long a write that raft drops unread is sent again. raft drops
+	// writes during a leadership transfer, and gives a transfer up after one election timeout.
 	resendDroppedFor = 3 * time.Second
 	// resendFor is how long a call that has no deadline is sent again. Its last
 	// attempt may take 7 s more.
@@ -72,7 +72,8 @@ func (r *resender) prepare(x *invocation, err error) bool {
 		x.c.pool.AskStatus() // the leader is not known yet, or has changed
 		return r.attempts < moveLeaderAttempts && len(x.c.endpoints()) > 1
 	case x.method == compat.MethodTxn && memberFailed(err), x.method == compat.MethodRange && proxiedElection(err):
-		// clientv3 repeats a Get, but only by its code, and takes every Txn for a write.
+		// clientv3 would not repeat these reads. It takes every Txn for a write, and repeats a
+		// Get only by its status code, which grpc-proxy loses.
 		return r.attempts < cmp.Or(x.c.cfg.MaxUnaryRetries, defaultReadAttempts)
 	default:
 		return false
@@ -94,9 +95,9 @@ func (r *resender) prepareWrite(x *invocation, err error) bool {
 	}
 }
 
-// awaitRevision repeats a serializable read as a linearizable one, which waits for its
-// member to catch up. The revision may have come from another member. If there is no
-// quorum to ask, refusal stands.
+// awaitRevision repeats a serializable read as a linearizable one, which waits for its member to
+// catch up. The revision may have come from another member. If the member cannot serve that
+// read, as without a quorum, it returns the original refusal.
 func (x *invocation) awaitRevision(refusal error) error {
 	req := x.originalRequest()
 	for r := range rangesIn(req) {

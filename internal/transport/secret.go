@@ -53,7 +53,8 @@ func (c *Client) withoutSecrets(err error) error {
 		return nil
 	}
 	original := err.Error()
-	// Known words hold no secret, and programs match them.
+	// Leave a known error text at the end untouched. It holds no secret, and programs match on
+	// it.
 	text := strings.TrimSuffix(original, errclass.Inspect(err).KnownText())
 	known := original[len(text):]
 	text = cause.Redact(text, c.endpoints()...)

@@ -109,8 +109,9 @@ func (s *observedStream) RecvMsg(m any) error {
 // checkNewToken has clientv3 open another stream if the first response refuses its
 // token.
 //
-// Workaround: a member refuses a simple token that another has only just issued, and
-// clientv3 then ends the watch, which was moved to save it.
+// Workaround: a member may refuse a simple token that another member has only just issued.
+// clientv3 would then end the watch for good, although etcdx cut its stream only to move it to a
+// healthy member.
 func (s *observedStream) checkNewToken(first *pb.WatchResponse) error {
 	refusal := errors.New(first.CancelReason)
 	unknownToken := first.Canceled && errclass.Is(refusal, rpctypes.ErrInvalidAuthToken)
@@ -159,8 +160,9 @@ func (s *observedStream) ended(err error) error {
 	return err
 }
 
-// release frees the record of a stream that clientv3 may open again under it. That of
-// a movable one stays claimed.
+// release frees the stream's record, because clientv3 may reopen the stream with the same
+// context. The record of a watch or keep-alive stream stays claimed, so that each reopening gets
+// a new one.
 func (s *observedStream) release() {
 	if !s.movable {
 		s.call.Release()

@@ -15,13 +15,13 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 )
 
-// An ownCall is the option on a call of etcdx's own. A call that an interceptor
-// makes with the same context does not inherit an option, as it would a value.
+// An ownCall is the option on a call of etcdx's own. It is an option and not a context value, so
+// that a call which an interceptor makes with the same context does not inherit it.
 type ownCall struct {
 	grpc.EmptyCallOption
 	route balancer.Route
-	// err is the call's failure. It goes round clientv3's interceptor, which would
-	// log it and try again.
+	// err is the call's failure. It is passed back here and not returned, because clientv3's
+	// interceptor would log a returned error and try again.
 	err error
 }
 
@@ -88,7 +88,8 @@ func (x *invocation) conclude(err error, token uint32) error {
 	return forClientv3(x.ctx, x.method, x.req, err, x.call.MaybeApplied)
 }
 
-// forClientv3 returns the error that has clientv3 do the right thing next.
+// forClientv3 returns err in the form that makes clientv3 retry only when it should. It hides
+// the status if a retry would be pointless, or could apply a write twice.
 func forClientv3(ctx context.Context, method string, req any, err error, maybeApplied bool) error {
 	if errclass.Is(err, compat.ErrGRPCNotSupportedForLearner) {
 		// clientv3 tries another member only on this code, and older servers send another.
