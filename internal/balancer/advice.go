@@ -12,9 +12,9 @@ import (
 // Advice to move that is not taken is repeated less and less often.
 var moveBackoff = retry.Backoff{Min: 2 * time.Second, Max: 30 * time.Second}
 
-// A Stream is a watch or keep-alive stream, which can be opened again elsewhere.
+// A Movable is a watch or keep-alive stream, which can be opened again elsewhere.
 // Its methods are called under no lock, and must not block.
-type Stream interface {
+type Movable interface {
 	// Move tells the stream to reopen elsewhere. Its connection has been bad for badFor, and
 	// another is better. silent is set if its member does not even answer.
 	Move(badFor time.Duration, silent bool)
@@ -24,7 +24,7 @@ type Stream interface {
 
 // attach registers s on c, which keeps c probed and lets the reviewer tell s to move. gRPC calls
 // detach when the stream ends.
-func (c *Conn) attach(s Stream) (detach func(gbalancer.DoneInfo)) {
+func (c *Conn) attach(s Movable) (detach func(gbalancer.DoneInfo)) {
 	c.group.withLock(func() { c.streams[s] = struct{}{} })
 	return func(gbalancer.DoneInfo) {
 		c.group.withLock(func() { delete(c.streams, s) })
@@ -41,7 +41,7 @@ func (r *review) advise(c *Conn, v health.Verdict) {
 	}
 	for t := range c.lateCalls {
 		traits, sent := traitsOf[t.call.route.Kind], t.call.PickedAt()
-		if traits.copied && !t.copied && c.member.Strands(sent, traits.patience) {
+		if traits.copied && !t.copied && c.member.NeedsCopy(sent, traits.patience) {
 			t.copied = true
 			t.owner.Copy(c)
 		}

@@ -21,7 +21,7 @@ type Route struct {
 	// Avoid is a connection to pass over, if another is of any use.
 	Avoid *Conn
 	// Stream, if set, is advised for as long as the attempt lasts.
-	Stream Stream
+	Stream Movable
 	Kind   Kind
 	// Serializable is set for a read that takes no quorum, and that a learner can serve.
 	Serializable bool

@@ -38,8 +38,7 @@ const (
 )
 
 // A sort is a set of calls whose times can be compared from one member to another. Calls of the
-// sort untimed are never compared. A late call of the sort writes also puts every member in
-// doubt, since the leader may have failed.
+// sort untimed are never compared.
 type sort uint8
 
 const (
@@ -54,10 +53,11 @@ const (
 type traits struct {
 	sort     sort
 	toLeader bool
-	// needsQuorum is set for a call that is held while no member has a quorum. The picker may
-	// make such a call require a leader, so its kind also needs a rule in transport's resender,
-	// or the program sees the "no leader" refusal.
+	// needsQuorum is set for a call that is held while no member has a quorum.
 	needsQuorum bool
+	// write is set for a call that a follower forwards to the leader. If it is late, the leader
+	// may have failed. If it is refused unread, it is sent again.
+	write bool
 	// copied is set for a call that may be sent again once its member has been behind
 	// for patience.
 	copied   bool
@@ -72,8 +72,8 @@ var traitsOf = [kinds]traits{
 	Read:       {sort: quorumReads, copied: true, maxUsual: 2 * time.Second},
 	Scan:       {copied: true, patience: health.MoveGrace, maxUsual: 5 * time.Second},
 	Login:      {needsQuorum: true, copied: true, patience: time.Second},
-	Write:      {sort: writes, needsQuorum: true, maxUsual: 2 * time.Second},
-	Grant:      {sort: writes, needsQuorum: true, copied: true, maxUsual: 2 * time.Second},
+	Write:      {sort: writes, write: true, needsQuorum: true, maxUsual: 2 * time.Second},
+	Grant:      {sort: writes, write: true, needsQuorum: true, copied: true, maxUsual: 2 * time.Second},
 	MoveLeader: {toLeader: true},
 	Watch:      {},
 	KeepAlive:  {toLeader: true},
@@ -81,6 +81,9 @@ var traitsOf = [kinds]traits{
 
 // Copied reports whether a call of this kind may be sent to a second member.
 func (k Kind) Copied() bool { return traitsOf[k].copied }
+
+// IsWrite reports whether a call of this kind is a write.
+func (k Kind) IsWrite() bool { return traitsOf[k].write }
 
 func (r *Route) sort() sort {
 	if r.Kind == Read && r.Serializable {

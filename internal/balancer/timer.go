@@ -115,7 +115,7 @@ func (t *Timer) fire() {
 	if review := c.member.CallLate(late, now); review || len(c.lateCalls) == 1 {
 		g.wakeReviewer()
 	}
-	if !late.Overtaken && traitsOf[kind].sort == writes {
+	if !late.Overtaken && kind.IsWrite() {
 		g.suspectLeader(now)
 	}
 }

@@ -152,7 +152,7 @@ func (t tally) lead() int {
 
 // admit gives each member a first state: Sound if it is taken to be in the client's cluster,
 // and otherwise the reason why not.
-func (r *review) admit(members []*Member) {
+func (r *comparison) admit(members []*Member) {
 	ours := r.Vote.cluster
 	reached := ours != 0 && slices.ContainsFunc(members, func(m *Member) bool { return m.activity.Serving && m.id.Cluster == ours })
 	for _, m := range members {
@@ -173,7 +173,7 @@ func (r *review) admit(members []*Member) {
 
 // cannotAsk reports whether there is no use in waiting for m to name its cluster. reached is set
 // if some connection that takes calls is known to lead to the client's cluster.
-func (r *review) cannotAsk(m *Member, reached bool) bool {
+func (r *comparison) cannotAsk(m *Member, reached bool) bool {
 	switch {
 	case m.id.asked:
 		return true

@@ -34,8 +34,8 @@ type Client struct {
 	Vote Vote
 }
 
-// A review is one look at all of a client's members.
-type review struct {
+// A comparison is one look at all of a client's members.
+type comparison struct {
 	Client
 	now   time.Time
 	peers []*Member // those that take calls
@@ -46,7 +46,7 @@ type review struct {
 
 // Review gives each of members a new verdict.
 func Review(members []*Member, c Client, now time.Time) {
-	r := &review{Client: c, now: now}
+	r := &comparison{Client: c, now: now}
 	r.admit(members)
 	for _, m := range members {
 		if m.isPeer() {
@@ -70,7 +70,7 @@ func Review(members []*Member, c Client, now time.Time) {
 func (m *Member) isPeer() bool { return m.activity.Serving && m.verdict.State.Admitted() }
 
 // judge compares m with its peers.
-func (r *review) judge(m *Member) {
+func (r *comparison) judge(m *Member) {
 	now := r.now
 	v := Verdict{RoundTrip: m.timing.roundTrip(), at: now, term: r.term}
 	slow := false
@@ -167,7 +167,7 @@ func (m *Member) uploadTime() time.Duration {
 
 // askPeers puts in doubt each peer that must be probed before m can be judged. That is worth
 // a probe only if the client has work that could leave m.
-func (r *review) askPeers(m *Member) {
+func (r *comparison) askPeers(m *Member) {
 	hasWork := m.activity.Occupied || r.calls(m)
 	if !hasWork || m.verdict.behind || m.verdict.lagging {
 		return
@@ -187,4 +187,4 @@ func (m *Member) needsProofFrom(peer *Member, now time.Time) bool {
 }
 
 // calls reports whether the program is making calls that m could get.
-func (r *review) calls(m *Member) bool { return r.Calling && m.activity.Serving }
+func (r *comparison) calls(m *Member) bool { return r.Calling && m.activity.Serving }

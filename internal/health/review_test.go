@@ -80,7 +80,7 @@ func TestWorkLeavesAMemberOnlyForAPeerThatHasDoneBetterSince(t *testing.T) {
 			r, members := newRig(t, ms, ms)
 			r.hang(members[0])
 			tc.then(r, members[0], members[1])
-			r.expect("leaving", r.strands(members[0]), tc.leaves)
+			r.expect("leaving", r.needsCopy(members[0]), tc.leaves)
 		})
 	}
 }
@@ -153,7 +153,7 @@ func TestACostlyReadIsCopiedOnlyOnAGatewayThatHasLatelyLostAProbe(t *testing.T) 
 		sent := r.now
 		r.wait(time.Second)
 		r.proves(m, ms)
-		return m.Strands(sent, MoveGrace)
+		return m.NeedsCopy(sent, MoveGrace)
 	}
 	r.expect("copying with no loss", overtakenScanIsCopied(), false)
 	r.hang(m)

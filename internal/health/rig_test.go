@@ -66,8 +66,8 @@ func (r *rig) makeGateway(m *Member) {
 	m.Responded(Header{Cluster: 1, Member: 99, Term: 1}, r.now)
 }
 
-// strands reports whether a cheap read that m got a second ago would be copied.
-func (r *rig) strands(m *Member) bool { return m.Strands(r.now.Add(-time.Second), 0) }
+// needsCopy reports whether a cheap read that m got a second ago would be copied.
+func (r *rig) needsCopy(m *Member) bool { return m.NeedsCopy(r.now.Add(-time.Second), 0) }
 
 func (r *rig) expectState(m *Member, want State) {
 	r.t.Helper()

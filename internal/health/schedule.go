@@ -38,7 +38,7 @@ const (
 )
 
 // plan completes m's verdict with what is to be done about it, and when.
-func (r *review) plan(m *Member) {
+func (r *comparison) plan(m *Member) {
 	v, now := &m.verdict, r.now
 	v.Needed = m.activity.Occupied || m.activity.Serving && (r.Calling || r.stranded)
 	v.NextReview = m.nextReview(now)
@@ -65,7 +65,7 @@ func (r *review) plan(m *Member) {
 	v.TrySpare = v.Needed && v.State != Stray && r.needsSpare(m)
 }
 
-func (r *review) planProbe(m *Member) {
+func (r *comparison) planProbe(m *Member) {
 	v := &m.verdict
 	switch due := r.nextProbe(m); {
 	case due.IsZero() || r.now.Before(due):
@@ -80,7 +80,7 @@ func (r *review) planProbe(m *Member) {
 }
 
 // needsStatus reports whether m's next probe should ask for its status, and not for a quorum.
-func (r *review) needsStatus(m *Member) bool {
+func (r *comparison) needsStatus(m *Member) bool {
 	if !m.id.asked || m.outcome == NotVoter {
 		return true
 	}
@@ -94,7 +94,7 @@ func (r *review) needsStatus(m *Member) bool {
 }
 
 // nextProbe returns when m is to be probed, or zero if there is no reason to.
-func (r *review) nextProbe(m *Member) time.Time {
+func (r *comparison) nextProbe(m *Member) time.Time {
 	foreign := m.verdict.State == Stray && m.id.Cluster != r.Vote.home && !m.id.disputed()
 	switch {
 	case m.probedAt.IsZero():
@@ -118,7 +118,7 @@ func (r *review) nextProbe(m *Member) time.Time {
 
 // nextRoutineProbe is nextProbe for a member that nothing is wrong with now. Calls that
 // succeed need no probes beside them.
-func (r *review) nextRoutineProbe(m *Member) time.Time {
+func (r *comparison) nextRoutineProbe(m *Member) time.Time {
 	switch state := m.verdict.State; {
 	case m.probation > 0 && r.calls(m):
 		return r.again(m, 1)
@@ -134,7 +134,7 @@ func (r *review) nextRoutineProbe(m *Member) time.Time {
 
 // again returns when m's next probe is due, which is the given number of health intervals after
 // its latest. It returns zero if m is not needed.
-func (r *review) again(m *Member, intervals time.Duration) time.Time {
+func (r *comparison) again(m *Member, intervals time.Duration) time.Time {
 	if !m.verdict.Needed {
 		return time.Time{}
 	}
@@ -159,7 +159,7 @@ func (m *Member) nextReview(now time.Time) (next time.Time) {
 
 // needsSpare reports whether a second connection to m's address could do better. It gets past
 // a connection that is half-open, and past a bad member behind a TCP balancer.
-func (r *review) needsSpare(m *Member) bool {
+func (r *comparison) needsSpare(m *Member) bool {
 	since, troubled := m.trouble(r.now)
 	switch {
 	case !troubled, r.now.Sub(since) < spareAfter, m.outcome == NotVoter, m.receiving(r.now):

@@ -69,7 +69,7 @@ func TestAProbeThatWaitedForAnElectionDoesNotPutOffFailover(t *testing.T) {
 		r.hang(members[0])
 		r.probe(members[1], ReadQuorum, Result{Outcome: Quorum, Header: Header{Cluster: 1, Member: 2, Term: term}, Took: time.Second})
 		r.wait(10 * ms)
-		r.expect("leaving", r.strands(members[0]), leaves)
+		r.expect("leaving", r.needsCopy(members[0]), leaves)
 	}
 }
 
@@ -78,9 +78,9 @@ func TestAReadWaitsLongerForItsCopyWhenThePeersAreSlowToo(t *testing.T) {
 	r.hang(members[0])
 	r.proves(members[1], 40*ms)
 	r.wait(20 * ms)
-	r.expect("copying at first", r.strands(members[0]), false)
+	r.expect("copying at first", r.needsCopy(members[0]), false)
 	r.wait(20 * ms)
-	r.expect("copying in the end", r.strands(members[0]), true)
+	r.expect("copying in the end", r.needsCopy(members[0]), true)
 }
 
 func TestASecondConnectionIsTriedOnlyWhereItCouldDoBetter(t *testing.T) {

@@ -53,10 +53,10 @@ type Verdict struct {
 	noise    time.Duration // the time of the slowest fit peer's latest probe
 }
 
-// Strands reports whether a late call on m should also be sent to another member. sent is when
+// NeedsCopy reports whether a late call on m should also be sent to another member. sent is when
 // the call was sent. patience is how long m must have been behind first, and is zero for a call
 // that is cheap to repeat.
-func (m *Member) Strands(sent time.Time, patience time.Duration) bool {
+func (m *Member) NeedsCopy(sent time.Time, patience time.Duration) bool {
 	v := &m.verdict
 	switch {
 	case v.behind:

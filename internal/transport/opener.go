@@ -181,7 +181,7 @@ func (a *streamAttempt) Call(ctx context.Context, method string, req, reply any)
 	return err
 }
 
-// Move implements balancer.Stream.
+// Move implements balancer.Movable.
 func (a *streamAttempt) Move(_ time.Duration, silent bool) {
 	if silent {
 		a.req.Notify(stream.ErrSilent)
@@ -190,7 +190,7 @@ func (a *streamAttempt) Move(_ time.Duration, silent bool) {
 	}
 }
 
-// ClusterChosen implements balancer.Stream.
+// ClusterChosen implements balancer.Movable.
 func (a *streamAttempt) ClusterChosen() {
 	if err := a.checkCluster(); err != nil {
 		a.cancel(err)

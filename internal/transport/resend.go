@@ -66,7 +66,7 @@ func (r *resender) prepare(x *invocation, err error) bool {
 		return false
 	case errclass.Is(err, rpctypes.ErrNoLeader) && stream.RequiresLeader(x.ctx):
 		return false
-	case x.route.Kind == balancer.Write, x.route.Kind == balancer.Grant:
+	case x.route.Kind.IsWrite():
 		return r.prepareWrite(x, err)
 	case x.route.Kind == balancer.MoveLeader && errclass.Is(err, rpctypes.ErrNotLeader):
 		x.c.pool.AskStatus() // the leader is not known yet, or has changed

@@ -126,7 +126,7 @@ func (s *observedStream) checkNewToken(first *pb.WatchResponse) error {
 	return nil
 }
 
-// Move implements balancer.Stream for a watcher or lessor of clientv3's. Those cannot
+// Move implements balancer.Movable for a watcher or lessor of clientv3's. Those cannot
 // open a second stream beside the first, so theirs is ended for them.
 func (s *observedStream) Move(badFor time.Duration, _ bool) {
 	if !s.foreignWatch || badFor >= cutWatchAfter {
@@ -134,7 +134,7 @@ func (s *observedStream) Move(badFor time.Duration, _ bool) {
 	}
 }
 
-// ClusterChosen implements balancer.Stream. clientv3's streams just move.
+// ClusterChosen implements balancer.Movable. clientv3's streams just move.
 func (s *observedStream) ClusterChosen() {}
 
 // Copy implements balancer.Owner. A stream is not a read that can be repeated.
