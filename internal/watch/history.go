@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
+	"github.com/etcdx/etcdx/internal/retry"
 )
 
 // maxHold is how long a new stream's watches wait for checkHistory. That
@@ -99,8 +101,11 @@ func (f *feed) checkHistory(p past) (mayAsk bool) {
 		return err == nil || refusedForGood(err)
 	})
 	if below {
-		f.rolledBack(p, fmt.Sprintf("the store has not got to revision %d, which a watch had reached", p.revision))
+		f.fellBelow(p)
 		return true
+	}
+	if err != nil {
+		f.group.owner.running.Go(func() { f.checkByProbes(p) })
 	}
 	if p.milestone == nil {
 		return err == nil
@@ -135,10 +140,37 @@ func (f *feed) storeIsBelow(p past) (bool, error) {
 		return err == nil && (p.cluster == 0 || header.GetClusterId() == p.cluster), err
 	}
 	// A token from before a restore hangs the read, but the probes need none.
-	if c := f.group.owner.cfg.Opener.Cluster(); c.Linearizable && c.ID == p.cluster && c.ReadAt.After(p.at) {
-		return c.Revision < p.revision, nil
+	if below, known := f.probesAreBelow(p); known {
+		return below, nil
 	}
 	return false, err
+}
+
+// probesAreBelow is storeIsBelow by the latest reading, if that was sent since p.
+func (f *feed) probesAreBelow(p past) (below, known bool) {
+	c := f.group.owner.cfg.Opener.Cluster()
+	known = c.Linearizable && c.ID == p.cluster && c.ReadAt.After(p.at)
+	return known && c.Revision < p.revision, known
+}
+
+// checkByProbes stands in for a check that is refused, since probes need no permission.
+// It waits a while for their next reading, and runs without the lock.
+func (f *feed) checkByProbes(p past) {
+	ctx, cancel := context.WithTimeout(f.stream.Context(), statusInterval)
+	defer cancel()
+	for retry.Sleep(ctx, minStatusInterval) {
+		below, known := f.probesAreBelow(p)
+		if below {
+			f.fellBelow(p)
+		}
+		if known {
+			return
+		}
+	}
+}
+
+func (f *feed) fellBelow(p past) {
+	f.rolledBack(p, fmt.Sprintf("the store has not got to revision %d, which a watch had reached", p.revision))
 }
 
 // rolledBack ends p's watches. Later ones go on in the new history.

@@ -154,3 +154,33 @@ func TestProbesShowARollbackIfEveryReadFails(t *testing.T) {
 		s.expectRolledBack(ch)
 	})
 }
+
+// The restore has also taken back the permission for the one key that the check reads.
+func TestProbesShowARollbackIfTheReadIsDenied(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed = 100
+		s.readQuorum(true)
+		ch := s.watch("key")
+		s.wait(time.Second)
+		s.change(func() { s.readErrs = []error{rpctypes.ErrGRPCPermissionDenied} })
+		s.restore(50, 0)
+		s.wait(10 * time.Second)
+		s.expectRolledBack(ch)
+	})
+}
+
+func TestARollbackBehindAProxyIsNoticedAfterACheckWasDenied(t *testing.T) {
+	play(t, func(s *script) {
+		s.committed, s.usual.proxy = 100, true
+		s.readQuorum(true)
+		ch := s.watch("key")
+		s.wait(time.Second)
+		s.change(func() { s.statusErr = rpctypes.ErrGRPCPermissionDenied })
+		s.put("other")
+		s.wait(time.Minute)
+		s.expect(ch)
+		s.change(func() { s.committed = 50 })
+		s.wait(2 * statusInterval)
+		s.expectRolledBack(ch)
+	})
+}

@@ -41,7 +41,7 @@ func (f *feed) inquire(before past) {
 
 	// A restore ends a member's streams, but not grpc-proxy's. So there the check is
 	// repeated from time to time, while the store changes.
-	cluster := f.group.owner.cfg.Opener.Cluster
+	cluster, mayAsk := f.group.owner.cfg.Opener.Cluster, true
 	for checked := cluster().Revision; retry.Sleep(ctx, statusInterval); {
 		revision, direct := cluster().Revision, true
 		f.stream.Update(func() { direct, before = f.session.kind == kindMember, f.group.past() })
@@ -53,10 +53,12 @@ func (f *feed) inquire(before past) {
 			continue
 		}
 		checked = revision
-		if mayAsk := f.checkHistory(before); !mayAsk {
-			return // etcd would log each use of a token that has expired
+		if !mayAsk { // etcd would log each use of a token that has expired
+			f.checkByProbes(before)
+			continue
 		}
-		if givesMilestone && f.milestone() == nil {
+		mayAsk = f.checkHistory(before)
+		if mayAsk && givesMilestone && f.milestone() == nil {
 			givesMilestone = f.learnMember()
 		}
 	}
