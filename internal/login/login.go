@@ -72,13 +72,14 @@ func (k *Keeper) EnsureFresh(ctx context.Context) error {
 }
 
 // Replace logs in on conn, where t hangs. conn leads to the given cluster. If etcd refuses
-// the login, t is void, so that calls fail with that refusal and do not hang.
+// the login, t is void, so that calls fail with that refusal and do not hang. After any
+// other failure t stays, since the member may only be slow.
 func (k *Keeper) Replace(ctx context.Context, t *Token, conn *balancer.Conn, cluster uint64) {
 	if !health.Admits(t.cluster, cluster) {
 		return // the password goes only to the cluster that has had it before
 	}
 	_, err := k.logIn(balancer.NewInternalCall(ctx), t.user, Policy{GiveUp: time.Now().Add(Timeout), only: conn})
-	if unlessAuthIsOff(err) != nil && !mayPass(err) {
+	if errclass.RefusedForAuth(unlessAuthIsOff(err)) {
 		k.void(t)
 	}
 }

@@ -7,14 +7,22 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
-// restore has the first token hang on a new connection. Servers before 3.6 give their
-// status whatever the token. Logins fail with refusal, unless that is nil.
+// restore has the first token hang on a new connection.
 func (f fixture) restore(version string, cluster uint64, refusal error) {
+	f.hangFirstToken(version, cluster, refusal)
+	f.Disconnect()
+}
+
+// hangFirstToken also fails logins with refusal, unless that is nil. Servers before 3.6
+// give their status whatever the token.
+func (f fixture) hangFirstToken(version string, cluster uint64, refusal error) {
 	f.Set(func(rules *etcdtest.GuardRules) {
 		rules.Version, rules.Cluster = version, cluster
 		rules.Before = func(ctx context.Context, r etcdtest.Request) error {
@@ -30,7 +38,6 @@ func (f fixture) restore(version string, cluster uint64, refusal error) {
 			}
 		}
 	})
-	f.Disconnect()
 }
 
 func TestATokenThatHangsAfterARestoreIsReplaced(t *testing.T) {
@@ -50,6 +57,42 @@ func TestATokenThatHangsAndCannotBeReplacedFailsCallsWithTheReason(t *testing.T)
 		if err := f.put(f.Context(), 10*time.Second); !errors.Is(err, rpctypes.ErrAuthFailed) {
 			f.Errorf("got %v", err)
 		}
+	})
+}
+
+var errLimited = status.Error(codes.ResourceExhausted, "too many logins")
+
+func TestATokenThatHangsIsReplacedOnceLoginsGetThrough(t *testing.T) {
+	for _, version := range []string{"3.5.21", "3.7.4"} {
+		withClient(t, func(f fixture) {
+			f.restore(version, 1, errLimited)
+			_ = f.put(f.Context(), 3*time.Second)
+			f.hangFirstToken(version, 1, nil)
+			_ = f.put(f.Context(), 30*time.Second)
+			if err := f.put(f.Context(), time.Second); err != nil {
+				f.Error(version, err)
+			}
+		})
+	}
+}
+
+func TestAGoodTokenOutlastsALateStatusAndALimitOnLogins(t *testing.T) {
+	withClient(t, func(f fixture) {
+		f.Set(func(rules *etcdtest.GuardRules) {
+			rules.Before = func(_ context.Context, r etcdtest.Request) error {
+				switch r.Method {
+				case "Authenticate":
+					return errLimited
+				case "Status":
+					time.Sleep(2 * time.Second)
+				}
+				return nil
+			}
+		})
+		f.Disconnect()
+		f.mustPut()
+		time.Sleep(time.Minute)
+		f.mustPut()
 	})
 }
 

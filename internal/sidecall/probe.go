@@ -72,9 +72,9 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 			return q.result(health.NotVoter, header, nil)
 		}
 		// Servers before 3.6 do not check the token of a Status, so send a Txn to find out
-		// whether it hangs.
+		// whether it hangs. If it does and cannot be replaced, the member is asked again.
 		if t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
-			_ = q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse))
+			missing = isOutage(q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse)))
 		}
 	}
 	result := q.result(health.Answered, header, err)
