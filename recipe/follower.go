@@ -16,6 +16,7 @@ import (
 var (
 	errLoopLeft   = errors.New("the reader left the loop")
 	errOutOfTouch = &codedError{codes.Unavailable, "out of touch with etcd"}
+	errNoStream   = errors.New("the watch cannot get a stream, or log in for one")
 
 	// These call for a listing, and are transient because that mends them.
 	errBatchTooLarge = &codedError{codes.Unavailable, "a batch of events exceeds the limit on a message"}
@@ -31,7 +32,7 @@ type follower struct {
 
 	monitor *monitor
 	beat    *heartbeat // the last that was taken from the monitor
-	route   route      // of the latest watch
+	route   route      // of the latest watch, or nil
 	proof   proof
 
 	resumable bool               // a new watch can carry on from the copy, with no listing
@@ -61,18 +62,24 @@ func (f *follower) run(ctx context.Context) error {
 		if historyLost(err) {
 			f.resumable = false
 		}
-		if f.failingSince.IsZero() {
-			f.failingSince = time.Now()
-		}
-		if time.Since(f.failingSince) > sideCallTimeout {
-			if err := f.reportOutage(err); err != nil {
-				return err
-			}
+		if err := f.noteFailure(err); err != nil {
+			return err
 		}
 		if err := pause.wait(ctx, f.c); err != nil {
 			return err
 		}
 	}
+}
+
+// noteFailure tells the reader of an outage once listings or watches have kept failing.
+func (f *follower) noteFailure(cause error) error {
+	if f.failingSince.IsZero() {
+		f.failingSince = time.Now()
+	}
+	if time.Since(f.failingSince) > sideCallTimeout {
+		return f.reportOutage(cause)
+	}
+	return nil
 }
 
 // lastError returns the error with which the loop ends after err, or nil if it goes on.
@@ -134,12 +141,13 @@ func (f *follower) watch(ctx context.Context) error {
 	defer cancel()
 	var changes clientv3.WatchChan
 	watching, route := withRoute(ctx)
+	f.route = route
 	err := f.await(ctx, func(opening context.Context) {
 		defer context.AfterFunc(opening, cancel)()
 		changes = watchAfter(watching, f.c, f.keys.start, f.revision, clientv3.WithRange(f.keys.end))
 	})
 	// A watch counts as working once it has lasted until a later heartbeat.
-	f.route, f.beat = route, f.monitor.latest.Load()
+	f.beat = f.monitor.latest.Load()
 	for err == nil {
 		select {
 		case resp, open := <-changes:
@@ -201,7 +209,10 @@ func (f *follower) onHeartbeat(ctx context.Context) error {
 	if err := f.takeHeartbeat(); err != nil || f.beat.outage != nil {
 		return err
 	}
-	f.failingSince = time.Time{}
+	served := !f.route.Waiting()
+	if served {
+		f.failingSince = time.Time{}
+	}
 	if f.beat.header != nil && f.beat.sent.After(f.seenAt) {
 		if clusterChanged(f.seen, f.beat.header) {
 			return etcdx.ErrClusterChanged
@@ -211,20 +222,25 @@ func (f *follower) onHeartbeat(ctx context.Context) error {
 	if err := f.checkAtRest(ctx); err != nil {
 		return err
 	}
-	if current := !f.inDoubt() && !f.proof.behind; current && f.reported {
+	if current := served && !f.inDoubt() && !f.proof.behind; current && f.reported {
 		return f.update(Update{Revision: f.revision})
 	}
 	return nil
 }
 
 // takeHeartbeat tells the reader of an outage, unless its watch has shown life since
-// the failed read was sent.
+// the failed read was sent. A read that succeeds needs no login, and so says nothing
+// for a watch that has no stream.
 func (f *follower) takeHeartbeat() error {
 	f.beat = f.monitor.latest.Load()
-	if f.beat.outage == nil || f.updatedAt.After(f.beat.sent) {
+	switch {
+	case f.beat.outage != nil && !f.updatedAt.After(f.beat.sent):
+		return f.reportOutage(f.beat.outage)
+	case f.route != nil && f.route.Waiting():
+		return f.noteFailure(errNoStream)
+	default:
 		return nil
 	}
-	return f.reportOutage(f.beat.outage)
 }
 
 func (f *follower) see(cluster uint64, revision int64) {

@@ -9,7 +9,10 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
+	"github.com/etcdx/etcdx"
 	"github.com/etcdx/etcdx/internal/etcdtest"
 )
 
@@ -83,5 +86,43 @@ func TestALaggingReaderDoesNotScanForEachEvent(t *testing.T) {
 		if got := b.scans.Load(); got > readsPerCheck*(audits+checksAfterOutage) {
 			t.Errorf("%d reads of the range for %d updates", got, n)
 		}
+	})
+}
+
+// Probes need no login, so they go on finding a quorum.
+func TestAReaderIsToldWhileItsWatchCannotLogIn(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
+		g := etcdtest.StartGuard(t)
+		cli, err := etcdx.New(g.Config())
+		etcdtest.Check(t, err)
+		defer func() { _ = cli.Close() }()
+		g.Set(func(rules *etcdtest.GuardRules) { rules.Certificate = true })
+		var updates, outages atomic.Int32
+		go func() {
+			for _, err := range ListWatch(t.Context(), cli, "p/") {
+				if err == nil {
+					updates.Add(1)
+				} else if etcdx.IsTransient(err) {
+					outages.Add(1)
+				}
+			}
+		}()
+		expect := func(when string, wantUpdates, wantOutages int32) {
+			t.Helper()
+			time.Sleep(30 * time.Second)
+			if u, o := updates.Load(), outages.Load(); u != wantUpdates || o != wantOutages {
+				t.Fatalf("%s: %d updates and %d outages, want %d and %d", when, u, o, wantUpdates, wantOutages)
+			}
+		}
+		expect("at rest", 1, 0)
+		g.Disconnect()
+		expect("after a reconnection", 1, 0)
+
+		g.On("Authenticate", 0, status.Error(codes.ResourceExhausted, "too many logins"))
+		g.Revoke()
+		g.Disconnect()
+		expect("with no login", 1, 1)
+		g.On("Authenticate", 0, nil)
+		expect("with logins again", 2, 1)
 	})
 }

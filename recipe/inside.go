@@ -69,7 +69,7 @@ func countGrant(ctx context.Context, id clientv3.LeaseID) context.Context {
 	return leaseengine.CountGrant(ctx, id)
 }
 
-// A route tells whether a member serves a watch, and not a proxy.
+// A route tells whether a member serves a watch, or a proxy, or nothing.
 type route = *watch.Source
 
 func withRoute(ctx context.Context) (context.Context, route) { return watch.WithSource(ctx) }

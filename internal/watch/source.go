@@ -2,14 +2,18 @@ package watch
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 )
 
 // A Source tells the caller of Watch what serves the watch, through whatever the program
 // has wrapped around the watcher.
 type Source struct {
-	direct atomic.Pointer[func() bool] // nil unless the watch has reached this package
+	look atomic.Pointer[func() service] // nil unless the watch has reached this package
 }
+
+// A service is how a watch is served at one moment.
+type service struct{ proxied, waiting bool }
 
 type sourceKey struct{}
 
@@ -22,8 +26,14 @@ func WithSource(ctx context.Context) (context.Context, *Source) {
 // Direct reports whether the watch is known to be out of the hands of grpc-proxy and the
 // like, which show no progress, so that nothing tells when they drop events.
 func (s *Source) Direct() bool {
-	direct := s.direct.Load()
-	return direct != nil && (*direct)()
+	look := s.look.Load()
+	return look != nil && !(*look)().proxied
+}
+
+// Waiting reports whether the watch is known to be running with no stream to serve it.
+func (s *Source) Waiting() bool {
+	look := s.look.Load()
+	return look != nil && (*look)().waiting
 }
 
 // bindSource has the Source in ctx, if there is one, answer for w.
@@ -32,13 +42,11 @@ func (g *group) bindSource(ctx context.Context, w *watch) {
 	if s == nil {
 		return
 	}
-	s.direct.Store(new(func() bool {
-		direct := true
+	s.look.Store(new(func() (now service) {
 		g.Update(func() {
-			for _, sub := range w.subs {
-				direct = direct && sub.session.kind != kindProxy
-			}
+			now.proxied = slices.ContainsFunc(w.subs, func(sub *subscription) bool { return sub.session.kind == kindProxy })
+			now.waiting = g.set.has(w) && !w.served()
 		})
-		return direct
+		return now
 	}))
 }
