@@ -33,7 +33,9 @@
 // restored meanwhile and have passed the same revisions again. So each reader compares
 // the number of its keys and the newest of them with etcd's. If the raft term has
 // changed, as it does when members restart, it also scans the keys' revisions, page by
-// page. It lists again only if they differ.
+// page. A copy of up to 1 MB is also scanned if the store has only moved past it. The
+// reader lists again only if they differ. A watch that gets no stream for 4 s is an
+// outage too.
 //
 // grpc-proxy's watches can go dead or skip events, and show no progress. There, and
 // with a watcher that is not etcdx's, a reader makes the same comparison every 4 s

@@ -147,7 +147,10 @@ func (f *follower) compare(ctx context.Context, revision int64, afterOutage bool
 	revision = cmp.Or(revision, header.GetRevision())
 	mayBeRestored := p.restarted && (afterOutage || p.tookBacklog)
 	scanDue := revision > p.scannedRevision && time.Now().After(p.nextScan)
-	if mayBeRestored || scanDue && !f.route.Direct() {
+	// A restore can also end in the same term, and the watch then skips the revisions that it
+	// had passed with no event. That is rare, and worth a scan only if it takes one page.
+	mayHaveSkipped := afterOutage && revision > f.revision && f.keys.size() <= scanPageBytes
+	if mayBeRestored || mayHaveSkipped || scanDue && !f.route.Direct() {
 		if err := f.keys.scan(ctx, f.c, revision); err != nil {
 			return err
 		}

@@ -1,12 +1,14 @@
 package recipe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -25,6 +27,9 @@ type leakyStore struct {
 	clientv3.Watcher
 	// onCheck, if set, stands in for each call that a reader makes for itself.
 	onCheck func(ctx context.Context) error
+	// watcher, if set, serves the reader's watch in place of the store.
+	watcher clientv3.Watcher
+	down    atomic.Bool // reads time out
 
 	mu      sync.Mutex
 	history []*mvccpb.KeyValue // one for each revision, from 1
@@ -46,6 +51,9 @@ func (s *leakyStore) put(key string, size int, watched bool) {
 }
 
 func (s *leakyStore) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	if s.down.Load() {
+		return nil, rpctypes.ErrTimeout
+	}
 	if s.onCheck != nil && etcdx.IsProbe(ctx) {
 		return nil, s.onCheck(ctx)
 	}
@@ -81,7 +89,7 @@ func (s *leakyStore) read(t *testing.T, valueSize int) {
 	s.put("p/b", valueSize, false)
 	s.copy = make(map[string]int64)
 	go func() {
-		for u, err := range ListWatch(t.Context(), &clientv3.Client{KV: s, Watcher: s}, "p/") {
+		for u, err := range ListWatch(t.Context(), &clientv3.Client{KV: s, Watcher: cmp.Or[clientv3.Watcher](s.watcher, s)}, "p/") {
 			s.mu.Lock()
 			if err != nil && !etcdx.IsTransient(err) {
 				s.last = err
@@ -167,4 +175,23 @@ func TestAReaderGetsItsEventsWhateverBecomesOfItsChecks(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A restored member can come back in the term that the reader knew. The watch resumes past
+// the put, which changes neither the number of keys nor the copy's newest.
+func TestAPutThatARestoreHidesIsFoundThoughTheTermIsTheSame(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
+		member, err := etcdx.New(etcdtest.StartGuard(t).Config())
+		etcdtest.Check(t, err)
+		defer func() { _ = member.Close() }()
+		s := &leakyStore{watcher: member.Watcher}
+		s.read(t, 10)
+		time.Sleep(time.Minute)
+		s.down.Store(true)
+		time.Sleep(10 * time.Second)
+		s.put("p/a", 10, false)
+		s.down.Store(false)
+		time.Sleep(10 * time.Second)
+		s.wantCurrent(t)
+	})
 }
