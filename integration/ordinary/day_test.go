@@ -25,7 +25,8 @@ var chores = []chore{
 	{"add roles", (*site).addRoles, nil, []string{jwt}},
 	{"change the password", (*site).changePassword, errs(is(rpctypes.ErrAuthFailed)), []string{simple}},
 	{"turn auth off", (*site).turnAuthOff, nil, []string{jwt}},
-	{"turn auth on", (*site).turnAuthOn, nil, []string{jwt}},
+	// A call that has no token yet runs as the user that the certificate names.
+	{"turn auth on", (*site).turnAuthOn, errs(is(rpctypes.ErrPermissionDenied)), []string{jwt}},
 	{"rotate certificates", (*site).rotateCertificates, errs(brokeInFlight), []string{certificate}},
 	{"raise and clear the space alarm", (*site).raiseAndClearAlarm, errs(is(rpctypes.ErrNoSpace)), []string{simple}},
 	{"compact", (*site).compact, nil, []string{certificate}},
