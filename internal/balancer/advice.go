@@ -39,6 +39,9 @@ func (r *review) advise(c *Conn, v health.Verdict) {
 	case v.BadFor == 0 && v.State.Untroubled() && r.now.After(c.moveAt):
 		c.moves.Reset()
 	}
+	if !v.AdviseCalls {
+		return
+	}
 	for t := range c.lateCalls {
 		traits, sent := traitsOf[t.call.route.Kind], t.call.PickedAt()
 		if traits.copied && !t.copied && c.member.NeedsCopy(sent, traits.patience) {

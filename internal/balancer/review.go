@@ -15,6 +15,9 @@ const (
 	// retiredFor is how long a retired connection stays monitored at least. That gives a call on
 	// it time to become late, which keeps it monitored.
 	retiredFor = time.Second
+	// If news comes faster than it is reviewed, as in an overload, the reviewer rests for
+	// restFactor times as long as it has worked, up to maxRest.
+	restFactor, maxRest = 20, 10 * time.Millisecond
 	// recountEvery is how often the votes are counted while the choice of a cluster is open.
 	recountEvery = 100 * time.Millisecond
 )
@@ -34,9 +37,10 @@ func (g *group) reviewer() {
 		g.nameEndpoints()
 
 		g.mu.Lock()
+		began := time.Now()
 		open = g.ctx.Err() == nil
 		if open {
-			due = g.review(due, time.Now())
+			due = g.review(due, began)
 		}
 		callbacks := g.callbacks
 		g.callbacks = nil
@@ -44,6 +48,9 @@ func (g *group) reviewer() {
 
 		for _, f := range callbacks {
 			f()
+		}
+		if len(g.wake) > 0 {
+			retry.Sleep(g.ctx, min(restFactor*time.Since(began), maxRest))
 		}
 		timer.Stop()
 		if !due.IsZero() {

@@ -73,12 +73,14 @@ func (m *Member) isPeer() bool { return m.activity.Serving && m.verdict.State.Ad
 func (r *comparison) judge(m *Member) {
 	now := r.now
 	v := Verdict{RoundTrip: m.timing.roundTrip(), at: now, term: r.term}
-	slow := false
+	slow, troubled := false, m.troubled(now)
 	for _, peer := range r.peers {
 		if peer == m {
 			continue
 		}
-		v.behind = v.behind || m.overtakenBy(peer, now)
+		if troubled && !v.behind {
+			v.behind = m.overtakenBy(peer, now)
+		}
 		if peer.fit(now) {
 			v.noise = max(v.noise, min(peer.timing.latest, maxNoise))
 			slow = slow || m.slowerThan(peer)
@@ -95,6 +97,8 @@ func (r *comparison) judge(m *Member) {
 	v.Checking = !v.State.Healthy() && m.beingChecked(now)
 	v.Leads = m.leadsIn != 0 && m.leadsIn >= r.term && !m.id.Gateway
 	v.dead = m.silentFor(now) >= DeadAfter+m.uploadTime()
+	mayWaitOnAnother := m.id.Gateway || !m.id.NewTermAt.IsZero()
+	v.AdviseCalls = v.behind || v.dead || mayWaitOnAnother
 	if v.behind || v.lagging || v.State == Stray {
 		v.badSince = retry.Earliest(m.verdict.badSince, now)
 		v.BadFor = now.Sub(v.badSince)
@@ -113,7 +117,7 @@ func (m *Member) overtakenBy(peer *Member, now time.Time) bool {
 	if gone && peer.saysNoLeader(now) {
 		return true
 	}
-	if !m.troubled(now) || !peer.fit(now) || m.awaitsProofFrom(peer, now) {
+	if !peer.fit(now) || m.awaitsProofFrom(peer, now) {
 		return false
 	}
 	// If the whole cluster is slow, some peer still answers first. So count m as behind

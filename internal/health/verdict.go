@@ -41,6 +41,8 @@ type Verdict struct {
 	// MoveStreams is set if its streams should leave it. It has then been bad for BadFor.
 	MoveStreams bool
 	BadFor      time.Duration
+	// AdviseCalls is false if NeedsCopy and Lost are false for every call, of which there may be thousands.
+	AdviseCalls bool
 	// NextReview is when the verdict may change with nothing but time, or zero.
 	NextReview time.Time
 
