@@ -4,6 +4,7 @@ import (
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/compat"
@@ -74,10 +75,10 @@ func (q *inquiry) readTerm(ctx context.Context) (*pb.ResponseHeader, error) {
 	// place of one would halve the network delay that a lease can survive.
 	if q.c.listsFirst.Load() {
 		header, err := q.listMembers(ctx, q.route)
-		if proved := header != nil && listsWithQuorum(q.conn); proved || isOutage(err) {
+		if proved := header != nil && listsWithQuorum(q.conn); proved || noneWouldPass(ctx, err) {
 			return header, err
 		}
-		q.c.listsFirst.Store(false)
+		q.c.listsFirst.Store(err != nil && !q.c.isRefusal(err)) // a failure may pass
 		q.conn = nil
 	}
 	header, err := q.countKeys(ctx, q.route)
@@ -91,7 +92,7 @@ func (q *inquiry) readTerm(ctx context.Context) (*pb.ResponseHeader, error) {
 // lists the members. On etcd 3.4 a MemberList takes no quorum, but the refused Range has just
 // proved one, which is enough if the connection leads to a single member.
 //
-// If the list cannot be trusted, is forbidden or has no header, it sends a Txn that holds only
+// If the list cannot be trusted, fails or has no header, it sends a Txn that holds only
 // an empty Txn. That needs no permission and changes nothing, but etcd takes it for a write, so
 // it is committed on every version and through any proxy.
 func (q *inquiry) readWithoutPermission(ctx context.Context) (*pb.ResponseHeader, error) {
@@ -100,7 +101,7 @@ func (q *inquiry) readWithoutPermission(ctx context.Context) (*pb.ResponseHeader
 	if oneMember || listsWithQuorum(q.conn) {
 		header, err := q.listMembers(ctx, route)
 		q.c.listsFirst.Store(header != nil && listsWithQuorum(q.conn))
-		if mayPass := err != nil && !q.c.isRefusal(err); header != nil || mayPass {
+		if header != nil || noneWouldPass(ctx, err) {
 			return header, err
 		}
 	}
@@ -113,6 +114,15 @@ func (q *inquiry) readWithoutPermission(ctx context.Context) (*pb.ResponseHeader
 // isOutage reports whether err is about the member, and says nothing of the request.
 func isOutage(err error) bool {
 	return err != nil && stream.ActionFor(err, false).Retries()
+}
+
+// noneWouldPass reports whether another kind of request would fare no better than the one that failed
+// with err. Only etcd's own word shows that: a gateway may fail one method, with any code.
+func noneWouldPass(ctx context.Context, err error) bool {
+	if err == nil {
+		return false
+	}
+	return ctx.Err() != nil || errclass.Of(err) == errclass.LeaderChange || errclass.Is(err, rpctypes.ErrTimeout)
 }
 
 // isRefusal reports whether err is about the request, and no login would mend it.

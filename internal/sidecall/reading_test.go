@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
@@ -119,6 +121,19 @@ func TestAUserWhoMayNotReadLearnsTheTermInOneRoundTrip(t *testing.T) {
 		sent := methodsOf(f.During("", func() { _, err = f.caller.QuorumRead(f.Context()) }))
 		if sent != "MemberList" || err != nil {
 			f.Errorf("sent %s, and got %v", sent, err)
+		}
+	})
+}
+
+func TestAUserWhoMayNotReadLearnsTheTermAlthoughAGatewayFailsEveryMemberList(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		f.start()
+		f.On("Range", 0, rpctypes.ErrGRPCPermissionDenied)
+		f.On("MemberList", 0, status.Error(codes.Unavailable, "no route"))
+		for range 2 {
+			if r, err := f.caller.QuorumRead(f.Context()); err != nil || !r.ProvesTerm {
+				f.Errorf("got %+v and %v", r, err)
+			}
 		}
 	})
 }
