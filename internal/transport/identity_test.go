@@ -25,7 +25,7 @@ func TestALoginAsAnotherUserLeavesTheClientsTokenAlone(t *testing.T) {
 
 func TestEachStreamLogsInWhileAuthIsOff(t *testing.T) {
 	withRig(t, "a", func(r *rig) {
-		r.auth = false
+		r.set("a", func(*member) { r.auth = false })
 		r.set("a", refuseInTurn("Authenticate", rpctypes.ErrGRPCAuthNotEnabled, rpctypes.ErrGRPCAuthNotEnabled))
 		_, _ = r.cli.Authenticate(r.t.Context(), "user", "secret")
 		if got := logins(r.during(func() { r.watch(r.t.Context(), "a") })); got != "a" {
