@@ -55,6 +55,23 @@ func TestALateWriteHasAllMembersCheckedAndALateReadOnlyItsOwn(t *testing.T) {
 	}
 }
 
+func TestASlowFirstProbeDoesNotPutOffTheCheckOfAYoungClientsWrites(t *testing.T) {
+	withRig(t, []string{"a"}, func(r *rig) {
+		r.locked(func() { r.probeTook = time.Second })
+		r.connect("a")
+		call := r.send(Route{Kind: Write})
+		time.Sleep(ms)
+		call.Answered(health.Header{}, true)
+		call.timer.Load().Stop()
+		r.takeProbes()
+		r.send(Route{Kind: Write})
+		time.Sleep(150 * ms)
+		if r.takeProbes() == "" {
+			r.t.Error("the second write is not late yet")
+		}
+	})
+}
+
 func TestAReviewThatComesLateBlamesNoMemberForItsSilence(t *testing.T) {
 	for late, want := range map[time.Duration]health.State{0: health.Silent, time.Second: health.Doubted} {
 		withRig(t, []string{"a"}, func(r *rig) {

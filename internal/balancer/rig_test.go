@@ -26,11 +26,12 @@ type rig struct {
 	t *testing.T
 	g *group
 
-	mu     sync.Mutex
-	picker gbalancer.Picker
-	subs   map[string]*fakeSubConn // the latest for each address
-	probes string                  // the address of each quorum read, and a dot for each health check
-	frozen string                  // the address that answers no probe, if any
+	mu        sync.Mutex
+	picker    gbalancer.Picker
+	subs      map[string]*fakeSubConn // the latest for each address
+	probes    string                  // the address of each quorum read, and a dot for each health check
+	probeTook time.Duration           // the time that probes report
+	frozen    string                  // the address that answers no probe, if any
 }
 
 type fakeSubConn struct {
@@ -45,7 +46,7 @@ type fakeSubConn struct {
 // withRig gives the balancer these endpoints. One of several letters has several addresses.
 func withRig(t *testing.T, endpoints []string, test func(*rig)) {
 	etcdtest.OnFakeClock(t, func(t *testing.T) {
-		r := &rig{t: t, subs: make(map[string]*fakeSubConn)}
+		r := &rig{t: t, probeTook: time.Millisecond, subs: make(map[string]*fakeSubConn)}
 		pool := New(Config{
 			Interval: time.Second, Probe: r.probe, Names: func() []string { return endpoints },
 			MemberChanged: func(Endpoint, health.Label) {},
@@ -92,9 +93,9 @@ func (s *fakeSubConn) Shutdown()             { s.r.locked(func() { s.shutDown = 
 // probe answers for a member of cluster 1.
 func (r *rig) probe(ctx context.Context, c *Conn, q health.Question) health.Result {
 	addr, frozen := c.sc.(*fakeSubConn).addr, false
-	result := health.Result{Outcome: health.Answered, Header: health.Header{Cluster: 1, Term: 1}, Sent: time.Now(), Took: time.Millisecond}
+	result := health.Result{Outcome: health.Answered, Header: health.Header{Cluster: 1, Term: 1}, Sent: time.Now()}
 	r.locked(func() {
-		frozen = addr == r.frozen
+		frozen, result.Took = addr == r.frozen, r.probeTook
 		switch q {
 		case health.ReadQuorum:
 			result.Outcome, r.probes = health.Quorum, r.probes+addr

@@ -103,7 +103,11 @@ func (t *Timer) fire() {
 	g, kind, sent := c.group, t.call.route.Kind, t.call.PickedAt()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	usual := max(g.pool.usual[kind].at(sent), c.member.Verdict().RoundTrip)
+	roundTrip := c.member.Verdict().RoundTrip
+	if took := time.Duration(c.proofTook.Load()); took > 0 { // no review has seen this call yet
+		roundTrip = min(roundTrip, took)
+	}
+	usual := max(g.pool.usual[kind].at(sent), roundTrip)
 	if due := sent.Add(health.Timeout(usual)); now.Before(due) {
 		t.fireBy(due, now) // the clock was set for an earlier attempt, or calls take longer here
 		return
