@@ -24,7 +24,7 @@ func measureFootprint() footprint {
 	for stack := range strings.SplitSeq(goroutineDump(), "\n\n") {
 		// The members' own connections come and go in the proxies, and a subtest
 		// has a goroutine.
-		if !strings.Contains(stack, "integration/internal/proxy.") && !strings.Contains(stack, "testing.tRunner") {
+		if !strings.Contains(stack, "internal/testbed/proxy.") && !strings.Contains(stack, "testing.tRunner") {
 			f.goroutines++
 		}
 	}
