@@ -181,10 +181,14 @@ func (r *renewer) renewIfDue(l *lease, now time.Time) time.Time {
 
 func (r *renewer) nextRenewal(l *lease) time.Time {
 	wait, batch := interval(l.ttl), tick
-	if len(r.leases) >= crowd && l.ttl >= crowdTTL {
+	hasRoom := r.carrier != nil && !r.carrier.backlogged()
+	switch {
+	case len(r.leases) >= crowd && l.ttl >= crowdTTL:
 		wait, batch = l.ttl/3, clientv3Tick
+	case hasRoom:
+		wait = l.renewAfter()
 	}
-	if l.waiting() && r.carrier != nil && !r.carrier.backlogged() {
+	if l.waiting() && hasRoom {
 		wait = min(wait, l.repeatAfter())
 	}
 	return r.began.Add((l.renewed.Sub(r.began) + wait).Round(batch))
@@ -243,7 +247,7 @@ func (r *renewer) chooseCarrier(now time.Time) {
 // acknowledged takes the answer to a renewal of l.
 func (r *renewer) acknowledged(l *lease, a ack, resp *response, now time.Time) {
 	l.record, l.heard = r.ledger.acknowledged(l.id, a), true
-	l.waitingSince = time.Time{}
+	l.waitingSince, l.roundTrip = time.Time{}, now.Sub(a.sent)
 	stillOwed := a.sent.Before(l.renewed) || r.tenure.outdates(a)
 	if stillOwed && !l.denied {
 		l.waitingSince = l.renewed

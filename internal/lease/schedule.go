@@ -43,7 +43,8 @@ type lease struct {
 	heard     bool       // this renewer has had an acknowledgement
 	denied    bool       // it is in renewer.denied, and no sender sends it
 
-	renewed time.Time // when the latest renewal was queued
+	renewed   time.Time     // when the latest renewal was queued
+	roundTrip time.Duration // of the latest that was acknowledged, or zero
 	// waitingSince is when an unanswered renewal was queued. It is zero once the latest
 	// has been answered.
 	waitingSince time.Time
@@ -96,6 +97,14 @@ func byUrgency(a, b *lease) int { return a.closesAt().Compare(b.closesAt()) }
 // interval is the time from one renewal to the next. The TTL is zero until it is known.
 func interval(ttl time.Duration) time.Duration {
 	return max(ttl/3-clientv3Tick, ttl/6, minInterval)
+}
+
+// renewAfter is the interval, less the round trip, so that it is the answer that comes on time.
+// A slow link or a starved process has used up that much of the time for an outage. It at most
+// doubles the rate of renewals.
+func (l *lease) renewAfter() time.Duration {
+	usual := interval(l.ttl)
+	return max(usual-l.roundTrip, usual/2, minInterval)
 }
 
 // repeatAfter is how long after the latest renewal it is repeated, if the one that was

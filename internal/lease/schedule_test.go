@@ -149,3 +149,21 @@ func TestAStuckMemberIsNotSentEveryLeaseAgainAndAgain(t *testing.T) {
 		}
 	})
 }
+
+// So it is in a process that is short of CPU, where each step of a renewal waits its turn.
+func TestASlowRoundTripLeavesALeaseTimeForASlowerOne(t *testing.T) {
+	for from := 20 * time.Second; from < 22*time.Second; from += 100 * time.Millisecond {
+		link := func(at time.Duration) scriptedAnswer {
+			if at >= from && at < from+5*time.Second {
+				return scriptedAnswer{ttl: 5, roundTrip: 4100 * time.Millisecond}
+			}
+			return scriptedAnswer{ttl: 5, roundTrip: 800 * time.Millisecond}
+		}
+		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer { return link(r.at) }, func(s *leaseScript) {
+			s.read = link
+			h := s.hold(s.t.Context(), 1)
+			s.runFor(40 * time.Second)
+			s.expectHeld(h)
+		})
+	}
+}
