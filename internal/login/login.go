@@ -38,10 +38,8 @@ type Policy struct {
 // ends reports whether a login that has failed with err is not to be tried again.
 func (p Policy) ends(ctx context.Context, err error) bool {
 	hasGivenUp := !p.GiveUp.IsZero() && !time.Now().Before(p.GiveUp)
-	return hasGivenUp || ctx.Err() != nil || !mayPass(err)
+	return hasGivenUp || ctx.Err() != nil || !stream.MayPass(err)
 }
-
-func mayPass(err error) bool { return stream.ActionFor(err, false).Retries() }
 
 // Ensure logs in, unless u has a usable token or another's login brings one. It also
 // succeeds if auth is off.
@@ -112,7 +110,7 @@ func isNews(err error) bool {
 	if err == nil {
 		return true
 	}
-	return mayPass(err) && !errclass.Inspect(err).Expired
+	return stream.MayPass(err) && !errclass.Inspect(err).Expired
 }
 
 func unlessAuthIsOff(err error) error {

@@ -8,6 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/etcdx/etcdx/internal/errclass"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // A certificateCheck knows whether a client that has a password may read keys with no token.
@@ -38,7 +39,7 @@ func (q *inquiry) readAsNobody(ctx context.Context) (*pb.ResponseHeader, error) 
 		if errclass.Is(err, rpctypes.ErrUserEmpty) {
 			check.harmless.Store(true)
 		}
-		if header != nil || errclass.RefusedForAuth(err) || isOutage(err) {
+		if header != nil || errclass.RefusedForAuth(err) || stream.MayPass(err) {
 			return header, err
 		}
 	}

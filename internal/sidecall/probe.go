@@ -14,6 +14,7 @@ import (
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/health"
 	"github.com/etcdx/etcdx/internal/login"
+	"github.com/etcdx/etcdx/internal/stream"
 )
 
 // tokenTimeout is how long a request with a token may take, on top of twice the
@@ -74,7 +75,7 @@ func (q *inquiry) identify(ctx context.Context) health.Result {
 		// Servers before 3.6 do not check the token of a Status, so send a Txn to find out
 		// whether it hangs. If it does and cannot be replaced, the member is asked again.
 		if t.MayHang(conn.Opened()) && !compat.AtLeast(resp.Version, 3, 6, 0) {
-			missing = isOutage(q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse)))
+			missing = stream.MayPass(q.sendWithToken(ctx, t, compat.MethodTxn, new(pb.TxnRequest), new(pb.TxnResponse)))
 		}
 	}
 	result := q.result(health.Answered, header, err)

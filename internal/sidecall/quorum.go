@@ -111,11 +111,6 @@ func (q *inquiry) readWithoutPermission(ctx context.Context) (*pb.ResponseHeader
 	return resp.Header, err
 }
 
-// isOutage reports whether err is about the member, and says nothing of the request.
-func isOutage(err error) bool {
-	return err != nil && stream.ActionFor(err, false).Retries()
-}
-
 // noneWouldPass reports whether another kind of request would fare no better than the one that failed
 // with err. Only etcd's own word shows that: a gateway may fail one method, with any code.
 func noneWouldPass(ctx context.Context, err error) bool {

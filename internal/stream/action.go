@@ -32,6 +32,10 @@ const (
 // Retries reports whether a calls for another stream.
 func (a Action) Retries() bool { return a < Closed }
 
+// MayPass reports whether err is a failure of the member or the link, and says nothing against
+// the request. It is false for nil.
+func MayPass(err error) bool { return err != nil && ActionFor(err, false).Retries() }
+
 // ActionFor returns the action for err. The same answer holds on opening and in
 // mid-stream. needsLogin says whether a new login could mend err.
 func ActionFor(err error, needsLogin bool) Action {
