@@ -67,7 +67,7 @@ func (k *Keeper) logInFor(ctx context.Context, call *balancer.Call, u User) (*pb
 	if call.RefusedToken == 0 {
 		return k.logIn(ctx, u, policyOfCall(ctx))
 	}
-	if err := k.refresh(ctx, u, call.RefusedToken); err != nil {
+	if err := k.refresh(ctx, u, call.RefusedToken, policyOfCall(ctx)); err != nil {
 		return nil, err
 	}
 	if t := k.Token(); t.IsSet() {

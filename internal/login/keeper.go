@@ -8,11 +8,17 @@
 //   - The calls for which one token was refused share one login.
 //   - A login as any other user passes through untouched.
 //
+// A login may hang, and then another must be sent. But as a rule a slow one means that the
+// server is busy with other clients' bcrypts. So a second login is sent only for a call or a stream
+// that has sent none, and for a stream's first hedge. Side calls and further hedges wait their turn.
+// The first token serves all who wait.
+//
 // The package sends through [Config.Invoke], and leaves the choice of member to the balancer.
 package login
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -61,11 +67,17 @@ type Keeper struct {
 	// strictRefreshes instead, because they must fail at once if there is none, and the other
 	// login would wait.
 	refreshes, strictRefreshes retry.Shared[struct{}]
+
+	mu sync.Mutex
+	// awaited ends, and is replaced, when a login brings a token.
+	awaited context.Context
+	arrived context.CancelFunc
 }
 
 // NewKeeper returns a Keeper that has no token yet.
 func NewKeeper(cfg Config) *Keeper {
 	k := &Keeper{cfg: cfg, turn: make(chan struct{}, 1)}
+	k.awaited, k.arrived = context.WithCancel(context.Background())
 	k.refreshes.Linger, k.strictRefreshes.Linger = Timeout, Timeout
 	return k
 }
@@ -146,4 +158,17 @@ func (k *Keeper) keep(u User, value string, cluster uint64) {
 		t.replaced = old.value
 	}
 	k.current.Store(t)
+	if t.IsSet() {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.arrived()
+		k.awaited, k.arrived = context.WithCancel(context.Background())
+	}
+}
+
+// nextToken returns a context that ends when a login next brings a token.
+func (k *Keeper) nextToken() context.Context {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.awaited
 }

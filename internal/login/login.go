@@ -31,6 +31,8 @@ type Policy struct {
 	Notify func(error)
 	// AwaitLeader is set if the cluster is known to have had no leader.
 	AwaitLeader bool
+	// Patient is set for a caller who waits for another's login however long that takes.
+	Patient bool
 
 	only *balancer.Conn // if set, the one connection to use
 }
@@ -44,13 +46,30 @@ func (p Policy) ends(ctx context.Context, err error) bool {
 // Ensure logs in, unless u has a usable token or another's login brings one. It also
 // succeeds if auth is off.
 func (k *Keeper) Ensure(ctx context.Context, u User, p Policy) error {
+	for {
+		untilToken, cancel := context.WithCancel(ctx)
+		stop := context.AfterFunc(k.nextToken(), cancel)
+		err := k.logInInTurn(untilToken, u, p)
+		tokenCame := !stop()
+		cancel()
+		if err == nil || !tokenCame || ctx.Err() != nil {
+			return err
+		}
+	}
+}
+
+func (k *Keeper) logInInTurn(ctx context.Context, u User, p Policy) error {
 	if k.Token().serves(u) {
 		return nil
+	}
+	outOfTurn := time.After(turnTimeout)
+	if p.Patient {
+		outOfTurn = nil
 	}
 	select {
 	case k.turn <- struct{}{}:
 		defer func() { <-k.turn }()
-	case <-time.After(turnTimeout):
+	case <-outOfTurn:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -61,10 +80,10 @@ func (k *Keeper) Ensure(ctx context.Context, u User, p Policy) error {
 	return unlessAuthIsOff(err)
 }
 
-// EnsureFresh logs in again if the token would be refused.
+// EnsureFresh logs in again for a side call, if the token would be refused.
 func (k *Keeper) EnsureFresh(ctx context.Context) error {
 	if t := k.Token(); t.IsSet() && t.IsStale() {
-		return k.Ensure(ctx, t.user, Policy{})
+		return k.Ensure(ctx, t.user, Policy{Patient: true})
 	}
 	return nil
 }

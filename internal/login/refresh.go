@@ -2,37 +2,38 @@ package login
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/etcdx/etcdx/internal/balancer"
+	"github.com/etcdx/etcdx/internal/retry"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// Refresh replaces t, which has been refused, in the background.
+// shareFor is how long calls rely on one login, which may hang. With turnTimeout, it leaves
+// a call that has 5 s the time for another.
+const shareFor = 3 * time.Second
+
+// Refresh replaces t, with which a side call has been refused, in the background.
 func (k *Keeper) Refresh(t *Token) {
 	if t != nil {
 		k.Expire(t.serial) // at once, for the caller's next request
-		go func() { _ = k.refresh(k.cfg.Lifetime, t.user, t.serial) }()
+		p := Policy{GiveUp: time.Now().Add(Timeout), Patient: true}
+		go func() { _ = k.refresh(k.cfg.Lifetime, t.user, t.serial, p) }()
 	}
 }
 
 // refresh replaces the token with this serial, unless that has been done. All callers whose
 // token was refused share one login. The login goes on past their deadlines, since canceling it
 // would still cost the server its bcrypt, and the next call would only start another.
-func (k *Keeper) refresh(ctx context.Context, u User, serial uint32) error {
+func (k *Keeper) refresh(ctx context.Context, u User, serial uint32, p Policy) error {
 	k.Expire(serial)
-	p, shared := policyOfCall(ctx), &k.refreshes
+	shared := &k.refreshes
 	if stream.RequiresLeader(ctx) {
 		shared = &k.strictRefreshes
 	}
 	for !k.Token().serves(u) {
-		// Do not join a login that has run for longer than Timeout, since it may hang.
-		_, err := shared.Do(ctx, time.Now().Add(-Timeout), func(ctx context.Context) (struct{}, error) {
-			ctx, cancel := context.WithCancel(ctx)
-			defer cancel()
-			defer context.AfterFunc(k.cfg.Lifetime, cancel)()
-			return struct{}{}, k.Ensure(balancer.NewCall(ctx), u, p)
-		})
+		err := k.share(ctx, shared, u, p)
 		// A shared login that began before this caller also gives up earlier. So try again until
 		// this caller's own policy says to stop.
 		if closed := k.cfg.Lifetime.Err() != nil; err == nil || closed || p.ends(ctx, err) {
@@ -40,6 +41,26 @@ func (k *Keeper) refresh(ctx context.Context, u User, serial uint32) error {
 		}
 	}
 	return nil
+}
+
+// share joins a login, or starts one. A caller who has only joined others' moves on to a newer
+// one after shareFor, and still waits for the old.
+func (k *Keeper) share(ctx context.Context, shared *retry.Shared[struct{}], u User, p Policy) error {
+	var started atomic.Bool
+	logIn := func(ctx context.Context) (struct{}, error) {
+		started.Store(true)
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(k.cfg.Lifetime, cancel)()
+		return struct{}{}, k.Ensure(balancer.NewCall(ctx), u, p)
+	}
+	_, err := retry.Race(ctx, retry.Policy{
+		Gap:    func(time.Duration) time.Duration { return shareFor },
+		Wanted: func() bool { return !started.Load() },
+	}, func(ctx context.Context) (struct{}, error) {
+		return shared.Do(ctx, time.Now().Add(-shareFor), logIn)
+	})
+	return err
 }
 
 // policyOfCall is for a login that a call waits for.

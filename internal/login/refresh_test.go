@@ -29,6 +29,37 @@ func TestCallsWhoseTokenWasRefusedShareOneLoginAndItsResult(t *testing.T) {
 	}
 }
 
+// With clientv3 each call has a login of its own, so one that hangs costs one call.
+func TestALoginThatHangsCostsNoneOfTheCallsThatShareIt(t *testing.T) {
+	withClient(t, func(f fixture) {
+		f.Revoke()
+		f.On("Authenticate", time.Hour, nil)
+		time.AfterFunc(time.Second, func() { f.On("Authenticate", 0, nil) })
+		n := f.logins(func() {
+			together(10, func(int) {
+				if err := f.put(f.Context(), 5*time.Second); err != nil {
+					f.Error(err)
+				}
+			})
+		})
+		if n != 2 {
+			f.Errorf("%d logins", n)
+		}
+	})
+}
+
+func TestASlowLoginIsRepeatedNoMoreThanOnceForEachCall(t *testing.T) {
+	for calls := 1; calls <= 3; calls++ {
+		withClient(t, func(f fixture) {
+			f.Revoke()
+			f.On("Authenticate", 25*time.Second, nil)
+			if n := f.logins(func() { together(calls, func(int) { f.mustPut() }) }); n > calls {
+				f.Errorf("%d logins for %d calls", n, calls)
+			}
+		})
+	}
+}
+
 func TestALoginOutlastsTheCallsThatAreTooBriefForIt(t *testing.T) {
 	withClient(t, func(f fixture) {
 		f.Revoke()

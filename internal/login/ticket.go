@@ -24,6 +24,7 @@ type Ticket struct {
 	k      *Keeper
 	policy *Policy               // nil if the stream needs no login
 	used   atomic.Bool           // the stream has had its chance to log in
+	waits  atomic.Bool           // for that login, or another's
 	failed atomic.Bool           // that login has failed
 	token  atomic.Pointer[Token] // that the stream opened with; nil before Prepare
 }
@@ -60,6 +61,9 @@ func (t *Ticket) Prepare(ctx context.Context) (err error) {
 	return err
 }
 
+// AwaitsToken reports whether the stream is held up by a login.
+func (t *Ticket) AwaitsToken() bool { return t.waits.Load() }
+
 // Token returns the token that the stream opened with, or nil.
 func (t *Ticket) Token() *Token { return t.token.Load() }
 
@@ -90,6 +94,8 @@ func (t *Ticket) use(ctx context.Context, u User) error {
 	if t.policy == nil {
 		return nil
 	}
+	t.waits.Store(true)
+	defer t.waits.Store(false)
 	err := t.k.Ensure(ctx, u, *t.policy)
 	t.failed.Store(err != nil)
 	return errclass.Wrap(clientv3.ContextError(ctx, err))

@@ -58,6 +58,24 @@ func TestALoginThatHangsHoldsUpNoOtherStream(t *testing.T) {
 	})
 }
 
+// Logins are slowest when a whole fleet makes them, as after a restart.
+func TestALeaseBehindASlowLoginCausesFewMore(t *testing.T) {
+	withClient(t, func(f fixture) {
+		f.Revoke()
+		f.On("Authenticate", time.Hour, nil)
+		n := f.logins(func() {
+			for id := range clientv3.LeaseID(25) { // each waits 5 s for its first renewal
+				_, err := f.cli.KeepAlive(f.Context(), id+1)
+				etcdtest.Check(f, err)
+				time.Sleep(time.Second)
+			}
+		})
+		if n > 3 {
+			f.Errorf("%d logins, want one each for the side calls, the stream and its first hedge", n)
+		}
+	})
+}
+
 func TestOnlyEtcdsRefusalOfItsLoginEndsAWatch(t *testing.T) {
 	for failure, want := range map[error]error{
 		status.Error(codes.ResourceExhausted, "too many requests"): nil,

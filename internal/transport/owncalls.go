@@ -86,7 +86,7 @@ func (c *Client) invokeAsStream(ctx context.Context, route balancer.Route, metho
 	defer cancel()
 	var policy *login.Policy // nil means no login; if auth has been turned on since, a refusal will show it
 	if c.logins.Token().IsStale() {
-		policy = new(login.Policy)
+		policy = &login.Policy{Patient: true}
 	}
 	s, err := c.logins.NewTicket(policy).Open(ctx, method, &ownStream{route: route})
 	if err == nil {
