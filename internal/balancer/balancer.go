@@ -72,7 +72,7 @@ type group struct {
 	interval time.Duration
 
 	// Calls use these without mu, so that a call that goes well takes no lock.
-	firstTurn uint64 // random, so that clients which start together begin at different members
+	firstTurn uint64 // random, so that clients which start together do not act in step
 	turns     [kinds]atomic.Uint64
 	calledAt  stamp // about when the latest call was made
 

@@ -47,8 +47,10 @@ func (k *pick) oneOf(choices []choice) choice {
 	case route.Kind == Watch, route.Kind == KeepAlive:
 		return choices[rand.N(n)]
 	}
-	turn := k.g.firstTurn + k.g.turns[route.Kind].Add(1)
-	if sort := route.sort(); sort != untimed && turn/n%openRound != 0 {
+	calls := k.g.turns[route.Kind].Add(1)
+	turn := k.g.firstTurn + calls
+	passesOverNobody := turn/n%openRound == 0 || calls <= k.g.firstTurn%maxOpenCalls
+	if sort := route.sort(); sort != untimed && !passesOverNobody {
 		var room [8]choice // so that a pick allocates nothing
 		choices = k.notClearlySlower(room[:0], choices, sort)
 	}

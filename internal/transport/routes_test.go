@@ -62,6 +62,24 @@ func TestACallPassesOverOnlyAMemberThatIsClearlySlower(t *testing.T) {
 	}
 }
 
+// If all did so at once, they would overload it before any could notice.
+func TestClientsThatStartTogetherTurnToTheirNearMemberAtDifferentTimes(t *testing.T) {
+	const clients, calls = 40, 30
+	favouring := 0
+	for range clients {
+		withRig(t, "abc", func(r *rig) {
+			r.set("a", slow(ms))
+			r.set("bc", slow(20*ms))
+			if r.share("a", put, calls) > calls/3+1 {
+				favouring++
+			}
+		})
+	}
+	if favouring == 0 || favouring == clients {
+		t.Errorf("after %d calls each, %d of %d clients favour it", calls, favouring, clients)
+	}
+}
+
 func TestScansGoToAllMembersThatAreNotMuchSlower(t *testing.T) {
 	for delay, want := range map[time.Duration]string{30 * ms: "abc", 300 * ms: "bc"} {
 		withRig(t, "abc", func(r *rig) {
