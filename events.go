@@ -8,6 +8,8 @@ import (
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/event"
 	"github.com/etcdx/etcdx/internal/health"
+	"github.com/etcdx/etcdx/internal/stream"
+	"github.com/etcdx/etcdx/internal/transport"
 )
 
 // An Event is something that has happened in a client; see [WithObserver]. Each
@@ -53,7 +55,17 @@ const (
 func (k EventKind) String() string { return event.Kind(k).String() }
 
 // Publish implements transport.Front.
-func (c *client) Publish(kind event.Kind, endpoint, method string, err error, lost ...clientv3.LeaseID) {
+func (c *client) Publish(kind event.Kind, endpoint, method string, err error) {
+	c.publish(kind, endpoint, method, err, nil)
+}
+
+// ReportLoss implements lease.Client.
+func (c *client) ReportLoss(a stream.Attempt, why error, lost []clientv3.LeaseID) {
+	endpoint, method := transport.Describe(a)
+	c.publish(event.LeaseLost, endpoint, method, why, lost)
+}
+
+func (c *client) publish(kind event.Kind, endpoint, method string, err error, lost []clientv3.LeaseID) {
 	e := Event{Kind: EventKind(kind), Endpoint: displayName(endpoint), Method: method, Err: c.Sanitize(err)}
 	where, what, why := zap.String("endpoint", e.Endpoint), zap.String("method", method), zap.Error(e.Err)
 	switch kind {

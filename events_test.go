@@ -20,7 +20,7 @@ func TestAnyNumberOfLeasesThatWereLostTogetherArriveOneByOne(t *testing.T) {
 		c := clientOf(clientv3.NewCtxClient(t.Context()))
 		c.observer = func(e Event) { got = append(got, e.Lease) }
 		c.Publish(event.StreamInterrupted, "", "", ErrLeaseUncertain) // which only goes to the log
-		c.Publish(event.LeaseLost, "", "", ErrLeaseUncertain, lost...)
+		c.ReportLoss(nil, ErrLeaseUncertain, lost)
 		synctest.Wait()
 		if !slices.Equal(got, lost) {
 			t.Errorf("%d leases were lost, and the observer got %d events", len(lost), len(got))

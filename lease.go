@@ -52,5 +52,5 @@ func LeaseContext(ctx context.Context, c *clientv3.Client, id clientv3.LeaseID) 
 
 // newLease returns a lease client. main is set for the one that New installs.
 func (c *client) newLease(cli *clientv3.Client, main bool) clientv3.Lease {
-	return lease.New(forward.Lease(clientv3.NewLease(cli), c.Finish), c.Client, &c.leases, main)
+	return lease.New(forward.Lease(clientv3.NewLease(cli), c.Finish), c, &c.leases, main)
 }

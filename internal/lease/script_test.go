@@ -151,10 +151,18 @@ type scriptedFront struct {
 	script *leaseScript
 }
 
-func (f scriptedFront) Publish(kind event.Kind, _, _ string, err error, lost ...clientv3.LeaseID) {
-	f.script.mu.Lock()
-	defer f.script.mu.Unlock()
-	f.script.events = append(f.script.events, reportedEvent{kind, err, lost})
+func (f scriptedFront) Publish(kind event.Kind, _, _ string, err error) {
+	f.script.report(reportedEvent{Kind: kind, Err: err})
+}
+
+func (c scriptedClient) ReportLoss(_ stream.Attempt, why error, lost []clientv3.LeaseID) {
+	c.script.report(reportedEvent{event.LeaseLost, why, lost})
+}
+
+func (s *leaseScript) report(e reportedEvent) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.events = append(s.events, e)
 }
 
 func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {

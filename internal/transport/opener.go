@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/etcdx/etcdx/internal/balancer"
@@ -62,19 +61,17 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 func (c *Client) AllowHedge() bool { return c.hedges.Take(time.Now()) }
 
 // Report implements stream.Opener.
-func (c *Client) Report(a stream.Attempt, kind event.Kind, err error) { c.report(a, kind, err, nil) }
-
-// ReportLoss is Report for leases that were lost.
-func (c *Client) ReportLoss(a stream.Attempt, why error, lost []clientv3.LeaseID) {
-	c.report(a, event.LeaseLost, why, lost)
+func (c *Client) Report(a stream.Attempt, kind event.Kind, err error) {
+	endpoint, method := Describe(a)
+	c.front.Publish(kind, endpoint, method, err)
 }
 
-func (c *Client) report(a stream.Attempt, kind event.Kind, err error, lost []clientv3.LeaseID) {
-	var endpoint, method string
+// Describe returns what an event says of a stream. Both are empty if a is nil.
+func Describe(a stream.Attempt) (endpoint, method string) {
 	if a, ok := a.(*streamAttempt); ok {
-		endpoint, method = endpointOf(a.conn()), a.req.Method
+		return endpointOf(a.conn()), a.req.Method
 	}
-	c.front.Publish(kind, endpoint, method, err, lost...)
+	return "", ""
 }
 
 func (a *streamAttempt) conn() *balancer.Conn {

@@ -3,8 +3,6 @@ package transport
 import (
 	"fmt"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/etcdx/etcdx/internal/balancer"
 	"github.com/etcdx/etcdx/internal/errclass"
 	"github.com/etcdx/etcdx/internal/event"
@@ -21,14 +19,14 @@ type Front interface {
 	// MemberChanged tells the log and the observer of an endpoint's new state.
 	MemberChanged(ep balancer.Endpoint, was health.Label)
 	// Publish tells them of any other event. What does not apply is zero.
-	Publish(kind event.Kind, endpoint, method string, err error, lost ...clientv3.LeaseID)
+	Publish(kind event.Kind, endpoint, method string, err error)
 }
 
 // quiet is a Front that publishes nothing.
 type quiet struct{ Front }
 
-func (quiet) MemberChanged(balancer.Endpoint, health.Label)                  {}
-func (quiet) Publish(event.Kind, string, string, error, ...clientv3.LeaseID) {}
+func (quiet) MemberChanged(balancer.Endpoint, health.Label) {}
+func (quiet) Publish(event.Kind, string, string, error)     {}
 
 // memberChanged implements balancer.Config.MemberChanged.
 func (c *Client) memberChanged(ep balancer.Endpoint, was health.Label) {
