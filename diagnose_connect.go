@@ -118,21 +118,21 @@ func (e *endpointCheck) connect(ctx context.Context, cli *clientv3.Client) bool 
 // stages that are known to have worked.
 func (e *endpointCheck) failDial(ep EndpointError, failedTLS bool) {
 	var failed stageID
-	switch kind := cause.KindOf(ep.Err); {
+	switch reason := cause.ReasonOf(ep.Err); {
 	case cause.ByProxy(ep.Err, e.endpoint):
 		failed = stageConnection
-	case kind == cause.BadAddress, kind == cause.UnknownHost:
+	case reason == cause.BadAddress, reason == cause.UnknownHost:
 		failed = stageAddress
 	case failedTLS:
 		failed = stageTLS
 		e.pass(stageAddress, stageConnection)
-	case kind == cause.NotGRPC:
+	case reason == cause.NotGRPC:
 		failed = stageEtcd
 		e.pass(stageAddress, stageConnection)
 	default:
 		failed = stageConnection
 		// With a host name, a timeout may have been in DNS, so the address stays unchecked.
-		if kind == cause.Refused || kind == cause.HungUp || isIPAndPort(e.endpoint) {
+		if reason == cause.Refused || reason == cause.HungUp || isIPAndPort(e.endpoint) {
 			e.pass(stageAddress)
 		}
 	}

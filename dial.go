@@ -116,16 +116,16 @@ func (e *DialError) heading() errclass.Heading {
 	if h, ok := errclass.HeadingOf(e.headed); ok {
 		return h
 	}
-	h := errclass.Heading{Subject: errclass.NoConnection, TLS: e.allFailed(cause.Kind.TLS)}
-	if !e.allFailed(cause.Kind.Certificate) {
+	h := errclass.Heading{Subject: errclass.NoConnection, TLS: e.allFailed(cause.Reason.TLS)}
+	if !e.allFailed(cause.Reason.Certificate) {
 		h.Stopped = context.DeadlineExceeded
 	}
 	return h
 }
 
-func (e *DialError) allFailed(inThisWay func(cause.Kind) bool) bool {
+func (e *DialError) allFailed(inThisWay func(cause.Reason) bool) bool {
 	for _, ep := range e.Endpoints {
-		if !inThisWay(cause.KindOf(ep.Err)) {
+		if !inThisWay(cause.ReasonOf(ep.Err)) {
 			return false
 		}
 	}

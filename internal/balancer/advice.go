@@ -25,9 +25,9 @@ type Movable interface {
 // attach registers s on c, which keeps c probed and lets the reviewer tell s to move. gRPC calls
 // detach when the stream ends.
 func (c *Conn) attach(s Movable) (detach func(gbalancer.DoneInfo)) {
-	c.group.withLock(func() { c.streams[s] = struct{}{} })
+	c.balancer.withLock(func() { c.streams[s] = struct{}{} })
 	return func(gbalancer.DoneInfo) {
-		c.group.withLock(func() { delete(c.streams, s) })
+		c.balancer.withLock(func() { delete(c.streams, s) })
 	}
 }
 

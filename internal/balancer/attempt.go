@@ -46,8 +46,8 @@ type attempt struct {
 	began stamp                 // the limits on holding it count from here
 	timer atomic.Pointer[Timer] // nil unless one is watching it
 
-	blockedIn   atomic.Pointer[group] // nil unless the picker is holding it, or held it last
-	conn        atomic.Pointer[Conn]  // nil until it has been picked
+	blockedIn   atomic.Pointer[balancer] // nil unless the picker is holding it, or held it last
+	conn        atomic.Pointer[Conn]     // nil until it has been picked
 	pickedAt    stamp
 	addedLeader atomic.Bool
 
@@ -128,7 +128,7 @@ func (a *attempt) Delivered() {
 // about its member. An attempt that is pinned to one connection does not count: as a rule it is
 // a probe, whose result is reported separately.
 func (a *attempt) monitored() *Conn {
-	if conn := a.Conn(); conn != nil && conn.group.monitors() && a.route.Only == nil {
+	if conn := a.Conn(); conn != nil && conn.balancer.monitors() && a.route.Only == nil {
 		return conn
 	}
 	return nil
@@ -164,14 +164,14 @@ func (a *attempt) Answered(h health.Header, tookQuorum bool) {
 	// timeout of the next call, and so delay failover if that one goes to the failed leader.
 	metElection := conn.identity.Load().NewTermAt.After(sent)
 	if limit := traitsOf[a.route.Kind].maxUsual; limit > 0 && !metElection {
-		conn.group.pool.usual[a.route.Kind].add(min(took, limit), now)
+		conn.balancer.pool.usual[a.route.Kind].add(min(took, limit), now)
 	}
 }
 
 // Doubt has the member of a stream probed.
 func (a *attempt) Doubt() {
 	if conn := a.monitored(); conn != nil {
-		conn.group.withLock(func() { conn.member.CallFailed(time.Now()) })
+		conn.balancer.withLock(func() { conn.member.CallFailed(time.Now()) })
 	}
 }
 
@@ -184,14 +184,14 @@ func (a *attempt) failedOn(conn *Conn, err error) {
 	proxyFailed := v.ServerText() == "" && (v.Code == codes.Unavailable || v.Code == codes.Internal)
 	switch {
 	case errclass.Is(err, rpctypes.ErrNoLeader):
-		conn.group.withLock(func() { conn.member.CallRefused(errclass.Sentinel(err), now) })
+		conn.balancer.withLock(func() { conn.member.CallRefused(errclass.Sentinel(err), now) })
 	case proxyFailed, v.Class == errclass.LeaderChange:
-		conn.group.withLock(func() { conn.member.CallFailed(now) })
+		conn.balancer.withLock(func() { conn.member.CallFailed(now) })
 	case v.Class == errclass.DeadlineExceeded && !conn.proved.load().After(sent):
-		conn.group.mu.Lock()
-		defer conn.group.mu.Unlock()
+		conn.balancer.mu.Lock()
+		defer conn.balancer.mu.Unlock()
 		if review := conn.member.CallMissed(sent, now); review {
-			conn.group.wakeReviewer()
+			conn.balancer.wakeReviewer()
 		}
 	}
 	switch v.Class {

@@ -45,7 +45,7 @@ func (builder) ParseConfig(raw json.RawMessage) (serviceconfig.LoadBalancingConf
 }
 
 func (builder) Build(cc gbalancer.ClientConn, opts gbalancer.BuildOptions) gbalancer.Balancer {
-	g := &group{
+	b := &balancer{
 		cc:           cc,
 		creds:        opts.DialCreds,
 		customDialer: opts.Dialer != nil,
@@ -53,12 +53,12 @@ func (builder) Build(cc gbalancer.ClientConn, opts gbalancer.BuildOptions) gbala
 		wake:         make(chan struct{}, 1),
 		changed:      make(chan struct{}),
 	}
-	g.ctx, g.stop = context.WithCancel(context.Background())
-	return g
+	b.ctx, b.stop = context.WithCancel(context.Background())
+	return b
 }
 
-// A group is the balancer: a connection to each endpoint, kept open.
-type group struct {
+// A balancer has a connection to each endpoint, kept open.
+type balancer struct {
 	cc           gbalancer.ClientConn
 	creds        credentials.TransportCredentials
 	customDialer bool
@@ -93,62 +93,62 @@ type group struct {
 }
 
 // monitors reports whether member health is on.
-func (g *group) monitors() bool { return g.interval > 0 }
+func (b *balancer) monitors() bool { return b.interval > 0 }
 
-func (g *group) UpdateClientConnState(s gbalancer.ClientConnState) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if cfg, _ := s.BalancerConfig.(policyConfig); g.pool == nil && cfg.pool != nil {
-		g.pool, g.interval = cfg.pool, cfg.pool.cfg.Interval
-		if last := g.pool.last.Load(); last != nil {
-			g.vote = last.vote
+func (b *balancer) UpdateClientConnState(s gbalancer.ClientConnState) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if cfg, _ := s.BalancerConfig.(policyConfig); b.pool == nil && cfg.pool != nil {
+		b.pool, b.interval = cfg.pool, cfg.pool.cfg.Interval
+		if last := b.pool.last.Load(); last != nil {
+			b.vote = last.vote
 		}
-		g.pool.current.Store(g)
-		go g.reviewer()
+		b.pool.current.Store(b)
+		go b.reviewer()
 	}
-	if g.pool != nil && g.pool.held.Load() {
-		g.deferred = s.ResolverState.Endpoints
-		g.publish()
+	if b.pool != nil && b.pool.held.Load() {
+		b.deferred = s.ResolverState.Endpoints
+		b.publish()
 		return nil
 	}
-	return g.setEndpoints(s.ResolverState.Endpoints)
+	return b.setEndpoints(s.ResolverState.Endpoints)
 }
 
-func (g *group) proceed() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.deferred != nil && g.ctx.Err() == nil {
-		_ = g.setEndpoints(g.deferred) // it fails only on a connection that is closing
+func (b *balancer) proceed() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.deferred != nil && b.ctx.Err() == nil {
+		_ = b.setEndpoints(b.deferred) // it fails only on a connection that is closing
 	}
 }
 
-func (g *group) setEndpoints(resolved []resolver.Endpoint) error {
-	old := g.endpoints
-	g.listed, g.endpoints, g.deferred, g.named = nil, nil, nil, false
+func (b *balancer) setEndpoints(resolved []resolver.Endpoint) error {
+	old := b.endpoints
+	b.listed, b.endpoints, b.deferred, b.named = nil, nil, nil, false
 	for _, r := range resolved {
 		if len(r.Addresses) == 0 {
 			// The HTTP proxy's name did not resolve. Dialing fails at once, and has gRPC look it up again.
 			r.Addresses = []resolver.Address{{}}
 		}
-		e := find(slices.Concat(g.endpoints, old), r.Addresses)
+		e := find(slices.Concat(b.endpoints, old), r.Addresses)
 		if e == nil {
 			var err error
-			if e, err = g.newEndpoint(r.Addresses); err != nil {
+			if e, err = b.newEndpoint(r.Addresses); err != nil {
 				return err
 			}
 		}
-		g.listed = append(g.listed, e)
-		if !slices.Contains(g.endpoints, e) {
-			g.endpoints = append(g.endpoints, e)
+		b.listed = append(b.listed, e)
+		if !slices.Contains(b.endpoints, e) {
+			b.endpoints = append(b.endpoints, e)
 		}
 	}
 	for _, e := range old {
-		if !slices.Contains(g.endpoints, e) {
-			g.remove(e)
+		if !slices.Contains(b.endpoints, e) {
+			b.remove(e)
 		}
 	}
-	g.publish()
-	g.wakeReviewer()
+	b.publish()
+	b.wakeReviewer()
 	return nil
 }
 
@@ -162,78 +162,78 @@ func find(list []*endpoint, addrs []resolver.Address) *endpoint {
 }
 
 // publish gives gRPC a new picker, which has the waiting calls try again.
-func (g *group) publish() {
-	g.repickAt = time.Time{}
-	g.picker = g.newPicker()
-	g.cc.UpdateState(gbalancer.State{ConnectivityState: g.picker.state, Picker: g.picker})
-	g.broadcast()
+func (b *balancer) publish() {
+	b.repickAt = time.Time{}
+	b.picker = b.newPicker()
+	b.cc.UpdateState(gbalancer.State{ConnectivityState: b.picker.state, Picker: b.picker})
+	b.broadcast()
 }
 
-func (g *group) broadcast() {
-	close(g.changed)
-	g.changed = make(chan struct{})
+func (b *balancer) broadcast() {
+	close(b.changed)
+	b.changed = make(chan struct{})
 }
 
-func (g *group) wakeReviewer() {
+func (b *balancer) wakeReviewer() {
 	select {
-	case g.wake <- struct{}{}:
+	case b.wake <- struct{}{}:
 	default:
 	}
 }
 
 // withLock runs f under the lock, and has the result reviewed.
-func (g *group) withLock(f func()) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
+func (b *balancer) withLock(f func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	f()
-	g.wakeReviewer()
+	b.wakeReviewer()
 }
 
-func (g *group) describe() ([]Endpoint, <-chan struct{}) {
-	if g == nil {
+func (b *balancer) describe() ([]Endpoint, <-chan struct{}) {
+	if b == nil {
 		return nil, nil
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	eps := make([]Endpoint, len(g.listed))
-	for i, e := range g.listed {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	eps := make([]Endpoint, len(b.listed))
+	for i, e := range b.listed {
 		eps[i] = e.Endpoint
 	}
-	if g.ctx.Err() != nil {
+	if b.ctx.Err() != nil {
 		return eps, nil // Close has made the last broadcast
 	}
-	return eps, g.changed
+	return eps, b.changed
 }
 
-func (g *group) Close() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.stop()
+func (b *balancer) Close() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.stop()
 	now := time.Now()
-	for _, e := range g.endpoints {
+	for _, e := range b.endpoints {
 		e.main.shutDown(now)
 		e.closeExtras(now)
 	}
-	for _, c := range g.conns {
+	for _, c := range b.conns {
 		if !c.retiredAt.IsZero() {
 			c.sub.shutDown(now)
 		}
 	}
-	if g.pool != nil {
-		last := &memory{vote: g.vote, clusters: make(map[string]uint64)}
-		for _, e := range g.endpoints {
+	if b.pool != nil {
+		last := &memory{vote: b.vote, clusters: make(map[string]uint64)}
+		for _, e := range b.endpoints {
 			last.clusters[e.Addr] = e.cluster
-			g.reportRemoved(e)
+			b.reportRemoved(e)
 		}
-		g.pool.last.Store(last)
-		g.pool.current.CompareAndSwap(g, nil)
+		b.pool.last.Store(last)
+		b.pool.current.CompareAndSwap(b, nil)
 	}
-	g.broadcast()
+	b.broadcast()
 }
 
 // clientv3's resolver reports no errors, every SubConn has a listener, and none
 // is left idle.
 
-func (g *group) ResolverError(error)                                          {}
-func (g *group) UpdateSubConnState(gbalancer.SubConn, gbalancer.SubConnState) {}
-func (g *group) ExitIdle()                                                    {}
+func (b *balancer) ResolverError(error)                                          {}
+func (b *balancer) UpdateSubConnState(gbalancer.SubConn, gbalancer.SubConnState) {}
+func (b *balancer) ExitIdle()                                                    {}

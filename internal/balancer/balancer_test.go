@@ -11,7 +11,7 @@ import (
 
 // A waiter can find the balancer in its Pool just before gRPC closes it.
 func TestAClosedBalancerLeavesNobodyWaiting(t *testing.T) {
-	b := builder{}.Build(nil, gbalancer.BuildOptions{}).(*group)
+	b := builder{}.Build(nil, gbalancer.BuildOptions{}).(*balancer)
 	_, before := b.describe()
 	b.Close()
 	select {
@@ -25,11 +25,11 @@ func TestAClosedBalancerLeavesNobodyWaiting(t *testing.T) {
 }
 
 func TestPickingAllocatesNothing(t *testing.T) {
-	g := &group{interval: time.Hour, pool: new(Pool)}
-	p := &picker{g: g, endpoints: 3}
+	b := &balancer{interval: time.Hour, pool: new(Pool)}
+	p := &picker{b: b, endpoints: 3}
 	var choices []choice
 	for i := range p.endpoints {
-		c := &Conn{group: g, meter: new(meter)}
+		c := &Conn{balancer: b, meter: new(meter)}
 		c.proved.store(time.Now())
 		choices = append(choices, choice{c, health.Rating{Leads: i == 0}})
 	}

@@ -13,7 +13,7 @@ import (
 
 // A Conn is one open connection. A reconnect gives a new one.
 type Conn struct {
-	group     *group
+	balancer  *balancer
 	endpoint  *endpoint
 	sub       *subConn
 	sc        gbalancer.SubConn
@@ -34,7 +34,7 @@ type Conn struct {
 	// written once the meter has counted this many requests.
 	probeAfter atomic.Int64
 
-	// The rest is guarded by group.mu.
+	// The rest is guarded by balancer.mu.
 	member    *health.Member
 	retiredAt time.Time // zero unless its endpoint has given it up
 	streams   map[Movable]struct{}
@@ -43,38 +43,38 @@ type Conn struct {
 	moves     retry.Backoff
 }
 
-func (g *group) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
-	c := &Conn{group: g, endpoint: e, sub: sub, sc: sub.sc(), meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing), opened: now}
-	c.ctx, c.stop = context.WithCancel(g.ctx)
+func (b *balancer) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
+	c := &Conn{balancer: b, endpoint: e, sub: sub, sc: sub.sc(), meter: sub.creds.latest.Load(), handshake: now.Sub(sub.dialing), opened: now}
+	c.ctx, c.stop = context.WithCancel(b.ctx)
 	c.identity.Store(new(health.Identity))
 	c.SetVersion("")
 	c.member, c.moves = health.NewMember(now, c.handshake), moveBackoff
-	if g.monitors() {
+	if b.monitors() {
 		c.streams, c.lateCalls = make(map[Movable]struct{}), make(map[*Timer]struct{})
-		g.conns = append(g.conns, c)
+		b.conns = append(b.conns, c)
 	}
 	return c
 }
 
-// rating is always Sound if member health is off. The caller holds group.mu.
+// rating is always Sound if member health is off. The caller holds balancer.mu.
 func (c *Conn) rating() health.Rating {
-	if !c.group.monitors() {
+	if !c.balancer.monitors() {
 		return health.Rating{State: health.Sound}
 	}
 	return c.member.Verdict().Rating
 }
 
-// verdict is for a caller that does not hold group.mu.
+// verdict is for a caller that does not hold balancer.mu.
 func (c *Conn) verdict() health.Verdict {
-	c.group.mu.Lock()
-	defer c.group.mu.Unlock()
+	c.balancer.mu.Lock()
+	defer c.balancer.mu.Unlock()
 	return c.member.Verdict()
 }
 
 // Name returns c's endpoint, as the program wrote it.
 func (c *Conn) Name() string {
-	c.group.mu.Lock()
-	defer c.group.mu.Unlock()
+	c.balancer.mu.Lock()
+	defer c.balancer.mu.Unlock()
 	return c.endpoint.Name
 }
 
@@ -103,15 +103,15 @@ func (c *Conn) hear(h health.Header) {
 	if c.identity.Load().Expects(h) {
 		return
 	}
-	c.group.mu.Lock()
-	defer c.group.mu.Unlock()
+	c.balancer.mu.Lock()
+	defer c.balancer.mu.Unlock()
 	c.member.Responded(h, time.Now())
 	if changed := c.copyIdentity(); changed {
-		c.group.wakeReviewer()
+		c.balancer.wakeReviewer()
 	}
 }
 
-// copyIdentity brings c.identity up to date. The caller holds group.mu.
+// copyIdentity brings c.identity up to date. The caller holds balancer.mu.
 func (c *Conn) copyIdentity() (changed bool) {
 	id := c.member.Identity()
 	if id == *c.identity.Load() {
@@ -121,7 +121,7 @@ func (c *Conn) copyIdentity() (changed bool) {
 	return true
 }
 
-// activity collects what calls and the meter have seen. The caller holds group.mu.
+// activity collects what calls and the meter have seen. The caller holds balancer.mu.
 func (c *Conn) activity() health.Activity {
 	probeAfter := c.probeAfter.Load()
 	probeLeft := c.meter.requests.Load() >= probeAfter || c.meter.blocked()

@@ -23,7 +23,7 @@ const (
 // Each spare connection gets about twice as long as the one before to prove itself.
 var spareBackoff = retry.Backoff{Min: 4 * time.Second, Max: 30 * time.Second}
 
-// An endpoint is one address. It is guarded by group.mu.
+// An endpoint is one address. It is guarded by balancer.mu.
 type endpoint struct {
 	Endpoint
 	addrs   []resolver.Address
@@ -42,25 +42,25 @@ type endpoint struct {
 	hangUps     int               // counts the hang-ups that suggested a wrong scheme
 }
 
-func (g *group) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
+func (b *balancer) newEndpoint(addrs []resolver.Address) (*endpoint, error) {
 	now, addr := time.Now(), addrs[0].Addr
 	e := &endpoint{Endpoint: Endpoint{Name: addr, Addr: addr, Since: now}, addrs: addrs, down: now, spareTries: spareBackoff}
-	e.TLS, e.CustomDialer = g.creds.Info().SecurityProtocol == "tls", g.customDialer
-	if g.pool != nil {
-		if last := g.pool.last.Load(); last != nil {
+	e.TLS, e.CustomDialer = b.creds.Info().SecurityProtocol == "tls", b.customDialer
+	if b.pool != nil {
+		if last := b.pool.last.Load(); last != nil {
 			e.cluster = last.clusters[addr]
 		}
 	}
 	var err error
-	e.main, err = g.newSubConn(e)
+	e.main, err = b.newSubConn(e)
 	return e, err
 }
 
 // update takes gRPC's news of one of e's connections.
-func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
+func (b *balancer) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 	now := time.Now()
 	switch state := s.ConnectivityState; {
-	case g.ctx.Err() != nil:
+	case b.ctx.Err() != nil:
 		return
 	case state == connectivity.Connecting:
 		sub.dialing = now
@@ -68,9 +68,9 @@ func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 	case sub != e.main && sub != e.spare: // it has been retired
 		sub.shutDown(now)
 	case state == connectivity.Ready && sub == e.spare:
-		sub.conn = g.newConn(e, sub, now)
+		sub.conn = b.newConn(e, sub, now)
 	case state == connectivity.Ready:
-		sub.conn = g.newConn(e, sub, now)
+		sub.conn = b.newConn(e, sub, now)
 		e.Connected, e.HasWorked, e.WrongScheme, e.Err = true, true, false, nil
 	case state == connectivity.TransientFailure && !sub.tryNextAddress():
 		return
@@ -78,18 +78,18 @@ func (g *group) update(e *endpoint, sub *subConn, s gbalancer.SubConnState) {
 		e.closeSpare(now) // the reviewer opens another in its own time
 	case state == connectivity.TransientFailure:
 		e.Err, e.FailedAt = cause.MoreTelling(e.Err, cause.Original(s.ConnectionError)), now
-		g.checkScheme(e)
+		b.checkScheme(e)
 	case state == connectivity.Idle:
-		g.lose(e, now)
-		g.reconnect(e, now)
+		b.lose(e, now)
+		b.reconnect(e, now)
 	}
-	g.publish()
+	b.publish()
 }
 
-func (g *group) reconnect(e *endpoint, now time.Time) {
+func (b *balancer) reconnect(e *endpoint, now time.Time) {
 	e.Since = now
-	notComingSoon := cause.KindOf(e.Err) == cause.UnknownHost || now.Sub(e.down) >= longDown
-	if g.pool != nil && notComingSoon {
+	notComingSoon := cause.ReasonOf(e.Err) == cause.UnknownHost || now.Sub(e.down) >= longDown
+	if b.pool != nil && notComingSoon {
 		e.redialAt = e.main.dialing.Add(slowRedial) // the reviewer dials sooner if no member serves
 		return
 	}
@@ -97,20 +97,20 @@ func (g *group) reconnect(e *endpoint, now time.Time) {
 }
 
 // lose takes note that e's connection has closed, or that the server is closing it.
-func (g *group) lose(e *endpoint, now time.Time) {
+func (b *balancer) lose(e *endpoint, now time.Time) {
 	if !e.Connected {
 		return
 	}
 	e.main.drain(now)
 	e.Connected, e.down = false, now
-	if g.calling(now) {
-		g.suspectLeader(now) // it may have been the leader's
+	if b.calling(now) {
+		b.suspectLeader(now) // it may have been the leader's
 	}
 }
 
 // retire gives sub no more calls. Its connection is monitored for as long as it is in use.
-func (g *group) retire(sub *subConn, now time.Time) {
-	if sub.conn == nil || !g.monitors() {
+func (b *balancer) retire(sub *subConn, now time.Time) {
+	if sub.conn == nil || !b.monitors() {
 		sub.shutDown(now)
 		return
 	}
@@ -124,12 +124,12 @@ func (e *endpoint) closeSpare(now time.Time) {
 	}
 }
 
-func (g *group) remove(e *endpoint) {
+func (b *balancer) remove(e *endpoint) {
 	now := time.Now()
-	g.retire(e.main, now)
+	b.retire(e.main, now)
 	e.main = nil
 	e.closeExtras(now)
-	g.reportRemoved(e)
+	b.reportRemoved(e)
 }
 
 func (e *endpoint) closeExtras(now time.Time) {
@@ -139,40 +139,40 @@ func (e *endpoint) closeExtras(now time.Time) {
 	}
 }
 
-func (g *group) reportRemoved(e *endpoint) {
+func (b *balancer) reportRemoved(e *endpoint) {
 	e.Removed = true
-	g.setReport(e, e.Report.Unwatched(time.Now()))
+	b.setReport(e, e.Report.Unwatched(time.Now()))
 }
 
 // setReport has the client told if r has a new label.
-func (g *group) setReport(e *endpoint, r health.Report) {
+func (b *balancer) setReport(e *endpoint, r health.Report) {
 	was := e.Report.Label
 	e.Report = r
 	if r.Label != was {
 		ep := e.Endpoint
-		g.callbacks = append(g.callbacks, func() { g.pool.cfg.MemberChanged(ep, was) })
-		g.broadcast()
+		b.callbacks = append(b.callbacks, func() { b.pool.cfg.MemberChanged(ep, was) })
+		b.broadcast()
 	}
 }
 
 // trySpare opens a second connection beside a troubled one, and switches if that does
 // better. A member that is only paused or slow answers on the old one first.
-func (g *group) trySpare(e *endpoint, now time.Time) {
+func (b *balancer) trySpare(e *endpoint, now time.Time) {
 	old := e.main.conn
 	switch {
 	case old == nil || !old.member.Verdict().TrySpare:
 		e.closeSpare(now)
 	case e.spare != nil && e.spare.conn != nil && e.spare.conn.member.Replaces(old.member):
-		g.retire(e.main, now)
+		b.retire(e.main, now)
 		e.main, e.spare = e.spare, nil
-		g.wakeReviewer()
+		b.wakeReviewer()
 	case now.After(e.spareUntil):
 		if now.Sub(e.spareUntil) > spareBackoff.Max {
 			e.spareTries.Reset()
 		}
 		e.closeSpare(now)
 		e.spareUntil = now.Add(e.spareTries.Next() + 2*health.Timeout(old.member.Verdict().RoundTrip))
-		if sub, err := g.newSubConn(e); err == nil { // it fails only on a connection that is closing
+		if sub, err := b.newSubConn(e); err == nil { // it fails only on a connection that is closing
 			e.spare = sub
 		}
 	}

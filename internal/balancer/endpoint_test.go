@@ -34,7 +34,7 @@ func TestTheAddressesOfAnEndpointAreTriedInTurn(t *testing.T) {
 func TestCloseShutsDownEverySubConn(t *testing.T) {
 	withRig(t, []string{"ab", "c"}, func(r *rig) {
 		r.connect("c")
-		r.g.Close()
+		r.b.Close()
 		for _, addr := range []string{"a", "b", "c"} {
 			if !r.sub(addr).shutDown {
 				r.t.Errorf("%s is still open", addr)

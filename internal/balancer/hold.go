@@ -42,13 +42,13 @@ type pick struct {
 }
 
 // noteCall wakes the reviewer if the client has been idle.
-func (g *group) noteCall(now time.Time) {
-	idle := now.Sub(g.calledAt.load())
+func (b *balancer) noteCall(now time.Time) {
+	idle := now.Sub(b.calledAt.load())
 	if idle > minRepick {
-		g.calledAt.store(now)
+		b.calledAt.store(now)
 	}
 	if idle >= callingFor {
-		g.wakeReviewer()
+		b.wakeReviewer()
 	}
 }
 
@@ -83,7 +83,7 @@ func (k *pick) chooseUnidentified() (choice, error) {
 		return k.holdUntil(limit)
 	}
 	if k.cluster == 0 {
-		k.g.withLock(func() { k.g.skipVoteWait = true })
+		k.b.withLock(func() { k.b.skipVoteWait = true })
 	}
 	// A stray would acknowledge a write, and would learn the password from a login.
 	mayBeStray := k.endpoints > 1
@@ -98,7 +98,7 @@ func (k *pick) chooseUnidentified() (choice, error) {
 // caller would never learn its outcome.
 func (k *pick) chooseInTrouble() (choice, error) {
 	// If calls are slow but succeed, a probe would be as slow, and waiting for it would double their time.
-	recently := k.now.Add(-health.Timeout(k.g.pool.usual[Write].at(k.now)))
+	recently := k.now.Add(-health.Timeout(k.b.pool.usual[Write].at(k.now)))
 	slowButWorking := func(c choice) bool { return c.State != health.NoLeader && c.slowProofAt.load().After(recently) }
 	if c, found := k.find(slowButWorking); found {
 		return c, nil
@@ -152,12 +152,12 @@ func (k *pick) holdForQuorum() (choice, error) {
 // holdUntil has gRPC hold the call, and pick again by t. If no endpoint is usable or still
 // connecting, it returns the cause, with which gRPC fails a call that is not WaitForReady.
 func (k *pick) holdUntil(t time.Time) (choice, error) {
-	g, at := k.g, k.now.Add(min(max(t.Sub(k.now), minRepick), maxRepick))
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.monitors() && (g.repickAt.IsZero() || at.Before(g.repickAt)) {
-		g.repickAt = at
-		g.wakeReviewer()
+	b, at := k.b, k.now.Add(min(max(t.Sub(k.now), minRepick), maxRepick))
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.monitors() && (b.repickAt.IsZero() || at.Before(b.repickAt)) {
+		b.repickAt = at
+		b.wakeReviewer()
 	}
 	return choice{}, cmp.Or(k.err, gbalancer.ErrNoSubConnAvailable)
 }

@@ -43,7 +43,7 @@ func TestACallThatTheMemberFailsCountsAsSlow(t *testing.T) {
 	for err, want := range map[error]time.Duration{rpctypes.ErrGRPCTimeout: failureTime, rpctypes.ErrGRPCLeaseNotFound: 0} {
 		withRig(t, []string{"a"}, func(r *rig) {
 			r.connect("a")
-			conn, call := r.g.endpoints[0].main.conn, NewCall(r.t.Context())
+			conn, call := r.b.endpoints[0].main.conn, NewCall(r.t.Context())
 			call.Steer(Route{Kind: Write}, time.Now())
 			call.picked(conn, time.Now())
 			call.failedOn(conn, err)

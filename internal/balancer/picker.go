@@ -33,7 +33,7 @@ var (
 // A picker is an immutable view of the connections. A pick that holds no call takes no
 // shared lock, and allocates nothing.
 type picker struct {
-	g         *group
+	b         *balancer
 	state     connectivity.State
 	err       error // why there is no connection
 	cluster   uint64
@@ -49,14 +49,14 @@ type choice struct {
 	health.Rating
 }
 
-func (g *group) newPicker() *picker {
-	p := &picker{g: g, endpoints: len(g.endpoints), state: connectivity.TransientFailure, err: errNoEndpoints}
-	if g.pool != nil {
-		p.cluster = g.pool.Cluster()
+func (b *balancer) newPicker() *picker {
+	p := &picker{b: b, endpoints: len(b.endpoints), state: connectivity.TransientFailure, err: errNoEndpoints}
+	if b.pool != nil {
+		p.cluster = b.pool.Cluster()
 	}
 	var candidates []choice
-	connecting := g.deferred != nil
-	for _, e := range g.endpoints {
+	connecting := b.deferred != nil
+	for _, e := range b.endpoints {
 		switch c := e.main.conn; {
 		case c == nil && e.Err != nil:
 			p.err = connectError{e.Err}
@@ -75,7 +75,7 @@ func (g *group) newPicker() *picker {
 	case len(candidates) > 0:
 		p.state, p.err = connectivity.Ready, nil
 		p.setChoices(candidates)
-	case g.deferred != nil:
+	case b.deferred != nil:
 		p.state, p.err = connectivity.Ready, gbalancer.ErrNoSubConnAvailable
 	case connecting:
 		p.state, p.err = connectivity.Connecting, gbalancer.ErrNoSubConnAvailable
@@ -131,18 +131,18 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 	if call.route.Only != nil {
 		return pickOnly(call, now)
 	}
-	p.g.noteCall(now)
+	p.b.noteCall(now)
 	k := pick{picker: p, ctx: info.Ctx, call: call, now: now}
 	c, err := k.choose()
 	if err != nil {
-		call.blockedIn.Store(p.g)
+		call.blockedIn.Store(p.b)
 		return gbalancer.PickResult{}, err
 	}
 
 	result := gbalancer.PickResult{SubConn: c.sc}
 	// A write to a member that may have no leader requires one. It is then refused
 	// unread, and does not time out with its outcome unknown.
-	unproved := traitsOf[call.route.Kind].needsQuorum && p.g.mayLackLeader(c, now)
+	unproved := traitsOf[call.route.Kind].needsQuorum && p.b.mayLackLeader(c, now)
 	if unproved || call.route.RequireLeader {
 		call.addedLeader.Store(unproved)
 		result.Metadata = requireLeader
@@ -151,7 +151,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 	if t := call.timer.Load(); t != nil {
 		t.picked(call, c.Conn, now)
 		result.Done = t.done
-	} else if call.route.Stream != nil && p.g.monitors() {
+	} else if call.route.Stream != nil && p.b.monitors() {
 		result.Done = c.attach(call.route.Stream)
 	}
 	return result, nil
@@ -171,11 +171,11 @@ func pickOnly(call *Call, now time.Time) (gbalancer.PickResult, error) {
 }
 
 // mayLackLeader reports whether c is in doubt, or has shown no quorum within the health interval.
-func (g *group) mayLackLeader(c choice, now time.Time) bool {
-	if !g.monitors() {
+func (b *balancer) mayLackLeader(c choice, now time.Time) bool {
+	if !b.monitors() {
 		return false
 	}
-	return !c.State.Healthy() || now.Sub(c.proved.load()) >= g.interval+proofSlack
+	return !c.State.Healthy() || now.Sub(c.proved.load()) >= b.interval+proofSlack
 }
 
 // connectError words a cause as gRPC does, for calls that do not wait for a

@@ -55,9 +55,9 @@ type Pool struct {
 	cfg     Config
 	id      uint64
 	held    atomic.Bool
-	current atomic.Pointer[group]  // nil while the connection is idle
-	last    atomic.Pointer[memory] // nil until a balancer has been discarded
-	cluster atomic.Uint64          // a copy of the vote's, for those who hold no lock
+	current atomic.Pointer[balancer] // nil while the connection is idle
+	last    atomic.Pointer[memory]   // nil until a balancer has been discarded
+	cluster atomic.Uint64            // a copy of the vote's, for those who hold no lock
 	usual   [kinds]usualTime
 }
 
@@ -86,16 +86,16 @@ func New(cfg Config) *Pool {
 // Proceed ends the hold that Config.Held asks for.
 func (p *Pool) Proceed() {
 	p.held.Store(false)
-	if g := p.current.Load(); g != nil {
-		g.proceed()
+	if b := p.current.Load(); b != nil {
+		b.proceed()
 	}
 }
 
 // Close closes the balancer of a connection that has been closed. It is a workaround: gRPC
 // may fail to do that, if two goroutines close the connection at once.
 func (p *Pool) Close() {
-	if g := p.current.Load(); g != nil {
-		g.Close()
+	if b := p.current.Load(); b != nil {
+		b.Close()
 	}
 }
 
@@ -107,20 +107,20 @@ func (p *Pool) Cluster() uint64 { return p.cluster.Load() }
 
 // NoQuorum reports whether every member is troubled, or is not known to be in the cluster.
 func (p *Pool) NoQuorum() bool {
-	g := p.current.Load()
-	if g == nil || !g.monitors() {
+	b := p.current.Load()
+	if b == nil || !b.monitors() {
 		return false
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return !g.anyUntroubled()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return !b.anyUntroubled()
 }
 
 // AskStatus has each member asked again who leads.
 func (p *Pool) AskStatus() {
-	if g := p.current.Load(); g != nil {
-		g.withLock(func() {
-			for _, c := range g.conns {
+	if b := p.current.Load(); b != nil {
+		b.withLock(func() {
+			for _, c := range b.conns {
 				c.member.StatusOutdated(time.Now())
 			}
 		})

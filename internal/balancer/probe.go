@@ -26,7 +26,7 @@ var (
 	echoBackoff = retry.Backoff{Min: 2 * time.Second, Max: 16 * time.Second}
 )
 
-// startProbe puts q to c's member, on a goroutine of its own. The caller holds group.mu.
+// startProbe puts q to c's member, on a goroutine of its own. The caller holds balancer.mu.
 func (c *Conn) startProbe(q health.Question, now time.Time) {
 	timeout := c.member.ProbeSent(q, now)
 	if q == health.AwaitLeader {
@@ -43,7 +43,7 @@ func (c *Conn) probe(q health.Question, timeout time.Duration) {
 	defer cancel()
 	if q == health.ReadQuorum { // a learner would count a health check as a failed request
 		echoAfter := timeout
-		if !c.group.calling(time.Now()) {
+		if !c.balancer.calling(time.Now()) {
 			echoAfter = max(timeout, idleEchoAfter)
 		}
 		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()
@@ -52,8 +52,8 @@ func (c *Conn) probe(q health.Question, timeout time.Duration) {
 }
 
 func (c *Conn) probeEnded(q health.Question, result health.Result) {
-	g := c.group
-	g.withLock(func() {
+	b := c.balancer
+	b.withLock(func() {
 		if c.ctx.Err() != nil {
 			return // the connection is closing, and Member.Closing has recorded that
 		}
@@ -63,14 +63,14 @@ func (c *Conn) probeEnded(q health.Question, result health.Result) {
 		if result.Outcome == health.Quorum {
 			c.proved.advance(result.Sent)
 		}
-		if !g.repickAt.IsZero() {
-			g.repickAt = now // a call may be held for this very answer
+		if !b.repickAt.IsZero() {
+			b.repickAt = now // a call may be held for this very answer
 		}
 	})
 }
 
 func (c *Conn) ask(ctx context.Context, q health.Question) health.Result {
-	return c.group.pool.cfg.Probe(ctx, c, q)
+	return c.balancer.pool.cfg.Probe(ctx, c, q)
 }
 
 // askWithCopies leaves one request to run until it is answered, and sends brief ones beside it.
@@ -98,14 +98,14 @@ func (c *Conn) askWithCopies(ctx context.Context, q health.Question, timeout tim
 // probePolicy sends copies after 1 s and 3 s, and then every 4 s. A member that has
 // lost its leader meanwhile refuses them, and a gateway may route them elsewhere.
 func (c *Conn) probePolicy(timeout time.Duration) retry.Policy {
-	g := c.group
-	first := max(g.interval, 2*timeout)
+	b := c.balancer
+	first := max(b.interval, 2*timeout)
 	if c.Gateway() {
 		first = 2 * timeout
 	}
 	return retry.Policy{
 		Gap: func(elapsed time.Duration) time.Duration {
-			return max(first, min(2*elapsed, maxCopyIntervals*g.interval))
+			return max(first, min(2*elapsed, maxCopyIntervals*b.interval))
 		},
 		Wanted:    func() bool { return c.verdict().RepeatProbe },
 		Retryable: func(err error) bool { return errors.Is(err, errAskAgain) },

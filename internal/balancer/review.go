@@ -24,33 +24,33 @@ const (
 
 // reviewer runs a review whenever something has happened or is due, and then makes the
 // callbacks. In a client with nothing open, it sleeps.
-func (g *group) reviewer() {
+func (b *balancer) reviewer() {
 	timer := time.NewTimer(time.Hour)
 	defer timer.Stop()
 	var due time.Time
 	for open := true; open; {
 		select {
-		case <-g.wake:
+		case <-b.wake:
 		case <-timer.C:
-		case <-g.ctx.Done():
+		case <-b.ctx.Done():
 		}
-		g.nameEndpoints()
+		b.nameEndpoints()
 
-		g.mu.Lock()
+		b.mu.Lock()
 		began := time.Now()
-		open = g.ctx.Err() == nil
+		open = b.ctx.Err() == nil
 		if open {
-			due = g.review(due, began)
+			due = b.review(due, began)
 		}
-		callbacks := g.callbacks
-		g.callbacks = nil
-		g.mu.Unlock()
+		callbacks := b.callbacks
+		b.callbacks = nil
+		b.mu.Unlock()
 
 		for _, f := range callbacks {
 			f()
 		}
-		if len(g.wake) > 0 {
-			retry.Sleep(g.ctx, min(restFactor*time.Since(began), maxRest))
+		if len(b.wake) > 0 {
+			retry.Sleep(b.ctx, min(restFactor*time.Since(began), maxRest))
 		}
 		timer.Stop()
 		if !due.IsZero() {
@@ -62,20 +62,20 @@ func (g *group) reviewer() {
 // nameEndpoints pairs the resolver's addresses with the program's names. The reviewer does that,
 // and not UpdateClientConnState, because clientv3 holds the lock on the names while it updates
 // the resolver.
-func (g *group) nameEndpoints() {
-	g.mu.Lock()
-	named := g.named
-	g.named = true
-	g.mu.Unlock()
+func (b *balancer) nameEndpoints() {
+	b.mu.Lock()
+	named := b.named
+	b.named = true
+	b.mu.Unlock()
 	if named {
 		return
 	}
-	names := g.pool.cfg.Names()
+	names := b.pool.cfg.Names()
 
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.named && len(names) == len(g.listed) { // else SetEndpoints has come between
-		for i, e := range slices.Backward(g.listed) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.named && len(names) == len(b.listed) { // else SetEndpoints has come between
+		for i, e := range slices.Backward(b.listed) {
 			e.Name = names[i]
 		}
 	}
@@ -83,47 +83,47 @@ func (g *group) nameEndpoints() {
 
 // A review has package health judge all members, and acts on the verdicts.
 type review struct {
-	*group
+	*balancer
 	now  time.Time
 	next time.Time // when to look again, or zero
 }
 
 // review judges all members, and returns when the next review is due, or zero. due is when this
 // review was meant to run, or zero.
-func (g *group) review(due, now time.Time) time.Time {
-	r := &review{group: g, now: now}
-	g.conns = slices.DeleteFunc(g.conns, func(c *Conn) bool { return c.ctx.Err() != nil && c.meter.closed.Load() })
-	members := make([]*health.Member, len(g.conns))
-	for i, c := range g.conns {
+func (b *balancer) review(due, now time.Time) time.Time {
+	r := &review{balancer: b, now: now}
+	b.conns = slices.DeleteFunc(b.conns, func(c *Conn) bool { return c.ctx.Err() != nil && c.meter.closed.Load() })
+	members := make([]*health.Member, len(b.conns))
+	for i, c := range b.conns {
 		activity := c.activity()
 		activity.Paused = !due.IsZero() && now.Sub(due) > pauseSlack
 		c.member.Observed(activity, now)
 		members[i] = c.member
 	}
 	r.chooseCluster()
-	calling := g.calling(now)
-	health.Review(members, health.Client{Interval: g.interval, Calling: calling, Endpoints: len(g.endpoints), Vote: g.vote}, now)
+	calling := b.calling(now)
+	health.Review(members, health.Client{Interval: b.interval, Calling: calling, Endpoints: len(b.endpoints), Vote: b.vote}, now)
 
-	for _, c := range g.conns {
+	for _, c := range b.conns {
 		v := c.member.Verdict()
 		r.advise(c, v)
 		r.closeIfUnused(c)
 		r.probeIfDue(c, v)
 		r.wakeBy(v.NextReview)
 	}
-	for _, e := range g.endpoints {
-		g.trySpare(e, now)
+	for _, e := range b.endpoints {
+		b.trySpare(e, now)
 		r.redialIfDue(e)
 		r.report(e)
 	}
 
-	repick := !g.repickAt.IsZero() && !now.Before(g.repickAt)
-	if repick || !g.newPicker().equal(g.picker) {
-		g.publish()
+	repick := !b.repickAt.IsZero() && !now.Before(b.repickAt)
+	if repick || !b.newPicker().equal(b.picker) {
+		b.publish()
 	}
-	r.wakeBy(g.repickAt)
+	r.wakeBy(b.repickAt)
 	if calling {
-		r.wakeBy(now.Add(g.interval))
+		r.wakeBy(now.Add(b.interval))
 	}
 	return r.next
 }
@@ -200,8 +200,8 @@ func (r *review) redialIfDue(e *endpoint) {
 	}
 }
 
-func (g *group) anyUntroubled() bool {
-	return slices.ContainsFunc(g.endpoints, func(e *endpoint) bool {
+func (b *balancer) anyUntroubled() bool {
+	return slices.ContainsFunc(b.endpoints, func(e *endpoint) bool {
 		return e.main.conn != nil && e.main.conn.rating().State.Untroubled()
 	})
 }
@@ -221,13 +221,13 @@ func (r *review) report(e *endpoint) {
 	}
 }
 
-func (g *group) suspectLeader(now time.Time) {
-	for _, c := range g.conns {
+func (b *balancer) suspectLeader(now time.Time) {
+	for _, c := range b.conns {
 		c.member.LeaderSuspected(now)
 	}
 }
 
 // calling reports whether the client has lately made a call, or has one held.
-func (g *group) calling(now time.Time) bool {
-	return g.monitors() && now.Sub(g.calledAt.load()) < callingFor
+func (b *balancer) calling(now time.Time) bool {
+	return b.monitors() && now.Sub(b.calledAt.load()) < callingFor
 }

@@ -37,7 +37,7 @@ func (r *rig) send(route Route) *Call {
 }
 
 func (r *rig) conn(i int) (c *Conn) {
-	r.g.withLock(func() { c = r.g.endpoints[i].main.conn })
+	r.b.withLock(func() { c = r.b.endpoints[i].main.conn })
 	return c
 }
 
@@ -80,10 +80,10 @@ func TestAReviewThatComesLateBlamesNoMemberForItsSilence(t *testing.T) {
 			r.send(Route{Kind: Read}).Doubt()
 			synctest.Wait()
 			c := r.conn(0)
-			r.g.mu.Lock()
-			defer r.g.mu.Unlock()
+			r.b.mu.Lock()
+			defer r.b.mu.Unlock()
 			now := time.Now().Add(2 * time.Second)
-			r.g.review(now.Add(-late), now)
+			r.b.review(now.Add(-late), now)
 			if got := c.rating().State; got != want {
 				r.t.Errorf("a review that is %v late gives the state %d", late, got)
 			}
@@ -98,7 +98,7 @@ func TestTheWaitForAnElectionDoesNotRaiseTheUsualTime(t *testing.T) {
 			call := r.send(Route{Kind: Read})
 			time.Sleep(time.Second)
 			call.Answered(health.Header{Cluster: 1, Term: term}, true)
-			if usual := r.g.pool.usual[Read].at(time.Now()); usual > 0 != raised {
+			if usual := r.b.pool.usual[Read].at(time.Now()); usual > 0 != raised {
 				r.t.Errorf("after an answer in term %d it is %v", term, usual)
 			}
 		})
@@ -152,7 +152,7 @@ func TestACallThatTurnsOutToBeLongKeepsARemovedEndpointWatched(t *testing.T) {
 	withRig(t, []string{"a"}, func(r *rig) {
 		r.connect("a")
 		r.send(Route{Kind: Read})
-		etcdtest.Check(r.t, r.g.UpdateClientConnState(gbalancer.ClientConnState{}))
+		etcdtest.Check(r.t, r.b.UpdateClientConnState(gbalancer.ClientConnState{}))
 		time.Sleep(time.Minute)
 		if r.sub("a").shutDown {
 			r.t.Error("its connection takes no more probes")
@@ -163,13 +163,13 @@ func TestACallThatTurnsOutToBeLongKeepsARemovedEndpointWatched(t *testing.T) {
 func TestTheNextBalancerRemembersTheCluster(t *testing.T) {
 	withRig(t, []string{"a"}, func(r *rig) {
 		r.connect("a")
-		r.g.Close()
-		r.build(r.g.pool, []string{"a"})
-		defer r.g.Close()
+		r.b.Close()
+		r.build(r.b.pool, []string{"a"})
+		defer r.b.Close()
 		synctest.Wait()
-		r.g.mu.Lock()
-		defer r.g.mu.Unlock()
-		if chosen, shown := r.g.vote.Cluster(), r.g.endpoints[0].cluster; chosen != 1 || shown != 1 {
+		r.b.mu.Lock()
+		defer r.b.mu.Unlock()
+		if chosen, shown := r.b.vote.Cluster(), r.b.endpoints[0].cluster; chosen != 1 || shown != 1 {
 			r.t.Errorf("before it has connected, the client is in cluster %d, and its endpoint in %d", chosen, shown)
 		}
 	})
@@ -187,7 +187,7 @@ func TestWhereACallGoesWhenNoMemberIsHealthy(t *testing.T) {
 		"a member that answers is an escape":   {[]health.State{health.Sound, health.Stuck}, Route{Kind: Read}, true, 1},
 		"a silent one is not":                  {[]health.State{health.Sound, health.Silent}, Route{Kind: Read}, true, 0},
 	} {
-		p := &picker{g: new(group)}
+		p := &picker{b: new(balancer)}
 		var choices []choice
 		for _, state := range tc.states {
 			choices = append(choices, choice{new(Conn), health.Rating{State: state}})
@@ -206,13 +206,13 @@ func TestWhereACallGoesWhenNoMemberIsHealthy(t *testing.T) {
 
 // A review looks at every late call, and in an overload thousands miss their deadlines.
 func TestOnlyTheFirstMissedDeadlineWakesTheReviewer(t *testing.T) {
-	g := &group{wake: make(chan struct{}, 10)} // with no reviewer, to count the requests for one
-	conn, call := &Conn{group: g, member: health.NewMember(time.Now(), ms)}, NewCall(t.Context())
+	b := &balancer{wake: make(chan struct{}, 10)} // with no reviewer, to count the requests for one
+	conn, call := &Conn{balancer: b, member: health.NewMember(time.Now(), ms)}, NewCall(t.Context())
 	call.picked(conn, time.Now().Add(-time.Second))
-	for range cap(g.wake) {
+	for range cap(b.wake) {
 		call.failedOn(conn, status.FromContextError(context.DeadlineExceeded).Err())
 	}
-	if len(g.wake) != 1 {
-		t.Errorf("it was woken %d times", len(g.wake))
+	if len(b.wake) != 1 {
+		t.Errorf("it was woken %d times", len(b.wake))
 	}
 }

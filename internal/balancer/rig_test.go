@@ -24,7 +24,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 type rig struct {
 	gbalancer.ClientConn
 	t *testing.T
-	g *group
+	b *balancer
 
 	mu        sync.Mutex
 	picker    gbalancer.Picker
@@ -53,13 +53,13 @@ func withRig(t *testing.T, endpoints []string, test func(*rig)) {
 		})
 		defer pool.Release()
 		r.build(pool, endpoints)
-		defer r.g.Close()
+		defer r.b.Close()
 		test(r)
 	})
 }
 
 func (r *rig) build(pool *Pool, endpoints []string) {
-	r.g = builder{}.Build(r, gbalancer.BuildOptions{DialCreds: insecure.NewCredentials()}).(*group)
+	r.b = builder{}.Build(r, gbalancer.BuildOptions{DialCreds: insecure.NewCredentials()}).(*balancer)
 	state := gbalancer.ClientConnState{BalancerConfig: policyConfig{pool: pool}}
 	for _, letters := range endpoints {
 		var e resolver.Endpoint
@@ -68,7 +68,7 @@ func (r *rig) build(pool *Pool, endpoints []string) {
 		}
 		state.ResolverState.Endpoints = append(state.ResolverState.Endpoints, e)
 	}
-	etcdtest.Check(r.t, r.g.UpdateClientConnState(state))
+	etcdtest.Check(r.t, r.b.UpdateClientConnState(state))
 }
 
 func (r *rig) locked(f func()) {

@@ -47,9 +47,9 @@ func (k *pick) oneOf(choices []choice) choice {
 	case route.Kind == Watch, route.Kind == KeepAlive:
 		return choices[rand.N(n)]
 	}
-	calls := k.g.turns[route.Kind].Add(1)
-	turn := k.g.firstTurn + calls
-	passesOverNobody := turn/n%openRound == 0 || calls <= k.g.firstTurn%maxOpenCalls
+	calls := k.b.turns[route.Kind].Add(1)
+	turn := k.b.firstTurn + calls
+	passesOverNobody := turn/n%openRound == 0 || calls <= k.b.firstTurn%maxOpenCalls
 	if sort := route.sort(); sort != untimed && !passesOverNobody {
 		var room [8]choice // so that a pick allocates nothing
 		choices = k.notClearlySlower(room[:0], choices, sort)

@@ -16,9 +16,9 @@ import (
 // checkScheme finds out why an endpoint that has never worked closes connections
 // at once. It tries TLS in place of plain text or the reverse, through the
 // caller's dialer, with no client certificate and no request.
-func (g *group) checkScheme(e *endpoint) {
+func (b *balancer) checkScheme(e *endpoint) {
 	schemeKnown := e.HasWorked || e.WrongScheme
-	if schemeKnown || e.schemeCheck != nil || cause.KindOf(e.Err) != cause.HungUp {
+	if schemeKnown || e.schemeCheck != nil || cause.ReasonOf(e.Err) != cause.HungUp {
 		return
 	}
 	e.hangUps++
@@ -30,14 +30,14 @@ func (g *group) checkScheme(e *endpoint) {
 		other = credentials.NewTLS(&tls.Config{RootCAs: x509.NewCertPool()}) // trusts nobody: a certificate error shows that the server speaks TLS
 	}
 	done := false
-	sc, err := g.prepare(e.addrs[e.main.current], other, func(s gbalancer.SubConnState) {
+	sc, err := b.prepare(e.addrs[e.main.current], other, func(s gbalancer.SubConnState) {
 		if done || s.ConnectivityState == connectivity.Connecting {
 			return
 		}
 		done = true
 		go e.schemeCheck.Shutdown()
 		e.WrongScheme, e.schemeCheck = !e.HasWorked && e.speaksOtherScheme(s), nil
-		g.broadcast()
+		b.broadcast()
 	})
 	if err == nil { // it fails only on a connection that is closing
 		e.schemeCheck = sc
@@ -46,13 +46,13 @@ func (g *group) checkScheme(e *endpoint) {
 }
 
 func (e *endpoint) speaksOtherScheme(s gbalancer.SubConnState) bool {
-	kind := cause.KindOf(cause.Original(s.ConnectionError))
+	reason := cause.ReasonOf(cause.Original(s.ConnectionError))
 	switch {
 	case s.ConnectivityState == connectivity.Ready:
 		return true
 	case e.TLS:
 		return false // a proxy that speaks TLS may answer plain text in HTTP/1.1, which proves nothing
 	default:
-		return kind == cause.NotGRPC || kind.TLS() && kind != cause.NotTLS
+		return reason == cause.NotGRPC || reason.TLS() && reason != cause.NotTLS
 	}
 }

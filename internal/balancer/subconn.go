@@ -21,13 +21,13 @@ type subConn struct {
 
 func (sub *subConn) sc() gbalancer.SubConn { return sub.scs[sub.current] }
 
-func (g *group) newSubConn(e *endpoint) (*subConn, error) {
+func (b *balancer) newSubConn(e *endpoint) (*subConn, error) {
 	sub := &subConn{dialing: time.Now()}
-	sub.creds.TransportCredentials = g.creds
+	sub.creds.TransportCredentials = b.creds
 	for i, addr := range e.addrs {
-		sc, err := g.prepare(addr, &sub.creds, func(s gbalancer.SubConnState) {
+		sc, err := b.prepare(addr, &sub.creds, func(s gbalancer.SubConnState) {
 			if i == sub.current {
-				g.update(e, sub, s)
+				b.update(e, sub, s)
 			}
 		})
 		if err != nil {
@@ -39,12 +39,12 @@ func (g *group) newSubConn(e *endpoint) (*subConn, error) {
 	return sub, nil
 }
 
-// prepare returns an idle SubConn, whose listener runs under g.mu.
-func (g *group) prepare(addr resolver.Address, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
+// prepare returns an idle SubConn, whose listener runs under b.mu.
+func (b *balancer) prepare(addr resolver.Address, creds credentials.TransportCredentials, listener func(gbalancer.SubConnState)) (gbalancer.SubConn, error) {
 	//nolint:staticcheck // CredsBundle has no successor, and NewSubConn is marked only because it is to take one address.
-	return g.cc.NewSubConn([]resolver.Address{addr}, gbalancer.NewSubConnOptions{
+	return b.cc.NewSubConn([]resolver.Address{addr}, gbalancer.NewSubConnOptions{
 		CredsBundle:   bundle{creds},
-		StateListener: func(s gbalancer.SubConnState) { g.withLock(func() { listener(s) }) },
+		StateListener: func(s gbalancer.SubConnState) { b.withLock(func() { listener(s) }) },
 	})
 }
 

@@ -23,7 +23,7 @@ type Timer struct {
 	late    bool      // it is among conn.lateCalls
 	written int64     // the bytes that conn had sent before the attempt
 
-	// While the attempt is late these do not change, and the reviewer reads them under group.mu.
+	// While the attempt is late these do not change, and the reviewer reads them under balancer.mu.
 	call  *Call // nil between attempts
 	owner Owner
 
@@ -63,9 +63,9 @@ func (t *Timer) Stop() {
 
 func (t *Timer) leaveConn() {
 	if t.late {
-		t.conn.group.mu.Lock()
+		t.conn.balancer.mu.Lock()
 		delete(t.conn.lateCalls, t)
-		t.conn.group.mu.Unlock()
+		t.conn.balancer.mu.Unlock()
 	}
 	t.conn, t.late = nil, false
 }
@@ -74,12 +74,12 @@ func (t *Timer) leaveConn() {
 func (t *Timer) picked(call *Call, conn *Conn, now time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.call != call || !conn.group.monitors() {
+	if t.call != call || !conn.balancer.monitors() {
 		return
 	}
 	t.leaveConn() // an interceptor may send several requests
 	t.conn, t.written = conn, conn.meter.flushed.Load()
-	t.fireBy(now.Add(health.Timeout(conn.group.pool.usual[call.route.Kind].at(now))), now)
+	t.fireBy(now.Add(health.Timeout(conn.balancer.pool.usual[call.route.Kind].at(now))), now)
 }
 
 func (t *Timer) fireBy(due, now time.Time) {
@@ -100,27 +100,27 @@ func (t *Timer) fire() {
 	if c == nil || t.late {
 		return
 	}
-	g, kind, sent := c.group, t.call.route.Kind, t.call.PickedAt()
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	b, kind, sent := c.balancer, t.call.route.Kind, t.call.PickedAt()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	roundTrip := c.member.Verdict().RoundTrip
 	if took := time.Duration(c.proofTook.Load()); took > 0 { // no review has seen this call yet
 		roundTrip = min(roundTrip, took)
 	}
-	usual := max(g.pool.usual[kind].at(sent), roundTrip)
+	usual := max(b.pool.usual[kind].at(sent), roundTrip)
 	if due := sent.Add(health.Timeout(usual)); now.Before(due) {
 		t.fireBy(due, now) // the clock was set for an earlier attempt, or calls take longer here
 		return
 	}
 
 	t.late, c.lateCalls[t] = true, struct{}{}
-	g.calledAt.advance(now)
+	b.calledAt.advance(now)
 	late := health.LateCall{Overtaken: c.proved.load().After(sent), Written: t.written}
 	if review := c.member.CallLate(late, now); review || len(c.lateCalls) == 1 {
-		g.wakeReviewer()
+		b.wakeReviewer()
 	}
 	if !late.Overtaken && kind.IsWrite() {
-		g.suspectLeader(now)
+		b.suspectLeader(now)
 	}
 }
 

@@ -20,23 +20,23 @@ import (
 // refused a connection.
 var ErrNoAnswer = errors.New("no answer to the connection attempt")
 
-// Kind is a way in which connecting fails.
-type Kind int
+// Reason is a way in which connecting fails.
+type Reason int
 
-// The kinds.
+// The reasons.
 const (
-	Other       Kind = iota
-	BadAddress       // the dialer cannot make sense of the endpoint
-	UnknownHost      // the name does not resolve
-	Refused          // nothing listens there
-	NoAnswer         // nothing came back in time
-	HungUp           // the other side closed the connection before sending anything
-	NotGRPC          // the other side speaks HTTP/1.1 or something else
-	NotTLS           // the other side answered TLS in plain text
-	ServerCert       // this side refused the server's certificate
-	ClientCert       // the server refused this side's certificate
-	Handshake        // TLS failed for another reason
-	NoTunnel         // an HTTP proxy was reached, and opened no tunnel
+	Other       Reason = iota
+	BadAddress         // the dialer cannot make sense of the endpoint
+	UnknownHost        // the name does not resolve
+	Refused            // nothing listens there
+	NoAnswer           // nothing came back in time
+	HungUp             // the other side closed the connection before sending anything
+	NotGRPC            // the other side speaks HTTP/1.1 or something else
+	NotTLS             // the other side answered TLS in plain text
+	ServerCert         // this side refused the server's certificate
+	ClientCert         // the server refused this side's certificate
+	Handshake          // TLS failed for another reason
+	NoTunnel           // an HTTP proxy was reached, and opened no tunnel
 )
 
 // crypto/tls has no error values for these, and gRPC may flatten its errors to text.
@@ -54,8 +54,8 @@ func Original(err error) error {
 	return err
 }
 
-// KindOf returns the kind of err. No error at all means that the attempt is still unanswered.
-func KindOf(err error) Kind {
+// ReasonOf returns the reason for err. No error at all means that the attempt is still unanswered.
+func ReasonOf(err error) Reason {
 	if err == nil {
 		return NoAnswer
 	}
@@ -102,16 +102,16 @@ func is[E error](err error) bool {
 }
 
 // Certificate reports whether one side refused the other's certificate, which no retry mends.
-func (k Kind) Certificate() bool { return k == ServerCert || k == ClientCert }
+func (r Reason) Certificate() bool { return r == ServerCert || r == ClientCert }
 
 // TLS reports whether k is certainly a failure of TLS. HungUp may be one too; see FailedTLS.
-func (k Kind) TLS() bool { return k.Certificate() || k == NotTLS || k == Handshake }
+func (r Reason) TLS() bool { return r.Certificate() || r == NotTLS || r == Handshake }
 
 // MoreTelling returns the more informative of two successive causes. That is the
 // latest, with one exception: under TLS 1.3, a refused client certificate shows
 // on some attempts only as a broken connection.
 func MoreTelling(earlier, latest error) error {
-	if KindOf(latest) == HungUp && KindOf(earlier) == ClientCert {
+	if ReasonOf(latest) == HungUp && ReasonOf(earlier) == ClientCert {
 		return earlier
 	}
 	return latest
@@ -119,7 +119,7 @@ func MoreTelling(earlier, latest error) error {
 
 // Describe says what is wrong, on one line.
 func Describe(err error) string {
-	switch KindOf(err) {
+	switch ReasonOf(err) {
 	case ServerCert:
 		return describeCertificate(err)
 	case ClientCert:

@@ -42,7 +42,7 @@ func TestEachFailureIsPutInPlainWordsWithWhatToCheck(t *testing.T) {
 	)
 	for _, tc := range []struct {
 		err        error
-		kind       Kind
+		reason     Reason
 		what, hint string
 	}{
 		{errRefused, Refused, "connection refused", running},
@@ -81,9 +81,9 @@ func TestEachFailureIsPutInPlainWordsWithWhatToCheck(t *testing.T) {
 			"the server certificate is not accepted: certificate specifies an incompatible key usage", "check the server certificate and the client's CA"},
 		{errors.New("the tunnel is down"), Other, "the tunnel is down", ""},
 	} {
-		kind, what, hint := KindOf(tc.err), Describe(tc.err), Failure{Err: tc.err}.Hint("etcd-0:2379", false)
-		if kind != tc.kind || what != tc.what || hint != tc.hint {
-			t.Errorf("%v\n got kind %d: %s; %s\nwant kind %d: %s; %s", tc.err, kind, what, hint, tc.kind, tc.what, tc.hint)
+		reason, what, hint := ReasonOf(tc.err), Describe(tc.err), Failure{Err: tc.err}.Hint("etcd-0:2379", false)
+		if reason != tc.reason || what != tc.what || hint != tc.hint {
+			t.Errorf("%v\n got reason %d: %s; %s\nwant reason %d: %s; %s", tc.err, reason, what, hint, tc.reason, tc.what, tc.hint)
 		}
 	}
 }

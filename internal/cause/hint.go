@@ -34,8 +34,8 @@ const SharedHint = "this is the latest failure of any endpoint, and may not be t
 // that the client sees is a closed connection, and a proxy whose backend is down
 // looks the same. Only the other handshake tells them apart.
 func (f Failure) FailedTLS() bool {
-	k := KindOf(f.Err)
-	return k.TLS() || k == HungUp && f.WrongScheme
+	reason := ReasonOf(f.Err)
+	return reason.TLS() || reason == HungUp && f.WrongScheme
 }
 
 // Hint says what to check, or nothing. The endpoint is as the caller wrote it.
@@ -45,23 +45,23 @@ func (f Failure) Hint(endpoint string, droppedTLS bool) string {
 	if f.Shared {
 		return SharedHint
 	}
-	return cmp.Or(f.typoHint(endpoint), f.proxyHint(endpoint), f.kindHint(droppedTLS))
+	return cmp.Or(f.typoHint(endpoint), f.proxyHint(endpoint), f.reasonHint(droppedTLS))
 }
 
 // typoHint blames the way the endpoint is written, unless a server was reached there.
 func (f Failure) typoHint(endpoint string) string {
-	k := KindOf(f.Err)
-	reachedServer := k.TLS() || f.HasWorked
+	reason := ReasonOf(f.Err)
+	reachedServer := reason.TLS() || f.HasWorked
 	// A custom dialer may accept any text, so only its own complaint shows a typo.
-	mayHaveMeaning := f.CustomDialer && k != BadAddress
+	mayHaveMeaning := f.CustomDialer && reason != BadAddress
 	if reachedServer || mayHaveMeaning {
 		return ""
 	}
 	return addressHint(endpoint)
 }
 
-// fixedHints has the kinds whose hint depends on nothing else.
-var fixedHints = map[Kind]string{
+// fixedHints has the reasons whose hint depends on nothing else.
+var fixedHints = map[Reason]string{
 	BadAddress:  "write the endpoint as host:port, with an IPv6 address in brackets",
 	UnknownHost: "check the host name and DNS",
 	Refused:     "check that etcd is running and listens for clients there",
@@ -72,14 +72,14 @@ var fixedHints = map[Kind]string{
 	Handshake:   "check that both sides allow the same TLS versions and ciphers",
 }
 
-func (f Failure) kindHint(droppedTLS bool) string {
-	switch k := KindOf(f.Err); k {
+func (f Failure) reasonHint(droppedTLS bool) string {
+	switch reason := ReasonOf(f.Err); reason {
 	case ServerCert:
 		return certificateHint(f.Err)
 	case HungUp:
 		return f.hungUpHint(droppedTLS)
 	default:
-		return fixedHints[k]
+		return fixedHints[reason]
 	}
 }
 

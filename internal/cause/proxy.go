@@ -61,16 +61,16 @@ func (f Failure) proxyHint(endpoint string) string {
 	}
 	name := fmt.Sprintf("the proxy %s from HTTPS_PROXY", proxy.Host)
 	const bypass = ", or add the endpoint's host to NO_PROXY"
-	kind, text := KindOf(f.Err), cmp.Or(f.Err, ErrNoAnswer).Error()
+	reason, text := ReasonOf(f.Err), cmp.Or(f.Err, ErrNoAnswer).Error()
 	dialedProxyPort := strings.Contains(text, "dial tcp ") && strings.Contains(text, ":"+cmp.Or(proxy.Port(), "443")+": ")
 	switch {
-	case kind == NoTunnel:
+	case reason == NoTunnel:
 		return "check that " + name + " allows and reaches this endpoint" + bypass
 	case ContainsAny(text, noAddressText, "lookup "+proxy.Hostname()+":", "lookup "+proxy.Hostname()+" "):
 		return name + " cannot be looked up: check its name" + bypass
 	case dialedProxyPort:
 		return name + " cannot be reached: check that it is running" + bypass
-	case kind == NoAnswer:
+	case reason == NoAnswer:
 		return "check the member, and " + name + bypass
 	default:
 		return ""

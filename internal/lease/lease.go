@@ -23,7 +23,7 @@ var errHalted = clientv3.ErrKeepAliveHalted{Reason: context.Canceled}
 type Client interface {
 	stream.Opener
 	// QuorumRead makes one linearizable read now.
-	QuorumRead(ctx context.Context) (stream.Cluster, error)
+	QuorumRead(ctx context.Context) (stream.Reading, error)
 	// ReportLoss publishes the loss of leases. a is the stream that renewed them, or nil.
 	ReportLoss(a stream.Attempt, why error, lost []clientv3.LeaseID)
 	// ToUserError gives err the form in which a caller gets it.

@@ -350,9 +350,9 @@ func TestEvenTheShortestLeaseIsKeptWhereReadsAreRefused(t *testing.T) {
 
 // probesUntil gives the client a reading every 2 s.
 func (s *leaseScript) probesUntil(end time.Duration, provesTerm bool) {
-	s.probed = func(at time.Duration) stream.Cluster {
+	s.probed = func(at time.Duration) stream.Reading {
 		sent := s.start.Add(min(at, end).Truncate(2 * time.Second))
-		return stream.Cluster{Term: 1, ReadAt: sent, Linearizable: true, ProvesTerm: provesTerm}
+		return stream.Reading{Term: 1, ReadAt: sent, Linearizable: true, ProvesTerm: provesTerm}
 	}
 }
 

@@ -53,7 +53,7 @@ type leaseScript struct {
 	// version is the member's. By default it is unknown, so that no time is earned.
 	version string
 	// probed, if set, returns the reading of the client's latest probe.
-	probed func(at time.Duration) stream.Cluster
+	probed func(at time.Duration) stream.Reading
 
 	mu       sync.Mutex
 	streams  []*scriptedStream
@@ -122,11 +122,11 @@ func (scriptedClient) Closing() bool                { return true }
 func (scriptedClient) Close() error                 { return nil }
 func (c scriptedClient) DialTimeout() time.Duration { return c.script.dialTimeout }
 
-func (c scriptedClient) Cluster() stream.Cluster {
+func (c scriptedClient) Cluster() stream.Reading {
 	if c.script.probed != nil {
 		return c.script.probed(c.script.now())
 	}
-	return stream.Cluster{ID: c.script.cluster.Load()}
+	return stream.Reading{ID: c.script.cluster.Load()}
 }
 
 type scriptedAttempt struct {
@@ -165,7 +165,7 @@ func (s *leaseScript) report(e reportedEvent) {
 	s.events = append(s.events, e)
 }
 
-func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) {
+func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Reading, error) {
 	s := c.script
 	s.mu.Lock()
 	s.reads++
@@ -175,12 +175,12 @@ func (c scriptedClient) QuorumRead(ctx context.Context) (stream.Cluster, error) 
 		<-ctx.Done() // a timer would count as growth of the heap
 	}
 	if !retry.Sleep(ctx, answer.roundTrip+answer.after) {
-		return stream.Cluster{}, ctx.Err()
+		return stream.Reading{}, ctx.Err()
 	}
 	if answer.err != nil {
-		return stream.Cluster{}, answer.err
+		return stream.Reading{}, answer.err
 	}
-	return stream.Cluster{ID: s.cluster.Load(), Term: answer.header().GetRaftTerm()}, nil
+	return stream.Reading{ID: s.cluster.Load(), Term: answer.header().GetRaftTerm()}, nil
 }
 
 // TimedGrant grants the ID that equals the TTL, in the client's cluster.

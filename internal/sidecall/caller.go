@@ -47,8 +47,8 @@ type Config struct {
 type Caller struct {
 	cfg Config
 	// latest is the reading with a revision that was sent last, or nil.
-	latest atomic.Pointer[stream.Cluster]
-	reads  retry.Shared[stream.Cluster]
+	latest atomic.Pointer[stream.Reading]
+	reads  retry.Shared[stream.Reading]
 	// statusOwed is set while a member may have gone unasked for its status, for want of a token.
 	statusOwed  atomic.Bool
 	certificate certificateCheck
@@ -59,7 +59,7 @@ type Caller struct {
 
 // New returns a Caller that has no reading yet.
 func New(cfg Config) *Caller {
-	c := &Caller{cfg: cfg, reads: retry.Shared[stream.Cluster]{Spacing: readSpacing}}
+	c := &Caller{cfg: cfg, reads: retry.Shared[stream.Reading]{Spacing: readSpacing}}
 	c.statusOwed.Store(cfg.Logins.HasPassword())
 	c.listsFirst.Store(cfg.Logins.HasPassword())
 	return c

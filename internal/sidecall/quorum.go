@@ -15,10 +15,10 @@ import (
 // readQuorum is the quorum read of probes and of Reading. It needs no permission, since
 // a refusal proves as much as a result. But a refusal has no header, so a second request
 // follows it. The header is nil if that is refused too.
-func (q *inquiry) readQuorum(ctx context.Context) (*pb.ResponseHeader, stream.Cluster, error) {
+func (q *inquiry) readQuorum(ctx context.Context) (*pb.ResponseHeader, stream.Reading, error) {
 	header, err := q.readAsNobody(ctx)
 	if !wasServed(err) {
-		return nil, stream.Cluster{}, err
+		return nil, stream.Reading{}, err
 	}
 	reading := q.provenReading(header)
 	if header.GetRevision() == 0 { // a refusal has no header, and a MemberList has no revision
@@ -125,12 +125,12 @@ func (c *Caller) isRefusal(err error) bool {
 	return stream.ActionFor(err, c.cfg.Logins.NeedsLogin(err)) == stream.Fatal
 }
 
-func (q *inquiry) readingOf(h *pb.ResponseHeader) stream.Cluster {
-	return stream.Cluster{ID: h.GetClusterId(), Term: h.GetRaftTerm(), Revision: h.GetRevision(), ReadAt: q.began}
+func (q *inquiry) readingOf(h *pb.ResponseHeader) stream.Reading {
+	return stream.Reading{ID: h.GetClusterId(), Term: h.GetRaftTerm(), Revision: h.GetRevision(), ReadAt: q.began}
 }
 
 // provenReading is for a header from the very request that took the quorum.
-func (q *inquiry) provenReading(h *pb.ResponseHeader) stream.Cluster {
+func (q *inquiry) provenReading(h *pb.ResponseHeader) stream.Reading {
 	reading := q.readingOf(h)
 	reading.Linearizable, reading.ProvesTerm = true, true
 	return reading

@@ -22,7 +22,7 @@ const (
 
 // note stores r if it has a revision, and is the latest reading from the client's cluster.
 // Probes and reads both report here.
-func (c *Caller) note(r stream.Cluster) {
+func (c *Caller) note(r stream.Reading) {
 	if r.Revision == 0 || r.ID != c.cfg.Cluster() {
 		return
 	}
@@ -32,22 +32,22 @@ func (c *Caller) note(r stream.Cluster) {
 }
 
 // Cluster returns the latest reading, or only the cluster's ID. It does no I/O.
-func (c *Caller) Cluster() stream.Cluster {
+func (c *Caller) Cluster() stream.Reading {
 	id := c.cfg.Cluster()
 	if r := c.latest.Load(); r != nil && r.ID == id {
 		return *r
 	}
-	return stream.Cluster{ID: id}
+	return stream.Reading{ID: id}
 }
 
 // Reading returns a reading that was sent after notBefore. It makes at most one attempt,
 // on any good member, which needs no login. If a gateway forbids transactions, only ReadAt
 // may be set.
-func (c *Caller) Reading(ctx context.Context, notBefore time.Time) (stream.Cluster, error) {
+func (c *Caller) Reading(ctx context.Context, notBefore time.Time) (stream.Reading, error) {
 	if r := c.Cluster(); r.ReadAt.After(notBefore) {
 		return r, nil
 	}
-	return c.reads.Do(ctx, notBefore, func(ctx context.Context) (stream.Cluster, error) {
+	return c.reads.Do(ctx, notBefore, func(ctx context.Context) (stream.Reading, error) {
 		c.cfg.Logins.TakeBack()
 		_, reading, err := c.newInquiry(balancer.Route{Kind: balancer.Read, Anonymous: true, RequireLeader: true}).readQuorum(ctx)
 		return reading, err
@@ -61,7 +61,7 @@ func (c *Caller) Reading(ctx context.Context, notBefore time.Time) (stream.Clust
 // The error matches stream.ErrReadRefused if it is about the request and not the member. One
 // such refusal may pass, so the caller should conclude that reads are forbidden only if it is
 // repeated.
-func (c *Caller) QuorumRead(ctx context.Context) (stream.Cluster, error) {
+func (c *Caller) QuorumRead(ctx context.Context) (stream.Reading, error) {
 	q := c.newInquiry(balancer.Route{Kind: balancer.Read, RequireLeader: true})
 	q.invoke = c.cfg.InvokeAsStream
 	switch header, err := q.readTerm(ctx); {
@@ -70,9 +70,9 @@ func (c *Caller) QuorumRead(ctx context.Context) (stream.Cluster, error) {
 		c.note(reading)
 		return reading, nil
 	case c.isRefusal(err):
-		return stream.Cluster{}, fmt.Errorf("%w: %w", stream.ErrReadRefused, err)
+		return stream.Reading{}, fmt.Errorf("%w: %w", stream.ErrReadRefused, err)
 	default:
-		return stream.Cluster{}, err
+		return stream.Reading{}, err
 	}
 }
 
@@ -89,7 +89,7 @@ func (c *Caller) AwaitQuorum(ctx context.Context) (proved bool, last error) {
 			}
 			return errclass.Of(err) != errclass.Closed
 		},
-	}, func(ctx context.Context) (stream.Cluster, error) {
+	}, func(ctx context.Context) (stream.Reading, error) {
 		// A repeated attempt may join another caller's recent read. It must not join this
 		// caller's previous read, which may be the one that hangs.
 		return c.Reading(ctx, retry.Latest(called, time.Now().Add(-minQuorumGap/2)))

@@ -21,8 +21,8 @@ type Opener interface {
 	// AllowHedge takes one stream from the client's budget for streams that are
 	// opened beside one that is only late. It reports false if none is left.
 	AllowHedge() bool
-	// Cluster returns what is known of the cluster that the client uses.
-	Cluster() Cluster
+	// Cluster returns the latest reading from the cluster that the client uses.
+	Cluster() Reading
 	// Report publishes an event. If a is not nil, its endpoint and method are filled in.
 	Report(a Attempt, kind event.Kind, err error)
 }
@@ -76,10 +76,10 @@ type Attempt interface {
 	Call(ctx context.Context, method string, req, reply any) error
 }
 
-// Cluster is what the latest quorum read showed. While a stream is open there is
+// A Reading is what a quorum read has shown. While a stream is open there is
 // one about every two seconds, and one on each new connection. With member
 // health off, and on a plain clientv3 client, all fields stay zero.
-type Cluster struct {
+type Reading struct {
 	// ID is the cluster's ID. Unlike the rest, it may be known before any read.
 	ID uint64
 	// Term is the raft term in the read's header.

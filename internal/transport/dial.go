@@ -32,7 +32,7 @@ func (c *Client) WaitReady(ctx context.Context) error {
 	// Ignore a certificate failure from before this call, since the certificate may have been
 	// replaced.
 	mayConnect := func(ep balancer.Endpoint) bool {
-		return !cause.KindOf(ep.Err).Certificate() || ep.FailedAt.Before(began)
+		return !cause.ReasonOf(ep.Err).Certificate() || ep.FailedAt.Before(began)
 	}
 	for {
 		conn.Connect()

@@ -166,7 +166,7 @@ func TestOnlyTheFirstReplacementsThatAreBehindTooAreFollowedAtOnce(t *testing.T)
 	play(t, func(s *script) {
 		s.watch("key")
 		s.change(func() { s.streams[0].stuckAt, s.usual.stuckAt = 1, 1 })
-		s.opener.SetCluster(stream.Cluster{Revision: s.put("key")})
+		s.opener.SetCluster(stream.Reading{Revision: s.put("key")})
 		s.notify(0, stream.ErrMove)
 		s.wait(firstHedge / 2)
 		s.expectOpen(0, 1, 2, 3)

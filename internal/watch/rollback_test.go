@@ -132,7 +132,7 @@ func TestOnlyAWatchThatNeverBeganGoesOnInAnotherCluster(t *testing.T) {
 func TestAReadThatReachesAnotherClusterShowsNoRollback(t *testing.T) {
 	for _, knownToHealth := range []uint64{1, 0} {
 		play(t, func(s *script) {
-			s.opener.SetCluster(stream.Cluster{ID: knownToHealth})
+			s.opener.SetCluster(stream.Reading{ID: knownToHealth})
 			ch := s.watch("key")
 			s.wait(time.Second)
 			s.change(func() { s.readsFrom, s.readErrs = 2, []error{rpctypes.ErrGRPCFutureRev} })

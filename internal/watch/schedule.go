@@ -65,7 +65,7 @@ func (g *group) tick(now time.Time) {
 	g.handOver()
 }
 
-func (f *feed) tick(cluster stream.Cluster) {
+func (f *feed) tick(cluster stream.Reading) {
 	g, s := f.group, f.session
 	round, several := g.schedule.ticks%progressTicks == 0, len(g.feeds) > 1
 	if round {
@@ -91,7 +91,7 @@ func (f *feed) tick(cluster stream.Cluster) {
 // measureLag counts the ticks for which f has not reached the cluster's revision. Behind a
 // gateway nothing else would notice, since the client's probes may go to other members.
 // While the store stands still no event is being missed, so nothing moves.
-func (f *feed) measureLag(cluster stream.Cluster) {
+func (f *feed) measureLag(cluster stream.Reading) {
 	s, l := f.session, &f.lag
 	// Only a member is sure to show its revision, and a busy stream is only slow.
 	busy := s.gotEvents || f.stream.Attempt().Receiving()

@@ -92,7 +92,7 @@ func (s *script) readQuorum(linearizable bool) {
 	go func() {
 		for ok := true; ok; ok = retry.Sleep(s.t.Context(), 3*time.Second) {
 			s.do(func() {
-				s.opener.SetCluster(stream.Cluster{ID: 1, Revision: s.committed, ReadAt: time.Now(), Linearizable: linearizable})
+				s.opener.SetCluster(stream.Reading{ID: 1, Revision: s.committed, ReadAt: time.Now(), Linearizable: linearizable})
 			})
 		}
 	}()

@@ -35,7 +35,7 @@ type Opener struct {
 	budget stream.Budget
 
 	mu      sync.Mutex
-	cluster stream.Cluster
+	cluster stream.Reading
 	events  []event.Kind
 	logins  int
 	pipes   []context.Context // each ends with its Pipe
@@ -56,14 +56,14 @@ func (o *Opener) NewAttempt(_ stream.Attempt, req stream.Request) stream.Attempt
 func (o *Opener) AllowHedge() bool { return o.budget.Take(time.Now()) }
 
 // Cluster implements stream.Opener.
-func (o *Opener) Cluster() stream.Cluster {
+func (o *Opener) Cluster() stream.Reading {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return o.cluster
 }
 
 // SetCluster sets what Cluster returns.
-func (o *Opener) SetCluster(c stream.Cluster) {
+func (o *Opener) SetCluster(c stream.Reading) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.cluster = c
