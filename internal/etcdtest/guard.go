@@ -39,6 +39,8 @@ type GuardRules struct {
 	Certificate bool
 	// Lags has new tokens refused, as by a member that has yet to apply their logins.
 	Lags bool
+	// Renews has leases renewed for 10 s whatever the token, as by an older etcd.
+	Renews bool
 	// Token, if set, makes the token of the nth login.
 	Token func(nth int) string
 	// Before, if set, sees each request first, and may hold it up or fail it.
@@ -160,6 +162,8 @@ func (g *Guard) serve(method string, nth int, s grpc.ServerStream) error {
 		return s.SendMsg(&pb.AuthenticateResponse{Header: header, Token: token})
 	case r.Method == "Watch":
 		return serveWatch(s, header, valid)
+	case r.Method == "LeaseKeepAlive" && rules.Renews:
+		return serveKeepAlive(s, header)
 	case r.Method == "Check":
 		return s.SendMsg(new(healthpb.HealthCheckResponse))
 	case r.Token == "" && r.Method != "Txn" && !rules.Certificate:
@@ -188,6 +192,18 @@ func serveWatch(s grpc.ServerStream, header *pb.ResponseHeader, validToken bool)
 			resp.WatchId, resp.Canceled, resp.CancelReason = -1, true, rpctypes.ErrGRPCInvalidAuthToken.Error()
 		}
 		if err := s.SendMsg(resp); err != nil {
+			return err
+		}
+	}
+}
+
+func serveKeepAlive(s grpc.ServerStream, header *pb.ResponseHeader) error {
+	for {
+		var req pb.LeaseKeepAliveRequest
+		if err := s.RecvMsg(&req); err != nil {
+			return err
+		}
+		if err := s.SendMsg(&pb.LeaseKeepAliveResponse{Header: header, ID: req.ID, TTL: 10}); err != nil {
 			return err
 		}
 	}

@@ -99,9 +99,9 @@ func interval(ttl time.Duration) time.Duration {
 	return max(ttl/3-clientv3Tick, ttl/6, minInterval)
 }
 
-// renewAfter is the interval, less the round trip, so that it is the answer that comes on time.
-// A slow link or a starved process has used up that much of the time for an outage. It at most
-// doubles the rate of renewals.
+// renewAfter is the interval, less the latest round trip. On a slow link or in a starved process,
+// the lease then has as much time left when an answer arrives as it would on a quick one. The
+// rate of renewals at most doubles.
 func (l *lease) renewAfter() time.Duration {
 	usual := interval(l.ttl)
 	return max(usual-l.roundTrip, usual/2, minInterval)

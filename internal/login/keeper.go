@@ -9,9 +9,9 @@
 //   - A login as any other user passes through untouched.
 //
 // A login may hang, and then another must be sent. But as a rule a slow one means that the
-// server is busy with other clients' bcrypts. So a second login is sent only for a call or a stream
-// that has sent none, and for a stream's first hedge. Side calls and further hedges wait their turn.
-// The first token serves all who wait.
+// server is busy with other clients' bcrypts. So each call or stream sends at most one, as it
+// would with clientv3. All side calls and hedged streams together have at most two in flight.
+// The first token to arrive serves all who wait.
 //
 // The package sends through [Config.Invoke], and leaves the choice of member to the balancer.
 package login
@@ -61,8 +61,8 @@ type Keeper struct {
 	// lent is set once a token has been returned to a caller that may be clientv3.
 	lent atomic.Bool
 	// turn is a semaphore that Ensure holds during a login, so that other callers wait for that
-	// token and do not log in too.
-	turn chan struct{}
+	// token and do not log in too. spareTurn lets one extra login go beside it.
+	turn, spareTurn chan struct{}
 	// refreshes is the login that refused calls share. Calls that require a leader share
 	// strictRefreshes instead, because they must fail at once if there is none, and the other
 	// login would wait.
@@ -76,7 +76,7 @@ type Keeper struct {
 
 // NewKeeper returns a Keeper that has no token yet.
 func NewKeeper(cfg Config) *Keeper {
-	k := &Keeper{cfg: cfg, turn: make(chan struct{}, 1)}
+	k := &Keeper{cfg: cfg, turn: make(chan struct{}, 1), spareTurn: make(chan struct{}, 1)}
 	k.awaited, k.arrived = context.WithCancel(context.Background())
 	k.refreshes.Linger, k.strictRefreshes.Linger = Timeout, Timeout
 	return k

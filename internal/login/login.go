@@ -31,8 +31,8 @@ type Policy struct {
 	Notify func(error)
 	// AwaitLeader is set if the cluster is known to have had no leader.
 	AwaitLeader bool
-	// Patient is set for a caller who waits for another's login however long that takes.
-	Patient bool
+	// Extra is set for a login that clientv3 would not make: a side call's, or a hedged stream's.
+	Extra bool
 
 	only *balancer.Conn // if set, the one connection to use
 }
@@ -43,8 +43,8 @@ func (p Policy) ends(ctx context.Context, err error) bool {
 	return hasGivenUp || ctx.Err() != nil || !stream.MayPass(err)
 }
 
-// Ensure logs in, unless u has a usable token or another's login brings one. It also
-// succeeds if auth is off.
+// Ensure logs in, unless u has a usable token. It also succeeds if auth is off. If another's
+// login brings a token meanwhile, it stops waiting, and looks whether that one will do.
 func (k *Keeper) Ensure(ctx context.Context, u User, p Policy) error {
 	for {
 		untilToken, cancel := context.WithCancel(ctx)
@@ -62,28 +62,43 @@ func (k *Keeper) logInInTurn(ctx context.Context, u User, p Policy) error {
 	if k.Token().serves(u) {
 		return nil
 	}
-	outOfTurn := time.After(turnTimeout)
-	if p.Patient {
-		outOfTurn = nil
+	release, err := k.takeTurn(ctx, p)
+	if err != nil {
+		return err
 	}
-	select {
-	case k.turn <- struct{}{}:
-		defer func() { <-k.turn }()
-	case <-outOfTurn:
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	defer release()
 	if k.Token().serves(u) {
 		return nil
 	}
-	_, err := k.logIn(ctx, u, p)
+	_, err = k.logIn(ctx, u, p)
 	return unlessAuthIsOff(err)
+}
+
+// takeTurn waits for the login that is under way. After turnTimeout the caller goes ahead
+// beside that one, but an extra login first needs the spare turn.
+func (k *Keeper) takeTurn(ctx context.Context, p Policy) (release func(), err error) {
+	var spare chan struct{} // nil until turnTimeout
+	for late := time.After(turnTimeout); ; {
+		select {
+		case k.turn <- struct{}{}:
+			return func() { <-k.turn }, nil
+		case spare <- struct{}{}:
+			return func() { <-spare }, nil
+		case <-late:
+			if !p.Extra {
+				return func() {}, nil
+			}
+			spare = k.spareTurn
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
 }
 
 // EnsureFresh logs in again for a side call, if the token would be refused.
 func (k *Keeper) EnsureFresh(ctx context.Context) error {
 	if t := k.Token(); t.IsSet() && t.IsStale() {
-		return k.Ensure(ctx, t.user, Policy{Patient: true})
+		return k.Ensure(ctx, t.user, Policy{Extra: true})
 	}
 	return nil
 }

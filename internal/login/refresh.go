@@ -10,21 +10,21 @@ import (
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
-// shareFor is how long calls rely on one login, which may hang. With turnTimeout, it leaves
-// a call that has 5 s the time for another.
+// shareFor is how long calls rely on one login, which may hang. The next is sent turnTimeout
+// later, which is still within a deadline of 5 s.
 const shareFor = 3 * time.Second
 
 // Refresh replaces t, with which a side call has been refused, in the background.
 func (k *Keeper) Refresh(t *Token) {
 	if t != nil {
 		k.Expire(t.serial) // at once, for the caller's next request
-		p := Policy{GiveUp: time.Now().Add(Timeout), Patient: true}
+		p := Policy{GiveUp: time.Now().Add(Timeout), Extra: true}
 		go func() { _ = k.refresh(k.cfg.Lifetime, t.user, t.serial, p) }()
 	}
 }
 
-// refresh replaces the token with this serial, unless that has been done. All callers whose
-// token was refused share one login. The login goes on past their deadlines, since canceling it
+// refresh replaces the token with this serial, unless that has been done. The callers whose
+// token was refused share a login. The login goes on past their deadlines, since canceling it
 // would still cost the server its bcrypt, and the next call would only start another.
 func (k *Keeper) refresh(ctx context.Context, u User, serial uint32, p Policy) error {
 	k.Expire(serial)
@@ -43,8 +43,8 @@ func (k *Keeper) refresh(ctx context.Context, u User, serial uint32, p Policy) e
 	return nil
 }
 
-// share joins a login, or starts one. A caller who has only joined others' moves on to a newer
-// one after shareFor, and still waits for the old.
+// share joins a recent login, or starts one. A caller who has started none does so again after
+// shareFor, and takes the first result.
 func (k *Keeper) share(ctx context.Context, shared *retry.Shared[struct{}], u User, p Policy) error {
 	var started atomic.Bool
 	logIn := func(ctx context.Context) (struct{}, error) {

@@ -24,7 +24,7 @@ type Ticket struct {
 	k      *Keeper
 	policy *Policy               // nil if the stream needs no login
 	used   atomic.Bool           // the stream has had its chance to log in
-	waits  atomic.Bool           // for that login, or another's
+	waits  atomic.Bool           // the stream is waiting for a token
 	failed atomic.Bool           // that login has failed
 	token  atomic.Pointer[Token] // that the stream opened with; nil before Prepare
 }

@@ -71,7 +71,37 @@ func TestALeaseBehindASlowLoginCausesFewMore(t *testing.T) {
 			}
 		})
 		if n > 3 {
-			f.Errorf("%d logins, want one each for the side calls, the stream and its first hedge", n)
+			f.Errorf("%d logins, want one that has the turn, one that has the spare turn, and the stream's", n)
+		}
+	})
+}
+
+// Such a member earns a lease no time, so the lease depends on the quorum read.
+func TestAQuorumReadsLoginThatHangsCostsNoLease(t *testing.T) {
+	withClient(t, func(f fixture) {
+		f.Set(func(rules *etcdtest.GuardRules) { rules.Version, rules.Renews = "3.5.12", true })
+		f.Disconnect() // so that the version is asked for again
+		renewals, err := f.cli.KeepAlive(f.Context(), 1)
+		etcdtest.Check(f, err)
+		time.Sleep(20 * time.Second)
+
+		var logins atomic.Int32
+		f.Set(func(rules *etcdtest.GuardRules) {
+			rules.Before = func(ctx context.Context, r etcdtest.Request) error {
+				if r.Method == "Authenticate" && logins.Add(1) == 1 {
+					<-ctx.Done()
+				}
+				return ctx.Err()
+			}
+		})
+		f.Revoke()
+		for began := time.Now(); time.Since(began) < time.Minute; {
+			if _, open := <-renewals; !open {
+				f.Fatalf("the channel closed after %v", time.Since(began))
+			}
+		}
+		if logins.Load() != 2 {
+			f.Errorf("%d logins", logins.Load())
 		}
 	})
 }

@@ -24,7 +24,6 @@ type streamAttempt struct {
 	route   balancer.Route
 	ticket  *login.Ticket
 	req     stream.Request
-	queued  int           // how many attempts in a row before it were waiting for a token when it began
 	cluster atomic.Uint64 // in which this attempt or an earlier one got a response, or zero
 
 	// These are nil until Open.
@@ -38,6 +37,7 @@ type streamAttempt struct {
 // NewAttempt implements stream.Opener.
 func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Attempt {
 	a := &streamAttempt{c: c, route: balancer.Route{Kind: kindOf(req.Method, nil)}, req: req}
+	policy := &login.Policy{Notify: req.Notify}
 	if prev, ok := prev.(*streamAttempt); ok {
 		prev.mu.Lock()
 		defer prev.mu.Unlock()
@@ -47,12 +47,8 @@ func (c *Client) NewAttempt(prev stream.Attempt, req stream.Request) stream.Atte
 		stillAwaitsLeader := prev.route.AwaitLeader && prev.Waiting()
 		a.route.AwaitLeader = prev.action == stream.NoLeader || stillAwaitsLeader
 		a.cluster.Store(prev.cluster.Load())
-		if prev.ticket.AwaitsToken() {
-			a.queued = prev.queued + 1
-		}
+		policy.AwaitLeader, policy.Extra = a.route.AwaitLeader, prev.ticket.AwaitsToken()
 	}
-	// One more login gets past one that hangs. Any further would only add to the server's queue.
-	policy := &login.Policy{Notify: req.Notify, AwaitLeader: a.route.AwaitLeader, Patient: a.queued > 1}
 	a.route.Stream, a.ticket = a, c.logins.NewTicket(policy)
 	return a
 }

@@ -86,7 +86,7 @@ func (c *Client) invokeAsStream(ctx context.Context, route balancer.Route, metho
 	defer cancel()
 	var policy *login.Policy // nil means no login; if auth has been turned on since, a refusal will show it
 	if c.logins.Token().IsStale() {
-		policy = &login.Policy{Patient: true}
+		policy = &login.Policy{Extra: true}
 	}
 	s, err := c.logins.NewTicket(policy).Open(ctx, method, &ownStream{route: route})
 	if err == nil {
