@@ -115,5 +115,5 @@ func (r *renewer) confirm(l *lease, now time.Time) time.Time {
 
 // canEarn reports whether further renewals could move l's deadline with no reading.
 func (r *renewer) canEarn(l *lease) bool {
-	return r.carrier != nil && r.carrier.checksItsDisk() && r.tenure.canEarn(l.ack)
+	return r.hasRoom() && r.carrier.checksItsDisk() && r.tenure.canEarn(l.ack)
 }

@@ -181,17 +181,25 @@ func (r *renewer) renewIfDue(l *lease, now time.Time) time.Time {
 
 func (r *renewer) nextRenewal(l *lease) time.Time {
 	wait, batch := interval(l.ttl), tick
-	hasRoom := r.carrier != nil && !r.carrier.backlogged()
+	hasRoom := r.hasRoom()
 	switch {
 	case len(r.leases) >= crowd && l.ttl >= crowdTTL:
 		wait, batch = l.ttl/3, clientv3Tick
 	case hasRoom:
 		wait = l.renewAfter()
 	}
-	if l.waiting() && hasRoom {
-		wait = min(wait, l.repeatAfter())
+	round := func(t time.Time) time.Time { return r.began.Add(t.Sub(r.began).Round(batch)) }
+	next := round(l.renewed.Add(wait))
+	if repeat := round(l.repeatAt()); hasRoom && l.waiting() && repeat.After(l.renewed) {
+		return retry.Earliest(next, repeat)
 	}
-	return r.began.Add((l.renewed.Sub(r.began) + wait).Round(batch))
+	return next
+}
+
+// hasRoom reports whether a renewal may be sent ahead of the schedule. A member may take long
+// over each, and a lease that queued behind several of its own would run out before the answer.
+func (r *renewer) hasRoom() bool {
+	return r.carrier != nil && !r.carrier.backlogged() && r.carrier.pending() < 2*len(r.leases)
 }
 
 // whyRanOut returns why l's renewals have not got through. It has to be quick, since

@@ -107,12 +107,11 @@ func (l *lease) renewAfter() time.Duration {
 	return max(usual-l.roundTrip, usual/2, minInterval)
 }
 
-// repeatAfter is how long after the latest renewal it is repeated, if the one that was
-// due is still unanswered. Workaround: grpc-proxy holds renewals until it makes its own,
-// up to TTL/3 later, and then answers all. The TTL counts from the last of them.
-func (l *lease) repeatAfter() time.Duration {
-	due := l.sent.Add(interval(l.ttl))
-	return max(due.Sub(l.renewed), 0) + max(clientv3Tick, l.ttl/20)
+// repeatAt is when an unanswered renewal is repeated: when its answer is later than the last one
+// was. Workaround: grpc-proxy holds renewals until it makes its own, up to TTL/3 later, and then
+// answers all. The TTL counts from the last of them.
+func (l *lease) repeatAt() time.Time {
+	return l.sent.Add(interval(l.ttl) + l.roundTrip + max(clientv3Tick, l.ttl/20))
 }
 
 // nextRetry returns when to try a denied lease again: most often when it matters most.

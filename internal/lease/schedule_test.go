@@ -83,6 +83,38 @@ func TestASlowServerIsNotSentMoreThanItCanAnswer(t *testing.T) {
 	}
 }
 
+// Before 3.7, each renewal waits for the member to apply what is committed.
+func TestALeaseDoesNotQueueBehindItsOwnRenewals(t *testing.T) {
+	for _, ttl := range []int64{5, 10, 60} {
+		for _, percent := range []time.Duration{40, 60, 80, 95} {
+			for _, slowReads := range []bool{false, true} {
+				each := interval(seconds(ttl)) * percent / 100
+				t.Run(fmt.Sprintf("ttl=%d/each=%v/slowReads=%t", ttl, each, slowReads), func(t *testing.T) {
+					scriptLeases(t, firstThen(scriptedAnswer{ttl: ttl}, scriptedAnswer{ttl: ttl, after: each}), func(s *leaseScript) {
+						s.version = "3.6.5"
+						if slowReads {
+							s.read = readsUntil(time.Second, scriptedAnswer{roundTrip: each})
+						}
+						h := s.hold(s.t.Context(), 1)
+						s.runFor(30 * seconds(ttl))
+						s.expectHeld(h)
+					})
+				})
+			}
+		}
+	}
+}
+
+func TestAFewLeasesDoNotQueueBehindEachOthersRenewals(t *testing.T) {
+	for _, each := range []time.Duration{time.Second, 1500 * time.Millisecond, 1800 * time.Millisecond} {
+		scriptLeases(t, firstThen(scriptedAnswer{ttl: 60}, scriptedAnswer{ttl: 60, after: each}), func(s *leaseScript) {
+			held := s.holdMany(10)
+			s.runFor(10 * time.Minute)
+			s.expectHeld(held...)
+		})
+	}
+}
+
 // grpc-proxy answers a renewal with its own next one. It sends that on the first
 // tick of a 500 ms clock that is a third of the TTL after the last.
 func TestRenewalsKeepInStepWithGRPCProxy(t *testing.T) {
@@ -154,10 +186,11 @@ func TestAStuckMemberIsNotSentEveryLeaseAgainAndAgain(t *testing.T) {
 func TestASlowRoundTripLeavesALeaseTimeForASlowerOne(t *testing.T) {
 	for from := 20 * time.Second; from < 22*time.Second; from += 100 * time.Millisecond {
 		link := func(at time.Duration) scriptedAnswer {
-			if at >= from && at < from+5*time.Second {
-				return scriptedAnswer{ttl: 5, roundTrip: 4100 * time.Millisecond}
+			roundTrip := 800 * time.Millisecond
+			if at >= from {
+				roundTrip = max(roundTrip, from+4100*time.Millisecond-at)
 			}
-			return scriptedAnswer{ttl: 5, roundTrip: 800 * time.Millisecond}
+			return scriptedAnswer{ttl: 5, roundTrip: roundTrip}
 		}
 		scriptLeases(t, func(r scriptedRenewal) scriptedAnswer { return link(r.at) }, func(s *leaseScript) {
 			s.read = link

@@ -61,8 +61,10 @@ func (s *sender) enqueue(l *lease) {
 
 // backlogged reports whether s leads to a member that has many renewals still to answer.
 func (s *sender) backlogged() bool {
-	return !s.outOfOrder && len(s.queue)+len(s.unanswered) >= backlog
+	return !s.outOfOrder && s.pending() >= backlog
 }
+
+func (s *sender) pending() int { return len(s.queue) + len(s.unanswered) }
 
 // behindOn reports whether a renewal of l is waiting its turn in a busy server, so that
 // another would only delay the rest. On a link that is merely slow, a quorum read takes
