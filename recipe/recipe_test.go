@@ -137,7 +137,7 @@ func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
 	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
-		if err != nil || winner != 1 || attempts > 40 {
+		if err != nil || winner != 1 || attempts > 5 {
 			t.Errorf("attempt %d of %d gave %v", winner, attempts, err)
 		}
 	})

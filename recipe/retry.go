@@ -22,6 +22,8 @@ const (
 	firstGap   = 200 * time.Millisecond
 	gapDivisor = 10
 	maxGap     = 2500 * time.Millisecond
+	// After a copy, the next check waits restFactor times as long as the write has been late.
+	restFactor = 4
 	// timePerByte is added to each gap, so that a write which is still on its way
 	// over a link of 10 kB/s does not have to share it with a copy.
 	timePerByte = 100 * time.Microsecond
@@ -88,6 +90,10 @@ func race[T any](ctx context.Context, c *clientv3.Client, p retry.Policy, attemp
 type witness struct {
 	c *clientv3.Client
 
+	began time.Time // when the write was first found late, or zero
+	// restUntil is zero before the first copy. If that is late too, writes are probably just slow.
+	restUntil time.Time
+
 	cancel   context.CancelFunc // of the check that is out, if any
 	checking sync.WaitGroup
 	answered atomic.Bool
@@ -96,11 +102,14 @@ type witness struct {
 // sawQuorum reports whether the check that an earlier call began has succeeded.
 // It does not wait, and begins a check if none is out.
 func (w *witness) sawQuorum(ctx context.Context) bool {
+	now := time.Now()
+	w.began = retry.Earliest(w.began, now)
 	if w.answered.Swap(false) {
 		w.stop()
+		w.restUntil = now.Add(restFactor * now.Sub(w.began))
 		return true
 	}
-	if w.cancel == nil {
+	if w.cancel == nil && !now.Before(w.restUntil) {
 		ctx, w.cancel = context.WithCancel(untraced(ctx))
 		w.checking.Go(func() { w.answered.Store(etcdx.CheckQuorum(ctx, w.c) == nil) })
 	}
