@@ -31,14 +31,15 @@ type Member struct {
 	provedAt time.Time // when the request was sent that last proved a quorum
 	wantedAt time.Time // when a proof was last wanted; later than provedAt while in doubt
 
-	probing     bool      // a probe is out
-	reasking    bool      // the latest probe repeats one that got no answer
-	probedAt    time.Time // when the latest probe began; zero before the first
-	askedAt     time.Time // zero unless the latest probe is unanswered; its timeout counts from here
-	echoedAt    time.Time // when it last answered a health check, or refused a call for want of a leader
-	lostProbeAt time.Time // when a probe last met a member with no quorum, or zero
-	needsWait   bool      // it has said that it has no leader since the last AwaitLeader
-	waiting     bool      // an AwaitLeader is out
+	probing     bool          // a probe is out
+	reasking    bool          // the latest probe repeats one that got no answer
+	probedAt    time.Time     // when the latest probe began; zero before the first
+	askedAt     time.Time     // zero unless the latest probe is unanswered; its timeout counts from here
+	echoedAt    time.Time     // when it last answered a health check, or refused a call for want of a leader
+	probeTook   time.Duration // by the latest that proved a quorum with no election, or zero
+	lostProbeAt time.Time     // when a probe last met a member with no quorum, or zero
+	needsWait   bool          // it has said that it has no leader since the last AwaitLeader
+	waiting     bool          // an AwaitLeader is out
 
 	probedInTerm uint64 // the client's highest term at probedAt
 	statusTerm   uint64 // the term in which its status was last asked for

@@ -250,6 +250,7 @@ func (m *Member) answered(q Question, r Result, now time.Time) {
 		m.probation = max(m.probation-1, 0)
 		if !m.id.NewTermAt.After(r.Sent) { // the wait for an election says nothing of the member
 			m.timing.sample(r.Took)
+			m.probeTook = r.Took
 		}
 	}
 	if q == AskStatus {

@@ -120,6 +120,9 @@ func (m *Member) overtakenBy(peer *Member, now time.Time) bool {
 	if !peer.fit(now) || m.awaitsProofFrom(peer, now) {
 		return false
 	}
+	if m.outcome == Failed && peer.probation == probationProbes {
+		return false // the peer's probes fail too, and it has only been luckier with calls
+	}
 	// If the whole cluster is slow, some peer still answers first. So count m as behind
 	// only once it has waited twice as long as that peer did.
 	return m.outcome.refuses() || 2*peer.timing.latest < now.Sub(m.askedAt)

@@ -141,12 +141,13 @@ func (m *Member) stuck(now time.Time) bool {
 }
 
 // probeIsTelling reports whether m's unanswered probe is evidence that m lacks a quorum. It is
-// not if no quorum probe has ever succeeded, if a later call has proved a quorum, or if etcd
-// should have timed the probe out by now. Then it may be only the probes that hang, as behind a
-// gateway that queues them.
+// not if no quorum probe has ever succeeded, if a later call has proved a quorum, if a recent one
+// took as long and succeeded, or if etcd should have timed the probe out by now. Then it may be
+// only the reads that wait, as behind a gateway that queues them.
 func (m *Member) probeIsTelling(now time.Time) bool {
-	overtaken := m.provedAt.After(m.probedAt)
-	return m.timing.measured() && !overtaken && now.Sub(m.probedAt) < longestRead
+	waited, overtaken := now.Sub(m.probedAt), m.provedAt.After(m.probedAt)
+	asSlowAsTheLast := m.probedAt.Sub(m.answeredAt) < longestRead && waited < 2*m.probeTook
+	return m.timing.measured() && !overtaken && !asSlowAsTheLast && waited < longestRead
 }
 
 func (m *Member) silent(now time.Time) bool { return m.unexcused(now) && !m.answers(now) }

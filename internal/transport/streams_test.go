@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -88,6 +89,38 @@ func TestSlownessOfAllMembersIsNoFault(t *testing.T) {
 			r.expectNews(news, 5*time.Minute, nil)
 		})
 	}
+}
+
+func TestNothingMovesIfAllMembersFailTheirProbesAndTakeWrites(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		news := r.watch(r.t.Context(), "a")
+		r.set("abc", refuseProbes(status.Error(codes.Unavailable, "busy")))
+		for range 60 {
+			etcdtest.Check(r.t, r.do(put, time.Second).err)
+			r.expectNews(news, 1130*time.Millisecond, nil)
+		}
+	})
+}
+
+func TestWritesAreNotHeldForProbesThatAreKnownToBeSlow(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.watch(r.t.Context(), "a")
+		r.set("abc", func(m *member) {
+			m.refuse = func(method string, _ bool) error {
+				if method == "Range" {
+					time.Sleep(6 * time.Second)
+				}
+				return nil
+			}
+		})
+		time.Sleep(20 * time.Second)
+		for range 60 {
+			etcdtest.Check(r.t, r.do(put, 2*time.Second).err)
+			time.Sleep(time.Second)
+		}
+		r.set("abc", heal)
+		time.Sleep(10 * time.Second)
+	})
 }
 
 func TestAConnectionIsReplacedOnlyByOneThatAnswers(t *testing.T) {
