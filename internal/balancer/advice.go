@@ -24,8 +24,8 @@ type Movable interface {
 
 // attach registers s on c, which keeps c probed and lets the reviewer tell s to move. gRPC calls
 // detach when the stream ends.
-func (c *Conn) attach(s Movable) (detach func(gbalancer.DoneInfo)) {
-	c.balancer.withLock(func() { c.streams[s] = struct{}{} })
+func (c *Conn) attach(s Movable, kind Kind) (detach func(gbalancer.DoneInfo)) {
+	c.balancer.withLock(func() { c.streams[s] = kind })
 	return func(gbalancer.DoneInfo) {
 		c.balancer.withLock(func() { delete(c.streams, s) })
 	}
@@ -57,8 +57,10 @@ func (r *review) advise(c *Conn, v health.Verdict) {
 func (r *review) moveStreams(c *Conn, v health.Verdict) {
 	if !r.now.Before(c.moveAt) {
 		c.moveAt = r.now.Add(c.moves.Next())
-		for s := range c.streams {
-			r.callbacks = append(r.callbacks, func() { s.Move(v.BadFor, v.State == health.Silent) })
+		for s, kind := range c.streams {
+			if !kind.belongsOn(v.Rating) {
+				r.callbacks = append(r.callbacks, func() { s.Move(v.BadFor, v.State == health.Silent) })
+			}
 		}
 	}
 	r.wakeBy(c.moveAt)

@@ -37,7 +37,7 @@ type Conn struct {
 	// The rest is guarded by balancer.mu.
 	member    *health.Member
 	retiredAt time.Time // zero unless its endpoint has given it up
-	streams   map[Movable]struct{}
+	streams   map[Movable]Kind
 	lateCalls map[*Timer]struct{}
 	moveAt    time.Time // its streams are not told again to move before this
 	moves     retry.Backoff
@@ -50,7 +50,7 @@ func (b *balancer) newConn(e *endpoint, sub *subConn, now time.Time) *Conn {
 	c.SetVersion("")
 	c.member, c.moves = health.NewMember(now, c.handshake), moveBackoff
 	if b.monitors() {
-		c.streams, c.lateCalls = make(map[Movable]struct{}), make(map[*Timer]struct{})
+		c.streams, c.lateCalls = make(map[Movable]Kind), make(map[*Timer]struct{})
 		b.conns = append(b.conns, c)
 	}
 	return c

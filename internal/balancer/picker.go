@@ -152,7 +152,7 @@ func (p *picker) Pick(info gbalancer.PickInfo) (gbalancer.PickResult, error) {
 		t.picked(call, c.Conn, now)
 		result.Done = t.done
 	} else if call.route.Stream != nil && p.b.monitors() {
-		result.Done = c.attach(call.route.Stream)
+		result.Done = c.attach(call.route.Stream, call.route.Kind)
 	}
 	return result, nil
 }

@@ -12,7 +12,8 @@ import (
 
 const (
 	// idleEchoAfter is how long a client that makes no calls waits for a probe before it sends a
-	// health check. It can be long, because no call is waiting for the result.
+	// health check. It can be long, because no call is waiting for the result. The leader is asked
+	// at once, since keep-alive streams would leave it for being silent.
 	idleEchoAfter = 900 * time.Millisecond
 	// briefSlack is how long past the member's timeout a request beside a probe may take.
 	briefSlack = 500 * time.Millisecond
@@ -43,7 +44,7 @@ func (c *Conn) probe(q health.Question, timeout time.Duration) {
 	defer cancel()
 	if q == health.ReadQuorum { // a learner would count a health check as a failed request
 		echoAfter := timeout
-		if !c.balancer.calling(time.Now()) {
+		if !c.balancer.calling(time.Now()) && !c.verdict().Leads {
 			echoAfter = max(timeout, idleEchoAfter)
 		}
 		defer time.AfterFunc(echoAfter, func() { c.echo(ctx, timeout) }).Stop()

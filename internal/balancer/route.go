@@ -11,16 +11,14 @@ import (
 // route returns the connection whose turn it is.
 func (k *pick) route() choice {
 	route := &k.call.route
-	if route.Avoid != nil {
-		return k.avoiding(route.Avoid)
-	}
 	if traitsOf[route.Kind].toLeader {
-		leader, known := k.find(func(c choice) bool { return c.Leads && c.State.Untroubled() })
-		// Only the leader can serve MoveLeader. Any other kind goes to the leader unless another
-		// member is in a better state.
-		if known && (route.Kind == MoveLeader || leader.State == k.best[0].State) {
+		leader, known := k.find(func(c choice) bool { return route.Kind.belongsOn(c.Rating) })
+		if known && leader.Conn != route.Avoid {
 			return leader
 		}
+	}
+	if route.Avoid != nil {
+		return k.avoiding(route.Avoid)
 	}
 	if route.Serializable && k.best[0].State == health.Silent { // a learner can serve this read, and a silent member cannot
 		return k.oneOf(orAll(k.all, func(c choice) bool { return c.State == health.Learner }))

@@ -343,7 +343,7 @@ func (r *rig) serve(name, method string, s grpc.ServerStream) error {
 		return s.SendMsg(&pb.StatusResponse{Header: header, Leader: leader})
 	}
 	err := s.SendMsg(&pb.PutResponse{Header: header}) // every response starts with a header
-	if call.method == "Watch" {
+	if call.method == "Watch" || call.method == "LeaseKeepAlive" {
 		<-ctx.Done()
 	}
 	return err

@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/etcdx/etcdx/internal/compat"
+	"github.com/etcdx/etcdx/internal/etcdtest"
 	"github.com/etcdx/etcdx/internal/stream"
 )
 
@@ -157,6 +158,32 @@ func TestAKeepAliveStreamGoesToTheLeader(t *testing.T) {
 				r.t.Errorf("%s leads, and the streams went to %q", leader, opened)
 			}
 		}
+	})
+}
+
+// A follower would forward each renewal, and the leader have it wait for the backlog.
+func TestAKeepAliveStreamKeepsToALeaderThatIsOverloaded(t *testing.T) {
+	withRig(t, "abc", func(r *rig) {
+		r.elect("a")
+		r.load(put, time.Second)
+		news := make(chan error, 100)
+		req := stream.Request{Method: compat.MethodLeaseKeepAlive, Notify: func(err error) { news <- err }}
+		var attempt stream.Attempt
+		open := func() string {
+			return tally(r.during(func() {
+				attempt = r.c.NewAttempt(attempt, req)
+				_, err := attempt.Open(r.t.Context())
+				etcdtest.Check(r.t, err)
+			}), false)
+		}
+		open()
+		r.set("a", stick)
+		r.expectNews(news, time.Minute, nil)
+		if opened := open() + open(); opened != "ba" && opened != "ca" {
+			r.t.Errorf("the hedges went to %q", opened)
+		}
+		r.set("a", freeze)
+		r.expectNews(news, time.Minute, stream.ErrMove)
 	})
 }
 
