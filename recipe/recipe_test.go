@@ -134,6 +134,21 @@ func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 	}
 }
 
+func TestAWriteSoonFollowsACopyThatIsLostToo(t *testing.T) {
+	etcdtest.OnFakeClock(t, func(t *testing.T) {
+		const election = 2 * time.Second
+		_, _, took, err := script(t.Context(), election, func(ctx context.Context, nth int) error {
+			if nth <= 2 {
+				return answerAfter(ctx, time.Hour)
+			}
+			return nil
+		})
+		if err != nil || took > election+time.Second {
+			t.Errorf("got %v after %v", err, took)
+		}
+	})
+}
+
 func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
 	etcdtest.OnFakeClock(t, func(t *testing.T) {
 		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })

@@ -22,8 +22,9 @@ const (
 	firstGap   = 200 * time.Millisecond
 	gapDivisor = 10
 	maxGap     = 2500 * time.Millisecond
-	// After a copy, the next check waits restFactor times as long as the write has been late.
-	restFactor = 4
+	// A write that is still late after promptCopies is probably slow, and not lost. Each further
+	// check then waits restFactor times as long as the write has been late.
+	promptCopies, restFactor = 2, 4
 	// timePerByte is added to each gap, so that a write which is still on its way
 	// over a link of 10 kB/s does not have to share it with a copy.
 	timePerByte = 100 * time.Microsecond
@@ -90,9 +91,9 @@ func race[T any](ctx context.Context, c *clientv3.Client, p retry.Policy, attemp
 type witness struct {
 	c *clientv3.Client
 
-	began time.Time // when the write was first found late, or zero
-	// restUntil is zero before the first copy. If that is late too, writes are probably just slow.
-	restUntil time.Time
+	began     time.Time // when the write was first found late, or zero
+	copies    int
+	restUntil time.Time // no check begins before this
 
 	cancel   context.CancelFunc // of the check that is out, if any
 	checking sync.WaitGroup
@@ -106,7 +107,9 @@ func (w *witness) sawQuorum(ctx context.Context) bool {
 	w.began = retry.Earliest(w.began, now)
 	if w.answered.Swap(false) {
 		w.stop()
-		w.restUntil = now.Add(restFactor * now.Sub(w.began))
+		if w.copies++; w.copies >= promptCopies {
+			w.restUntil = now.Add(restFactor * now.Sub(w.began))
+		}
 		return true
 	}
 	if w.cancel == nil && !now.Before(w.restUntil) {
