@@ -50,7 +50,7 @@
 // send, whatever has been answered. Among 1,000 leases or more, a TTL of 10 s or more is
 // renewed every TTL/3. A lease whose round trip is slow is renewed sooner, and a renewal
 // that is still unanswered is repeated once, for grpc-proxy's sake. No such extra renewal is
-// sent, nor one to earn time, while a stream has 64 unanswered, or two for each lease.
+// sent while a stream has 64 unanswered, or two for each lease. To earn time it may have three.
 //
 // The client's probes make a quorum read every 2 s. A lease that is renewed no more often
 // than that relies on those. Otherwise one read goes out beside the renewals, for all

@@ -42,6 +42,15 @@ func TestOnlyALeaderThatIsKnownToCheckItsDiskEarnsTime(t *testing.T) {
 	}
 }
 
+func TestTimeIsEarnedOnASlowLink(t *testing.T) {
+	scriptLeases(t, firstThen(scriptedAnswer{ttl: 5}, scriptedAnswer{ttl: 5, roundTrip: 700 * time.Millisecond}), func(s *leaseScript) {
+		s.version, s.read = "3.7.4", readsUntil(time.Second, scriptedAnswer{after: never})
+		h := s.hold(s.t.Context(), 1)
+		s.runFor(time.Minute)
+		s.expectHeld(h)
+	})
+}
+
 func TestNoTimeIsEarnedOnceAReadHasFailedUnlessForItsToken(t *testing.T) {
 	for err, earns := range map[error]bool{rpctypes.ErrGRPCTimeout: false, rpctypes.ErrGRPCAuthOldRevision: true} {
 		scriptLeases(t, promptly(5), func(s *leaseScript) {

@@ -115,5 +115,9 @@ func (r *renewer) confirm(l *lease, now time.Time) time.Time {
 
 // canEarn reports whether further renewals could move l's deadline with no reading.
 func (r *renewer) canEarn(l *lease) bool {
-	return r.hasRoom() && r.carrier.checksItsDisk() && r.tenure.canEarn(l.ack)
+	each := pendingEach
+	if l.roundTrip < maxEarningGap {
+		each++ // on a slow link, it takes that many for two in a row to be close enough
+	}
+	return r.hasRoom(each) && r.carrier.checksItsDisk() && r.tenure.canEarn(l.ack)
 }

@@ -181,7 +181,7 @@ func (r *renewer) renewIfDue(l *lease, now time.Time) time.Time {
 
 func (r *renewer) nextRenewal(l *lease) time.Time {
 	wait, batch := interval(l.ttl), tick
-	hasRoom := r.hasRoom()
+	hasRoom := r.hasRoom(pendingEach)
 	switch {
 	case len(r.leases) >= crowd && l.ttl >= crowdTTL:
 		wait, batch = l.ttl/3, clientv3Tick
@@ -196,10 +196,10 @@ func (r *renewer) nextRenewal(l *lease) time.Time {
 	return next
 }
 
-// hasRoom reports whether a renewal may be sent ahead of the schedule. A member may take long
-// over each, and a lease that queued behind several of its own would run out before the answer.
-func (r *renewer) hasRoom() bool {
-	return r.carrier != nil && !r.carrier.backlogged() && r.carrier.pending() < 2*len(r.leases)
+// hasRoom reports whether a renewal may be sent ahead of the schedule, if so many may be
+// unanswered for each lease.
+func (r *renewer) hasRoom(each int) bool {
+	return r.carrier != nil && !r.carrier.backlogged() && r.carrier.pending() < each*len(r.leases)
 }
 
 // whyRanOut returns why l's renewals have not got through. It has to be quick, since

@@ -15,6 +15,9 @@ import (
 const (
 	// backlog is how many unanswered renewals a stream may have before any is held back.
 	backlog = 64
+	// pendingEach is how many it may have for each lease before none is sent early. A member may
+	// take long over each, and a lease that queued behind more of its own would run out.
+	pendingEach = 2
 	// proxyGrace is how long grpc-proxy has to answer on a stream that has been replaced.
 	proxyGrace = time.Second
 )
