@@ -36,7 +36,7 @@ type Member struct {
 	probedAt    time.Time     // when the latest probe began; zero before the first
 	askedAt     time.Time     // zero unless the latest probe is unanswered; its timeout counts from here
 	echoedAt    time.Time     // when it last answered a health check, or refused a call for want of a leader
-	probeTook   time.Duration // by the latest that proved a quorum with no election, or zero
+	probeTook   time.Duration // by the latest that proved a quorum; zero once the leader is suspected
 	lostProbeAt time.Time     // when a probe last met a member with no quorum, or zero
 	needsWait   bool          // it has said that it has no leader since the last AwaitLeader
 	waiting     bool          // an AwaitLeader is out

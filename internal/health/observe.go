@@ -184,6 +184,7 @@ func (m *Member) CallRefused(err error, now time.Time) {
 // LeaderSuspected takes a sign, from any connection, that the leader may have failed. Then
 // no member can take a write.
 func (m *Member) LeaderSuspected(now time.Time) {
+	m.probeTook = 0 // it is not only the reads that are slow
 	if m.isPeer() {
 		m.doubt(now)
 	}

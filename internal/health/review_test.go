@@ -208,3 +208,18 @@ func TestWritesThatWereAnsweredDoNotPutOffTheEndOfCallsToADeadMember(t *testing.
 	r.wait(DeadAfter)
 	r.expect("the call is lost", m.Lost(sent), true)
 }
+
+func TestASlowProbeExcusesTheNextUnlessWritesAreLateToo(t *testing.T) {
+	for writeIsLate, want := range map[bool]State{false: Failing, true: Stuck} {
+		r, members := newRig(t, ms)
+		m := members[0]
+		r.proves(m, 2*time.Second)
+		r.wait(5 * time.Second)
+		if writeIsLate {
+			m.LeaderSuspected(r.now)
+		}
+		r.hang(m)
+		r.echoes(m)
+		r.expectState(m, want)
+	}
+}
