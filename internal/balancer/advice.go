@@ -55,13 +55,19 @@ func (r *review) advise(c *Conn, v health.Verdict) {
 }
 
 func (r *review) moveStreams(c *Conn, v health.Verdict) {
-	if !r.now.Before(c.moveAt) {
-		c.moveAt = r.now.Add(c.moves.Next())
-		for s, kind := range c.streams {
-			if !kind.belongsOn(v.Rating) {
-				r.callbacks = append(r.callbacks, func() { s.Move(v.BadFor, v.State == health.Silent) })
-			}
+	if r.now.Before(c.moveAt) {
+		r.wakeBy(c.moveAt)
+		return
+	}
+	told := false
+	for s, kind := range c.streams {
+		if !kind.staysOn(v.Rating) {
+			told = true
+			r.callbacks = append(r.callbacks, func() { s.Move(v.BadFor, v.State == health.Silent) })
 		}
 	}
-	r.wakeBy(c.moveAt)
+	if told {
+		c.moveAt = r.now.Add(c.moves.Next())
+		r.wakeBy(c.moveAt)
+	}
 }

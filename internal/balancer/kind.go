@@ -85,11 +85,9 @@ func (k Kind) Copied() bool { return traitsOf[k].copied }
 // IsWrite reports whether a call of this kind is a write.
 func (k Kind) IsWrite() bool { return traitsOf[k].write }
 
-// belongsOn reports whether a call of this kind can do no better than on a member with this
-// rating. A follower would wait for the leader, so a leader that answers is best however slow it is.
-func (k Kind) belongsOn(r health.Rating) bool {
-	return traitsOf[k].toLeader && r.Leads && r.State.Answers()
-}
+// staysOn reports whether a call of this kind can do no better than on a bad member with this
+// rating. At a follower it would wait for the leader's backlog too, and for longer.
+func (k Kind) staysOn(r health.Rating) bool { return traitsOf[k].toLeader && r.Leads && r.Backlogged }
 
 func (r *Route) sort() sort {
 	if r.Kind == Read && r.Serializable {

@@ -12,8 +12,7 @@ import (
 func (k *pick) route() choice {
 	route := &k.call.route
 	if traitsOf[route.Kind].toLeader {
-		leader, known := k.find(func(c choice) bool { return route.Kind.belongsOn(c.Rating) })
-		if known && leader.Conn != route.Avoid {
+		if leader, ok := k.leader(); ok {
 			return leader
 		}
 	}
@@ -24,6 +23,22 @@ func (k *pick) route() choice {
 		return k.oneOf(orAll(k.all, func(c choice) bool { return c.State == health.Learner }))
 	}
 	return k.oneOf(k.best)
+}
+
+// leader returns the leader, unless that is unknown or another member is better for the call.
+func (k *pick) leader() (leader choice, ok bool) {
+	route := &k.call.route
+	leader, known := k.find(func(c choice) bool { return c.Leads && c.Conn != route.Avoid })
+	switch {
+	case !known:
+		return choice{}, false
+	case route.Kind.staysOn(leader.Rating):
+		return leader, true
+	case route.Kind == MoveLeader: // no other member can serve it
+		return leader, leader.State.Untroubled()
+	default:
+		return leader, leader.State.Untroubled() && leader.State == k.best[0].State
+	}
 }
 
 // avoiding returns the best connection other than avoid. If none of the others answers, it picks

@@ -14,7 +14,8 @@
 //   - It is troubled if it refuses a probe, or if a probe is overdue.
 //   - It is behind if it is troubled, and an untroubled peer has since proved a quorum.
 //     Only then does work leave it. So nothing moves when it is the link, the client or
-//     the whole cluster that is slow.
+//     the whole cluster that is slow. Keep-alive streams stay even then, on a leader that
+//     is only backlogged.
 //
 // # One failover
 //

@@ -95,6 +95,8 @@ func (r *comparison) judge(m *Member) {
 		v.State = m.stateInCluster(slow, now)
 	}
 	v.Checking = !v.State.Healthy() && m.beingChecked(now)
+	stillSlow := m.timing.latest > minTimeout && (!troubled || v.Checking)
+	v.Backlogged = m.stuck(now) || m.verdict.Backlogged && stillSlow
 	v.Leads = m.leadsIn != 0 && m.leadsIn >= r.term && !m.id.Gateway
 	v.dead = m.silentFor(now) >= DeadAfter+m.uploadTime()
 	mayWaitOnAnother := m.id.Gateway || !m.id.NewTermAt.IsZero()

@@ -20,6 +20,9 @@ type Rating struct {
 	Checking bool
 	// Leads is set if it is the leader.
 	Leads bool
+	// Backlogged is set if it is slow and its link is not: a health check has overtaken one of
+	// its probes, and it has not been quick since.
+	Backlogged bool
 }
 
 // A Verdict is all that follows for one member from a review.

@@ -208,6 +208,18 @@ func slowCalls(d time.Duration) func(*member) {
 	}
 }
 
+// slowReads holds up probes and Gets, and no write or health check.
+func slowReads(d time.Duration) func(*member) {
+	return func(m *member) {
+		m.refuse = func(method string, _ bool) error {
+			if method == "Range" {
+				time.Sleep(d)
+			}
+			return nil
+		}
+	}
+}
+
 func joinCluster(id uint64) func(*member) { return func(m *member) { m.cluster = id } }
 
 func refuseProbes(err error) func(*member) {

@@ -8,6 +8,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx/internal/compat"
 	"github.com/etcdx/etcdx/internal/etcdtest"
@@ -161,30 +163,57 @@ func TestAKeepAliveStreamGoesToTheLeader(t *testing.T) {
 	})
 }
 
+// keepAlive opens a keep-alive stream after prev, and returns the member that got it.
+func (r *rig) keepAlive(prev stream.Attempt, news chan<- error) (attempt stream.Attempt, member string) {
+	attempt = r.c.NewAttempt(prev, stream.Request{Method: compat.MethodLeaseKeepAlive, Notify: func(err error) { news <- err }})
+	return attempt, tally(r.during(func() {
+		_, err := attempt.Open(r.t.Context())
+		etcdtest.Check(r.t, err)
+	}), false)
+}
+
 // A follower would forward each renewal, and the leader have it wait for the backlog.
 func TestAKeepAliveStreamKeepsToALeaderThatIsOverloaded(t *testing.T) {
-	withRig(t, "abc", func(r *rig) {
-		r.elect("a")
-		r.load(put, time.Second)
-		news := make(chan error, 100)
-		req := stream.Request{Method: compat.MethodLeaseKeepAlive, Notify: func(err error) { news <- err }}
-		var attempt stream.Attempt
-		open := func() string {
-			return tally(r.during(func() {
-				attempt = r.c.NewAttempt(attempt, req)
-				_, err := attempt.Open(r.t.Context())
-				etcdtest.Check(r.t, err)
-			}), false)
-		}
-		open()
-		r.set("a", stick)
-		r.expectNews(news, time.Minute, nil)
-		if opened := open() + open(); opened != "ba" && opened != "ca" {
-			r.t.Errorf("the hedges went to %q", opened)
-		}
-		r.set("a", freeze)
-		r.expectNews(news, time.Minute, stream.ErrMove)
-	})
+	for name, overload := range map[string]func(*member){
+		"reads hang": stick, "reads take 0.5 s": slowReads(500 * ms), "reads take 4 s": slowReads(4 * time.Second),
+	} {
+		t.Run(name, func(t *testing.T) {
+			withRig(t, "abc", func(r *rig) {
+				r.elect("a")
+				r.load(put, time.Second)
+				news := make(chan error, 100)
+				first, _ := r.keepAlive(nil, news)
+				r.set("a", overload)
+				r.expectNews(news, time.Minute, nil)
+
+				hedge, other := r.keepAlive(first, make(chan error, 100))
+				if _, next := r.keepAlive(hedge, make(chan error, 100)); other == "a" || next != "a" {
+					r.t.Errorf("the hedges went to %s and %s", other, next)
+				}
+				r.set("a", freeze)
+				r.elect("b")
+				r.expectNews(news, 12*time.Second, stream.ErrMove)
+			})
+		})
+	}
+}
+
+func TestAKeepAliveStreamLeavesALeaderThatIsBadToReach(t *testing.T) {
+	for name, fault := range map[string]func(*member){
+		"a slow link":        slow(300 * ms),
+		"a proxy that fails": refuseProbes(status.Error(codes.Unavailable, "no healthy upstream")),
+	} {
+		t.Run(name, func(t *testing.T) {
+			withRig(t, "abc", func(r *rig) {
+				r.elect("a")
+				r.load(put, time.Second)
+				news := make(chan error, 100)
+				r.keepAlive(nil, news)
+				r.set("a", fault)
+				r.expectNews(news, 12*time.Second, stream.ErrMove)
+			})
+		})
+	}
 }
 
 func TestAStallInAMembersFirstCallsDoesNotCostItItsTurns(t *testing.T) {

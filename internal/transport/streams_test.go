@@ -105,14 +105,7 @@ func TestNothingMovesIfAllMembersFailTheirProbesAndTakeWrites(t *testing.T) {
 func TestWritesAreNotHeldForProbesThatAreKnownToBeSlow(t *testing.T) {
 	withRig(t, "abc", func(r *rig) {
 		r.watch(r.t.Context(), "a")
-		r.set("abc", func(m *member) {
-			m.refuse = func(method string, _ bool) error {
-				if method == "Range" {
-					time.Sleep(6 * time.Second)
-				}
-				return nil
-			}
-		})
+		r.set("abc", slowReads(6*time.Second))
 		time.Sleep(20 * time.Second)
 		for range 60 {
 			etcdtest.Check(r.t, r.do(put, 2*time.Second).err)
