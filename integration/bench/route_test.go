@@ -62,10 +62,11 @@ func (l layout) plainAndSecure(b *testing.B, f func(*testing.B, *cluster.Fixture
 	}
 }
 
-// settle returns a client that goes through c's delays, and has made l's call to every member.
+// settle returns a client that goes through c's delays, and has made l's call often enough to
+// know which members are slower.
 func settle(b *testing.B, k kit.Kind, c *cluster.Fixture, l load) *clientv3.Client {
 	cli := k.Start(b, kit.Through(c.ClientConfig(), c.Members...))
-	l.run(b, cli, 2*len(c.Members))
+	l.run(b, cli, 12*len(c.Members))
 	return cli
 }
 

@@ -23,7 +23,7 @@ const (
 	openRound = 16
 	// Nor do a client's first calls, whose number is random, up to maxOpenCalls. Otherwise a fleet
 	// that starts together would all turn to its near member before any could see that fill up.
-	maxOpenCalls = 48
+	maxOpenCalls = 32
 )
 
 // A pace is how long one sort of call has taken on one connection.

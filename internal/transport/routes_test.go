@@ -67,7 +67,7 @@ func TestACallPassesOverOnlyAMemberThatIsClearlySlower(t *testing.T) {
 
 // If all did so at once, they would overload it before any could notice.
 func TestClientsThatStartTogetherTurnToTheirNearMemberAtDifferentTimes(t *testing.T) {
-	const clients, calls = 40, 30
+	const clients, calls = 40, 21
 	favouring := 0
 	for range clients {
 		withRig(t, "abc", func(r *rig) {
