@@ -86,6 +86,9 @@ func (g *group) past() past {
 	return p
 }
 
+// isAbove reports whether a watch had got past revision, which is zero if it is unknown.
+func (p past) isAbove(revision int64) bool { return revision > 0 && revision < p.revision }
+
 // checkHistory ends p's watches if the cluster has been rolled back or restored since p,
 // and then releases f's session. It runs without the lock, and reports whether asking
 // again is of any use.

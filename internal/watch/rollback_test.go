@@ -60,15 +60,17 @@ func TestARollbackIsNoticedThoughReadsFailAtFirst(t *testing.T) {
 }
 
 func TestARollbackBehindAProxyIsNoticedWithNoStatus(t *testing.T) {
-	play(t, func(s *script) {
-		s.committed, s.usual.proxy, s.statusErr = 100, true, rpctypes.ErrGRPCPermissionDenied
-		s.readQuorum(true)
-		ch := s.watch("key")
-		s.wait(time.Minute)
-		s.change(func() { s.committed = 50 })
-		s.wait(2 * statusInterval)
-		s.expectRolledBack(ch)
-	})
+	for _, err := range []error{rpctypes.ErrGRPCPermissionDenied, rpctypes.ErrGRPCTimeout} {
+		play(t, func(s *script) {
+			s.committed, s.usual.proxy, s.statusErr = 100, true, err
+			s.readQuorum(true)
+			ch := s.watch("key")
+			s.wait(time.Minute)
+			s.change(func() { s.committed = 50 })
+			s.wait(2 * statusInterval)
+			s.expectRolledBack(ch)
+		})
+	}
 }
 
 func TestNoEventOfARestoredStoreComesBeforeAPromptCheck(t *testing.T) {

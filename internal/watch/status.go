@@ -37,29 +37,54 @@ func (f *feed) inquire(before past) {
 	if !retry.Sleep(ctx, statusDelay) {
 		return
 	}
+	if _, direct := f.pastUnlessDirect(); !direct {
+		f.group.owner.running.Go(f.followProbes)
+	}
 	givesMilestone := f.learnMember()
 
 	// A restore ends a member's streams, but not grpc-proxy's. So there the check is
 	// repeated from time to time, while the store changes.
-	cluster, mayAsk := f.group.owner.cfg.Opener.Cluster, true
+	cluster := f.group.owner.cfg.Opener.Cluster
 	for checked := cluster().Revision; retry.Sleep(ctx, statusInterval); {
-		revision, direct := cluster().Revision, true
-		f.stream.Update(func() { direct, before = f.session.kind == kindMember, f.group.past() })
+		revision := cluster().Revision
+		p, direct := f.pastUnlessDirect()
 		if direct {
 			return
 		}
-		belowWatches := revision > 0 && revision < before.revision
-		if revision == checked && !belowWatches {
+		if revision == checked && !p.isAbove(revision) {
 			continue
 		}
 		checked = revision
-		if !mayAsk { // etcd would log each use of a token that has expired
-			f.checkByProbes(before)
-			continue
+		if mayAsk := f.checkHistory(p); !mayAsk {
+			return // etcd would log each use of a token that has expired
 		}
-		mayAsk = f.checkHistory(before)
-		if mayAsk && givesMilestone && f.milestone() == nil {
+		if givesMilestone && f.milestone() == nil {
 			givesMilestone = f.learnMember()
+		}
+	}
+}
+
+// pastUnlessDirect returns the group's past, or direct if f leads to a member or has ended.
+func (f *feed) pastUnlessDirect() (p past, direct bool) {
+	direct = true
+	f.stream.Update(func() {
+		if direct = f.session.kind == kindMember; !direct {
+			p = f.group.past()
+		}
+	})
+	return p, direct
+}
+
+// followProbes looks for a rollback behind grpc-proxy in what the probes have read. It sends
+// nothing, so it goes on when inquire's calls are refused, or hang for a token from before a restore.
+func (f *feed) followProbes() {
+	for retry.Sleep(f.stream.Context(), statusInterval) {
+		p, direct := f.pastUnlessDirect()
+		if direct {
+			return
+		}
+		if p.isAbove(f.group.owner.cfg.Opener.Cluster().Revision) {
+			f.checkByProbes(p)
 		}
 	}
 }
