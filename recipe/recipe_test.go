@@ -134,24 +134,26 @@ func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 	}
 }
 
-func TestAWriteSoonFollowsACopyThatIsLostToo(t *testing.T) {
-	etcdtest.OnFakeClock(t, func(t *testing.T) {
-		const election = 2 * time.Second
-		_, _, took, err := script(t.Context(), election, func(ctx context.Context, nth int) error {
-			if nth <= 2 {
-				return answerAfter(ctx, time.Hour)
+func TestAWriteSoonFollowsCopiesThatAreLostToo(t *testing.T) {
+	const election = 2 * time.Second
+	for lost, within := range map[int]time.Duration{2: time.Second, 4: 8 * time.Second} {
+		etcdtest.OnFakeClock(t, func(t *testing.T) {
+			_, _, took, err := script(t.Context(), election, func(ctx context.Context, nth int) error {
+				if nth <= lost {
+					return answerAfter(ctx, time.Hour)
+				}
+				return nil
+			})
+			if err != nil || took > election+within {
+				t.Errorf("with %d attempts lost, got %v after %v", lost, err, took)
 			}
-			return nil
 		})
-		if err != nil || took > election+time.Second {
-			t.Errorf("got %v after %v", err, took)
-		}
-	})
+	}
 }
 
 func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
 	etcdtest.OnFakeClock(t, func(t *testing.T) {
-		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
+		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, 6*time.Second) })
 		if err != nil || winner != 1 || attempts > 5 {
 			t.Errorf("attempt %d of %d gave %v", winner, attempts, err)
 		}

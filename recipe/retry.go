@@ -23,7 +23,8 @@ const (
 	gapDivisor = 10
 	maxGap     = 2500 * time.Millisecond
 	// A write that is still late after promptCopies is probably slow, and not lost. Each further
-	// check then waits restFactor times as long as the write has been late.
+	// check then waits restFactor times as long as the write has been late. It waits maxGap at
+	// most, since a gateway may have given every copy to a frozen member.
 	promptCopies, restFactor = 2, 4
 	// timePerByte is added to each gap, so that a write which is still on its way
 	// over a link of 10 kB/s does not have to share it with a copy.
@@ -108,7 +109,7 @@ func (w *witness) sawQuorum(ctx context.Context) bool {
 	if w.answered.Swap(false) {
 		w.stop()
 		if w.copies++; w.copies >= promptCopies {
-			w.restUntil = now.Add(restFactor * now.Sub(w.began))
+			w.restUntil = now.Add(min(restFactor*now.Sub(w.began), maxGap))
 		}
 		return true
 	}
