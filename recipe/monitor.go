@@ -22,7 +22,7 @@ const (
 	// minHeartbeatGap leaves a watch time to catch up between two heartbeats.
 	minHeartbeatGap = 1500 * time.Millisecond
 	// readAgainAfter is when a read is sent beside one whose member may hang.
-	readAgainAfter = sideCallTimeout / 2
+	readAgainAfter = time.Second
 )
 
 // monitors has the monitor of each client that has readers.

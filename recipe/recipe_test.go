@@ -134,9 +134,10 @@ func TestAWriteSucceedsSoonAfterAnElectionOfAnyLength(t *testing.T) {
 	}
 }
 
+// Behind a gateway, several in a row can reach the same frozen member.
 func TestAWriteSoonFollowsCopiesThatAreLostToo(t *testing.T) {
 	const election = 2 * time.Second
-	for lost, within := range map[int]time.Duration{2: time.Second, 4: 8 * time.Second} {
+	for lost, within := range map[int]time.Duration{2: time.Second, 4: 2 * time.Second} {
 		etcdtest.OnFakeClock(t, func(t *testing.T) {
 			_, _, took, err := script(t.Context(), election, func(ctx context.Context, nth int) error {
 				if nth <= lost {
@@ -153,8 +154,8 @@ func TestAWriteSoonFollowsCopiesThatAreLostToo(t *testing.T) {
 
 func TestAWriteKeepsASlowFirstAttemptAndFewBesideIt(t *testing.T) {
 	etcdtest.OnFakeClock(t, func(t *testing.T) {
-		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, 6*time.Second) })
-		if err != nil || winner != 1 || attempts > 5 {
+		winner, attempts, _, err := script(t.Context(), 0, func(ctx context.Context, _ int) error { return answerAfter(ctx, time.Minute) })
+		if err != nil || winner != 1 || attempts > 40 {
 			t.Errorf("attempt %d of %d gave %v", winner, attempts, err)
 		}
 	})

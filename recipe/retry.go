@@ -22,10 +22,6 @@ const (
 	firstGap   = 200 * time.Millisecond
 	gapDivisor = 10
 	maxGap     = 2500 * time.Millisecond
-	// A write that is still late after promptCopies is probably slow, and not lost. Each further
-	// check then waits restFactor times as long as the write has been late. It waits maxGap at
-	// most, since a gateway may have given every copy to a frozen member.
-	promptCopies, restFactor = 2, 4
 	// timePerByte is added to each gap, so that a write which is still on its way
 	// over a link of 10 kB/s does not have to share it with a copy.
 	timePerByte = 100 * time.Microsecond
@@ -92,10 +88,6 @@ func race[T any](ctx context.Context, c *clientv3.Client, p retry.Policy, attemp
 type witness struct {
 	c *clientv3.Client
 
-	began     time.Time // when the write was first found late, or zero
-	copies    int
-	restUntil time.Time // no check begins before this
-
 	cancel   context.CancelFunc // of the check that is out, if any
 	checking sync.WaitGroup
 	answered atomic.Bool
@@ -104,16 +96,11 @@ type witness struct {
 // sawQuorum reports whether the check that an earlier call began has succeeded.
 // It does not wait, and begins a check if none is out.
 func (w *witness) sawQuorum(ctx context.Context) bool {
-	now := time.Now()
-	w.began = retry.Earliest(w.began, now)
 	if w.answered.Swap(false) {
 		w.stop()
-		if w.copies++; w.copies >= promptCopies {
-			w.restUntil = now.Add(min(restFactor*now.Sub(w.began), maxGap))
-		}
 		return true
 	}
-	if w.cancel == nil && !now.Before(w.restUntil) {
+	if w.cancel == nil {
 		ctx, w.cancel = context.WithCancel(untraced(ctx))
 		w.checking.Go(func() { w.answered.Store(etcdx.CheckQuorum(ctx, w.c) == nil) })
 	}
