@@ -32,8 +32,8 @@ func (q *inquiry) readAsNobody(ctx context.Context) (*pb.ResponseHeader, error) 
 		return q.countKeys(ctx, route)
 	}
 	// On etcd 3.4 a MemberList proves no quorum. It is accepted before the first login all the
-	// same, because only that login, in New, is waiting for the result.
-	mayList := listsWithQuorum(route.Only) || logins.AwaitsFirstLogin()
+	// same, if it requires a leader, because the version is unknown until then.
+	mayList := listsWithQuorum(route.Only) || logins.AwaitsFirstLogin() && route.RequireLeader
 	if mayList && !check.harmless.Load() {
 		header, err := q.listMembers(ctx, route)
 		if errclass.Is(err, rpctypes.ErrUserEmpty) {

@@ -6,8 +6,10 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/etcdx/etcdx"
@@ -90,5 +92,28 @@ func TestAStatusThatIsOnlyLateIsWaitedForAndCostsNoLogin(t *testing.T) {
 		if logins := f.During("Authenticate", func() { f.keepProbed(); time.Sleep(time.Minute) }); len(logins) > 0 {
 			f.Errorf("%d logins", len(logins))
 		}
+	})
+}
+
+// On etcd 3.4 a member with no leader answers a MemberList, and so would seem to have found one.
+func TestAMemberListIsNotTakenForALeaderWhileTheVersionIsUnknown(t *testing.T) {
+	withMember(t, func(f *fixture) {
+		elected := time.Now().Add(500 * time.Millisecond)
+		f.Set(func(rules *etcdtest.GuardRules) {
+			rules.Before = func(ctx context.Context, r etcdtest.Request) error {
+				requiresLeader := len(metadata.ValueFromIncomingContext(ctx, rpctypes.MetadataRequireLeaderKey)) > 0
+				switch {
+				case !time.Now().Before(elected), r.Method == "Txn":
+				case requiresLeader:
+					return rpctypes.ErrGRPCNoLeader
+				case r.Method == "MemberList":
+					f.Error("the client waits for a leader with a MemberList")
+				default:
+					time.Sleep(time.Until(elected))
+				}
+				return nil
+			}
+		})
+		f.start()
 	})
 }
