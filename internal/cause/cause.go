@@ -104,7 +104,7 @@ func is[E error](err error) bool {
 // Certificate reports whether one side refused the other's certificate, which no retry mends.
 func (r Reason) Certificate() bool { return r == ServerCert || r == ClientCert }
 
-// TLS reports whether k is certainly a failure of TLS. HungUp may be one too; see FailedTLS.
+// TLS reports whether r is certainly a failure of TLS. HungUp may be one too; see FailedTLS.
 func (r Reason) TLS() bool { return r.Certificate() || r == NotTLS || r == Handshake }
 
 // MoreTelling returns the more informative of two successive causes. That is the
